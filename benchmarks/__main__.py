@@ -1,0 +1,70 @@
+"""`python -m benchmarks`: time numguard beside its peers."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import pkgutil
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import numguard
+from benchmarks import suites
+from benchmarks.harness import describe_peers, describe_time, measure
+
+SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.split(": ")[1] for line in lines if line.startswith("model name")]
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        commit = "unknown"
+    return {
+        "cpu": models[0] if models else platform.processor(),
+        "cpu_isa": numguard.build_info()["cpu_isa"],
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "numguard": numguard.__version__,
+        "commit": commit,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
+    parser.add_argument("--match", default="", help="only cases whose name contains this")
+    parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each case")
+    parser.add_argument("--output", type=Path, help="write the results to this JSON file")
+    arguments = parser.parse_args()
+    if arguments.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+
+    results: dict[str, Any] = {"environment": environment(arguments.device), "suites": {}}
+    for suite in arguments.suite or SUITES:
+        torch.manual_seed(0)
+        for case in importlib.import_module(f"benchmarks.suites.{suite}").cases(arguments.device):
+            if arguments.match not in case.name:
+                continue
+            row = measure(case, arguments.device, arguments.seconds)
+            results["suites"].setdefault(suite, []).append(row)
+            rate = f"{row['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""
+            print(f"{case.name:58} {describe_time(row):>14} {rate:>10}  {describe_peers(row)}")
+            if arguments.output:  # after every case, so that a time limit loses only the rest
+                arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""What a benchmark is, and how one is measured."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from numguard.timing import compare, format_seconds
+
+Inputs = TypeVar("Inputs")
+_PAST_THE_L2 = 256 * 2**20
+
+
+@dataclasses.dataclass
+class Case:
+    """One job, done by numguard and by its peers. A target is a peer's time over numguard's."""
+
+    name: str
+    ours: Callable[[], object]
+    peers: dict[str, Callable[[], object]]
+    bytes_moved: int = 0
+    targets: dict[str, float] = dataclasses.field(default_factory=dict)
+    threads: int | None = None
+
+
+def rotating(make: Callable[[], Inputs], size: int, device: torch.device) -> Callable[[], Inputs]:
+    """Hands out inputs of `size` bytes; on a GPU, several sets in turn, so the L2 stays cold."""
+    sets = min(64, -(-_PAST_THE_L2 // size)) if device.type == "cuda" else 1
+    return itertools.cycle([make() for _ in range(sets)]).__next__
+
+
+def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(case.threads or threads)
+    try:
+        timings = compare({"numguard": case.ours, **case.peers}, device, seconds)
+    finally:
+        torch.set_num_threads(threads)
+    ours = timings.pop("numguard")
+    return {
+        "name": case.name,
+        "seconds": [_rounded(each) for each in ours],
+        "bytes_per_second": _rounded(case.bytes_moved / ours.median),
+        "peers": {
+            peer: {
+                "seconds": [_rounded(each) for each in timing],
+                "ratio": _rounded(timing.median / ours.median),
+                "target": case.targets.get(peer),
+            }
+            for peer, timing in timings.items()
+        },
+    }
+
+
+def describe_time(row: dict[str, Any]) -> str:
+    low, median, high = row["seconds"]
+    return f"{format_seconds(median)} ±{(high - low) / 2 / median:.0%}"
+
+
+def describe_peers(row: dict[str, Any]) -> str:
+    cells = []
+    for peer, result in row["peers"].items():
+        note = ""
+        if result["target"] is not None:
+            missed = ", missed" if result["ratio"] < result["target"] else ""
+            note = f" (target {result['target']:g}{missed})"
+        cells.append(f"{result['ratio']:.3g}x {peer}{note}")
+    return "; ".join(cells)
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.4g}")

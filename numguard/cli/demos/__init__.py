@@ -1,0 +1,1 @@
+"""Small runs that fail in plain torch and survive with numguard."""

@@ -1,0 +1,148 @@
+"""The count of every intervention in this process, and the switches that change `on_bad`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from numguard.errors import NumguardWarning
+from numguard.reasons import REASONS
+
+Counts = Sequence[int]  # one number for each of REASONS
+
+
+class Policy(NamedTuple):
+    """What one call does about a fault, and under which label it is counted."""
+
+    op: str
+    label: str
+    mode: str  # "fill", "warn" or "raise"
+
+
+class _Switches(threading.local):
+    # Not a ContextVar, which torch.compile cannot trace.
+    def __init__(self) -> None:
+        self.strict = False
+        self.muted = False
+
+
+switches = _Switches()
+_STRICT_PROCESS = os.environ.get("NUMGUARD_STRICT", "0") not in ("", "0")
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+_lock = threading.RLock()
+_counts: Counter[tuple[str, str]] = Counter()
+_warned: set[str] = set()
+_waiting: dict[tuple[Policy, torch.device], torch.Tensor] = {}
+_device_ledgers: list[Callable[[], Iterable[tuple[Policy, Counts]]]] = []
+
+
+def events(*, reset: bool = False) -> dict[tuple[str, str], int]:
+    """This process's ledger, as `(op or name, reason) -> count`. Waits for any GPU in use.
+
+    `reset` empties it, after which a swallowed NaN warns again.
+    """
+    with _lock:
+        found = [(policy, counts.tolist()) for (policy, _), counts in _waiting.items()]
+        _waiting.clear()
+        for drain in _device_ledgers:
+            found.extend(drain())
+        # All are added before any warns, since a warning filter may raise.
+        for policy, counts in found:
+            _add(policy, counts)
+        for policy, counts in found:
+            _warn_if_swallowed(policy, counts)
+        result = dict(_counts)
+        if reset:
+            _counts.clear()
+            _warned.clear()
+        return result
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """In this thread, every op that would repair and count raises instead."""
+    before, switches.strict = switches.strict, True
+    try:
+        yield
+    finally:
+        switches.strict = before
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """In this thread, ops repair without counting, warning or raising: for replaying a call."""
+    before, switches.muted = switches.muted, True
+    try:
+        yield
+    finally:
+        switches.muted = before
+
+
+def is_strict() -> bool:
+    return _STRICT_PROCESS or switches.strict
+
+
+def record(policy: Policy, counts: Counts) -> None:
+    """Count repairs whose numbers are on the host."""
+    with _lock:
+        _add(policy, counts)
+    if policy.mode == "fill":
+        _warn_if_swallowed(policy, counts)
+
+
+def record_later(policy: Policy, counts: torch.Tensor) -> None:
+    """Count repairs whose numbers are still on a device, without waiting for it."""
+    key = policy, counts.device
+    with _lock:
+        _waiting[key] = _waiting[key] + counts if key in _waiting else counts
+
+
+def attach(drain: Callable[[], Iterable[tuple[Policy, Counts]]]) -> None:
+    """Have `events` collect from counters that kernels keep on a device."""
+    with _lock:
+        _device_ledgers.append(drain)
+
+
+def warn(message: str) -> None:
+    """Issue a `NumguardWarning` from the nearest line outside numguard and torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, NumguardWarning, stacklevel=level)
+
+
+def _add(policy: Policy, counts: Counts) -> None:
+    for reason, count in zip(REASONS, counts, strict=True):
+        if count:
+            _counts[policy.label, reason] += count
+
+
+def _warn_if_swallowed(policy: Policy, counts: Counts) -> None:
+    if counts[0] and policy.op.startswith("safe_") and policy.label not in _warned:
+        _warned.add(policy.label)
+        warn(
+            f"{policy.label} replaced {counts[0]} result(s) whose input was already NaN or inf. "
+            "To find the op that made them, run the step inside numguard.trace(model). "
+            "Later ones are only counted, in numguard.events()."
+        )
+
+
+def _start_afresh_in_child() -> None:
+    # Another thread may have held the lock, and a child must not touch its parent's GPU.
+    global _lock
+    _lock = threading.RLock()
+    for state in (_counts, _warned, _waiting, _device_ledgers):
+        state.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

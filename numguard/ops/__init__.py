@@ -1,0 +1,1 @@
+"""The public ops: arguments, `torch.library` registration and autograd."""

@@ -1,0 +1,90 @@
+"""The result of a finite check."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_MOST_LINES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class BadTensor:
+    """One tensor that is not finite. `first_index` is the first bad element in row-major order."""
+
+    name: str
+    nan: int
+    posinf: int
+    neginf: int
+    first_index: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def columns(self) -> tuple[str, str, str, str]:
+        kinds = (self.nan, "NaN"), (self.posinf, "+inf"), (self.neginf, "-inf")
+        return (
+            self.name,
+            f"{dtype_name(self.dtype)} {self.shape}",
+            ", ".join(f"{count} {kind}" for count, kind in kinds if count),
+            f"first at {list(self.first_index)}" if self.first_index else "",
+        )
+
+
+class FiniteReport:
+    """True if everything checked was finite. Reading it is what waits for a GPU."""
+
+    def __init__(self, checked: int, bad: list[BadTensor] | Callable[[], list[BadTensor]]) -> None:
+        self.checked = checked
+        self._bad = bad
+
+    @classmethod
+    def merge(cls, *reports: FiniteReport) -> FiniteReport:
+        """One report of all, in order."""
+        checked = sum(report.checked for report in reports)
+        return cls(checked, lambda: [bad for report in reports for bad in report.bad])
+
+    @property
+    def bad(self) -> list[BadTensor]:
+        """The tensors that are not finite, in input order."""
+        if callable(self._bad):
+            self._bad = self._bad()
+        return self._bad
+
+    @property
+    def ok(self) -> bool:
+        return not self.bad
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FiniteReport, (self.checked, self.bad)
+
+    def __repr__(self) -> str:
+        return f"FiniteReport(checked={self.checked}, bad={self.bad})"
+
+    def __str__(self) -> str:
+        if self.ok:
+            return "1 tensor is finite" if self.checked == 1 else f"{self.checked} tensors are finite"
+        rows = [bad.columns() for bad in self.bad[:_MOST_LINES]]
+        widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+        noun = "tensor" if self.checked == 1 else "tensors"
+        verb = "is" if len(self.bad) == 1 else "are"
+        lines = [f"{len(self.bad)} of {self.checked} {noun} {verb} not finite"]
+        lines += ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if len(self.bad) > _MOST_LINES:
+            lines.append(f"  and {len(self.bad) - _MOST_LINES} more, listed in the report's .bad")
+        return "\n".join(lines)
+
+
+def dtype_name(dtype: torch.dtype | Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The index of the element at row-major place `flat`."""
+    return tuple(flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))

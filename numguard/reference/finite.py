@@ -1,0 +1,74 @@
+"""Finite checks and gradient norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# A first index is kept as this number less the index, so that a row of zeros means "clean" and
+# kernels can combine rows by taking the maximum.
+LAST_INDEX = 2**63 - 1
+
+
+def has_floats(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def classify(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Masks of NaN, +inf and -inf. A complex infinity has the sign of its first infinite part."""
+    tensor = _widened(tensor.detach())
+    if tensor.is_complex():
+        real, imag = tensor.real, tensor.imag
+        tensor = torch.where(real.isfinite() | imag.isnan(), imag, real)
+    return tensor.isnan(), tensor == math.inf, tensor == -math.inf
+
+
+def is_bad(tensor: Tensor) -> Tensor:
+    return ~_widened(tensor.detach()).isfinite()
+
+
+def findings(tensor: Tensor) -> Tensor:
+    """The row `[NaN, +inf, -inf, LAST_INDEX - first index]`."""
+    if tensor.numel() == 0 or not has_floats(tensor):
+        return torch.zeros(4, dtype=torch.int64, device=tensor.device)
+    nan, posinf, neginf = classify(tensor)
+    found, first = (nan | posinf | neginf).flatten().to(torch.uint8).max(0)
+    return torch.stack([nan.sum(), posinf.sum(), neginf.sum(), found * (LAST_INDEX - first)])
+
+
+def scale_(tensor: Tensor, factor: Tensor) -> None:
+    factor = factor.reshape(()).to(tensor.device)
+    if tensor.is_complex():
+        tensor.copy_(torch.complex(tensor.real * factor, tensor.imag * factor))
+    else:
+        tensor.copy_(_widened(tensor).clone() * factor)
+
+
+def fill_(tensor: Tensor, fill: float) -> None:
+    tensor.copy_(_widened(tensor).masked_fill(is_bad(tensor), fill))
+
+
+def total_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The norm of all elements together in float64, scaled so that no power overflows."""
+    device = tensors[0].device
+    if order == 0:  # as in torch, the number of tensors that are not all zero
+        return torch.stack([(tensor != 0).any().to(device) for tensor in tensors]).double().sum()
+    norms = [_norm(tensor, order).to(device) for tensor in tensors if tensor.numel()]
+    return _norm(torch.stack(norms), order) if norms else torch.zeros((), device=device).double()
+
+
+def _norm(tensor: Tensor, order: float) -> Tensor:
+    size = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64).abs()
+    peak = size.max()
+    unit = torch.where(peak.isfinite() & (peak > 0), peak, 1.0)
+    scaled = torch.linalg.vector_norm(size / unit, order)
+    return torch.where(peak.isfinite(), (scaled * unit).clamp(max=torch.finfo(unit.dtype).max), peak)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex64) if tensor.element_size() < 8 else tensor
+    return tensor.float() if tensor.element_size() < 4 else tensor
