@@ -1,0 +1,91 @@
+"""What numguard writes into checkpoints, and how it reads an optimizer's `state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numguard.errors import NumguardError, OptimizerStateError
+
+FORMAT_KEY = "numguard_format"
+FORMAT_VERSION = 1
+
+
+def require_known_format(state: Mapping[str, Any], error: type[NumguardError | ValueError]) -> None:
+    """Refuse what a later release wrote. State that plain torch wrote has no version."""
+    version = state.get(FORMAT_KEY, FORMAT_VERSION)
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise error(
+            f"this state has format version {version!r}, and this numguard reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade numguard to load it."
+        )
+
+
+@dataclass(frozen=True)
+class SavedParameter:
+    """One parameter of a saved optimizer. `entry` is its state, empty if it never stepped."""
+
+    key: Hashable
+    group: int
+    name: str | None
+    entry: Mapping[str, Any]
+
+    @property
+    def label(self) -> str:
+        return self.name or f"saved parameter {self.key}"
+
+
+def is_optimizer_state(candidate: object) -> bool:
+    """Whether `candidate` has the layout of `Optimizer.state_dict()`."""
+    if not isinstance(candidate, Mapping):
+        return False
+    groups = candidate.get("param_groups")
+    return (
+        isinstance(candidate.get("state"), Mapping)
+        and isinstance(groups, Sequence)
+        and all(
+            isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)
+            for group in groups
+        )
+    )
+
+
+def read_saved_parameters(state: Mapping[str, Any]) -> list[SavedParameter]:
+    """The parameters of an optimizer's `state_dict`, in order. All have names, or none has."""
+    if not is_optimizer_state(state):
+        found = f"the keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state)
+        raise OptimizerStateError(
+            f"expected an optimizer's state_dict, with 'state' and 'param_groups', but got {found}."
+            " If this is a whole checkpoint, pass the optimizer's part of it."
+        )
+    require_known_format(state, OptimizerStateError)
+    places: dict[Hashable, tuple[int, str | None]] = {}
+    for index, group in enumerate(state["param_groups"]):
+        keys = group["params"]
+        names = group.get("param_names", [None] * len(keys))
+        if len(names) != len(keys):
+            raise OptimizerStateError(
+                f"saved group {index} has {len(keys)} parameters but {len(names)} param_names, "
+                "so the names cannot be trusted. Delete them from the state to load without."
+            )
+        for key, name in zip(keys, names, strict=True):
+            # torch.distributed.checkpoint keys the state by name, where torch counts.
+            places.setdefault(key, (index, key if isinstance(key, str) else name))
+    # Groups made from the named_parameters() of several submodules repeat names like `weight`.
+    named = len({name for _, name in places.values() if isinstance(name, str)}) == len(places)
+    saved = []
+    for key, (index, name) in places.items():
+        entry = state["state"].get(key, {})
+        if not isinstance(entry, Mapping):
+            raise OptimizerStateError(
+                f"the state of saved parameter {name or key} is a {type(entry).__name__}, "
+                "not a dict"
+            )
+        saved.append(SavedParameter(key, index, name if named else None, entry))
+    return saved
+
+
+def is_flattened(saved: Sequence[SavedParameter]) -> bool:
+    """Whether the state is LBFGS's: one entry, of vectors that span all the parameters."""
+    return any("func_evals" in parameter.entry for parameter in saved)
