@@ -1,0 +1,145 @@
+"""Finds the optimizers in a file and the weights beside them, and has the two compared."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from numguard.checkpoints.errors import MALFORMED
+from numguard.checkpoints.findings import Finding
+from numguard.checkpoints.tree import Node, Place, fields_of, walk
+from numguard.errors import OptimizerStateError
+from numguard.training.names import without_wrappers
+from numguard.training.shapes import shape_of
+from numguard.training.stored import SavedParameter, is_optimizer_state, read_saved_parameters
+from numguard.training.weights_fit import WeightsFit, compare_with_weights
+
+Weights = dict[str, Any]
+
+_NAME_OF_A_WEIGHT = re.compile(r"(weight|bias)$|(model|net|state_dict|weights)\.")
+
+
+@dataclass
+class SavedOptimizer:
+    place: Place
+    state_dict: dict[str, Any]
+    # An optimizer that was pickled whole carries its own parameters.
+    parameters: Weights | None = None
+
+
+def find_optimizers(places: list[Place]) -> list[SavedOptimizer]:
+    found: dict[int, SavedOptimizer] = {}
+    for place in places:
+        fields = fields_of(place.value)
+        state, groups = fields.get("state"), fields.get("param_groups")
+        # An object and the dict of its attributes show the same fields.
+        if isinstance(state, Node) and isinstance(groups, list) and id(state) not in found:
+            entries = {key: _as_dict(entry) for key, entry in state.fields().items()}
+            state_dict = fields | {"state": entries, "param_groups": list(map(_as_dict, groups))}
+            if is_optimizer_state(state_dict):
+                found[id(state)] = _with_own_parameters(SavedOptimizer(place, state_dict), state)
+    return list(found.values())
+
+
+def _as_dict(value: Any) -> Any:
+    return value.fields() if isinstance(value, Node) else value
+
+
+def _with_own_parameters(optimizer: SavedOptimizer, state: Node) -> SavedOptimizer:
+    """Where parameters are the keys of the state, name them and key it by those names."""
+    groups = optimizer.state_dict["param_groups"]
+    if all(shape_of(key) is None for group in groups for key in group["params"]):
+        return optimizer
+    entries = {id(key): _as_dict(entry) for key, entry in state.children}
+    parameters: Weights = {}
+    for number, group in enumerate(groups):
+        members = enumerate(group["params"])
+        named = {f"param_groups[{number}].params[{index}]": each for index, each in members}
+        parameters |= named
+        group["params"] = list(named)
+    by_name = {name: entries.get(id(each), {}) for name, each in parameters.items()}
+    return SavedOptimizer(optimizer.place, optimizer.state_dict | {"state": by_name}, parameters)
+
+
+def state_owners(optimizers: list[SavedOptimizer]) -> dict[int, str | None]:
+    """The `id` of everything in optimizer state, with its parameter's name if the file has it."""
+    owners: dict[int, str | None] = {}
+    for optimizer in optimizers:
+        try:
+            names = {each.key: each.name for each in read_saved_parameters(optimizer.state_dict)}
+        except (OptimizerStateError, *MALFORMED):
+            names = {}  # `check_optimizers` reports the cause
+        for key, entry in optimizer.state_dict["state"].items():
+            held = list(entry.values()) if isinstance(entry, dict) else entry
+            owners |= {id(place.value): names.get(key) for place in walk(held)}
+    return owners
+
+
+def check_optimizers(optimizers: list[SavedOptimizer], places: list[Place]) -> Iterator[Finding]:
+    models = _find_models(places, optimizers) if optimizers else {}
+    for optimizer in optimizers:
+        try:
+            fit = _best_fit(optimizer, models)
+        except OptimizerStateError as error:
+            fit = WeightsFit(notes=[f"cannot be verified: {error}"])
+        except MALFORMED:
+            fit = WeightsFit(notes=["cannot be verified: its param_groups are not torch's"])
+        name = optimizer.place.name
+        yield from (Finding("optimizer_mismatch", name, fault) for fault in fit.faults)
+        yield from (Finding("optimizer_unverified", name, note) for note in fit.notes)
+
+
+def _find_models(places: list[Place], optimizers: list[SavedOptimizer]) -> dict[str, Weights]:
+    """The tensors outside optimizers, by the name of the dict or pickled module that holds them."""
+    optimizer_places = {optimizer.place for optimizer in optimizers}
+    modules = {
+        place.parent
+        for place in places
+        if isinstance(place.key, str) and place.key == "_parameters"
+    }
+    models: defaultdict[str, Weights] = defaultdict(dict)
+    for place in places:
+        if place.parent is None or shape_of(place.value) is None:
+            continue
+        around = list(place.parent.lineage())
+        is_part_of_tensor = any(shape_of(outer.value) is not None for outer in around)
+        if not is_part_of_tensor and optimizer_places.isdisjoint(around):
+            holder = next((outer for outer in reversed(around) if outer in modules), place.parent)
+            models[holder.name][place.name_within(holder)] = place.value
+    return models
+
+
+def _best_fit(optimizer: SavedOptimizer, models: dict[str, Weights]) -> WeightsFit:
+    """A file does not say which of its models an optimizer trains, and it may train several."""
+    if optimizer.parameters is not None:
+        return compare_with_weights(optimizer.state_dict, optimizer.parameters)
+    saved = [each for each in read_saved_parameters(optimizer.state_dict) if each.entry]
+    everything = {
+        f"{holder}.{name}": weight
+        for holder, weights in models.items()
+        for name, weight in weights.items()
+    }
+    if saved and not _has_weights(everything, saved):
+        return WeightsFit(notes=["there are no weights in this file to compare it with"])
+    # Weights that share a name with the state decide: shapes alone would excuse a mix-up.
+    names = {without_wrappers(each.name) for each in saved if each.name}
+    merged = {name: weight for weights in models.values() for name, weight in weights.items()}
+    candidates = [
+        weights
+        for weights in (*models.values(), merged)
+        if not names.isdisjoint(map(without_wrappers, weights))
+    ]
+    fits = [compare_with_weights(optimizer.state_dict, each) for each in candidates or [everything]]
+    return min(fits, key=lambda fit: (len(fit.faults), len(fit.notes)))
+
+
+def _has_weights(tensors: Weights, saved: list[SavedParameter]) -> bool:
+    """A loss history or a random generator's state beside an optimizer is no model."""
+    state_shapes = {shape_of(value) for each in saved for value in each.entry.values()} - {()}
+    return any(
+        shape_of(tensor) in state_shapes or _NAME_OF_A_WEIGHT.search(name)
+        for name, tensor in tensors.items()
+    )

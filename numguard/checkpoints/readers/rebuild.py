@@ -1,0 +1,106 @@
+"""Turns a parsed pickle into a graph: tensors and arrays by our builders, the rest placeholders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numguard.checkpoints.errors import MALFORMED, MAX_DEPTH, NestedTooDeeplyError, UnreadableError
+from numguard.checkpoints.readers.opcodes import DICT, Call, Reference, Symbol
+from numguard.checkpoints.tree import INLINE, Node
+from numguard.training.shapes import shape_of
+
+# Takes a call's arguments and its state, both already rebuilt.
+Builder = Callable[[list[Any], Any], Any]
+
+_DICTS = (DICT.name, "collections.OrderedDict", "collections.Counter")
+_SETS = ("builtins.set", "builtins.frozenset")
+_PLAIN_DATA = (
+    *_DICTS,
+    *_SETS,
+    "collections.defaultdict",
+    "collections.deque",
+    "builtins.complex",
+    "torch.device",
+)
+
+
+class Rebuilder:
+    """`follow` gives what a persistent id points to."""
+
+    def __init__(self, builders: Mapping[str, Builder], follow: Callable[[Any], Any]) -> None:
+        self._builders = builders
+        self._follow = follow
+        self._done: dict[int, Any] = {}
+
+    def rebuild(self, raw: Any, depth: int = 0) -> Any:
+        if not isinstance(raw, (list, tuple, Call, Reference)):
+            return raw
+        if id(raw) in self._done:
+            return self._done[id(raw)]
+        if depth > MAX_DEPTH:
+            raise NestedTooDeeplyError
+        if isinstance(raw, Reference):
+            self._done[id(raw)] = self._follow(self.rebuild(raw.target, depth + 1))
+        elif isinstance(raw, Call):
+            self._done[id(raw)] = self._call(raw, depth + 1)
+        else:
+            # Containers are recorded before they are filled, so that cycles end.
+            items = self._done[id(raw)] = []
+            for item in raw:
+                items.append(self.rebuild(item, depth + 1))
+        return self._done[id(raw)]
+
+    def _call(self, call: Call, depth: int) -> Any:
+        node = self._done[id(call)] = Node()
+        function = self.rebuild(call.function, depth)
+        name = function.name if isinstance(function, Symbol) else ""
+        args = self.rebuild(call.args, depth)
+        state = self.rebuild(call.state, depth)
+        if name in self._builders:
+            return self._build(name, args, state)
+
+        node.kind = name if name and name not in _PLAIN_DATA else None
+        if name in _DICTS and args and isinstance(args[0], list):
+            # Python 2 passed an OrderedDict its pairs as an argument.
+            node.children.extend((key, value) for key, value in args[0])
+            args = []
+        if name in _SETS and len(args) == 1:
+            args = args[0]
+        for key, value in call.entries:
+            node.children.append((self.rebuild(key, depth), self.rebuild(value, depth)))
+        items = self.rebuild(call.items, depth)
+        parts = [items, *attribute_tables(state), args, None if name else function]
+        node.children.extend((INLINE, part) for part in parts if part not in (None, []))
+        return node
+
+    def _build(self, name: str, args: list[Any], state: Any) -> Any:
+        try:
+            return self._builders[name](args, state)
+        except MALFORMED as error:
+            raise UnreadableError(f"damaged: {name} is given arguments that do not fit") from error
+
+
+def attribute_tables(state: Any) -> list[Any]:
+    """An object's state; that of a class with slots is a pair of dicts."""
+    is_pair = isinstance(state, list) and len(state) == 2
+    if is_pair and all(part is None or _is_table(part) for part in state):
+        return [part for part in state if part is not None]
+    return [] if state is None else [state]
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Node) and value.kind is None and value.shape is None
+
+
+def with_attributes(tensor: Any, state: Any) -> Any:
+    """`tensor`, together with any Python attributes that were set on it."""
+    tables = [part for part in attribute_tables(state) if not _is_table(part) or part.children]
+    if not tables:
+        return tensor
+    return Node([(INLINE, part) for part in (tensor, *tables)], shape_of(tensor))
+
+
+def from_arguments(function: Callable[..., Any]) -> Builder:
+    """The builder for an object that its arguments describe in full."""
+    return lambda args, state: with_attributes(function(*args), state)

@@ -1,0 +1,80 @@
+"""Ranges of bytes that are fetched only when needed, and a piece at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from numguard.checkpoints.errors import UnreadableError
+
+# Below this size, copying is cheaper than setting up a mapping.
+_SMALLEST_MAPPING = 1 << 18
+
+
+@dataclass(frozen=True)
+class Span:
+    """`size` bytes of a source. `fetch(start, size)` gives a writable view, as torch requires."""
+
+    fetch: Callable[[int, int], memoryview]
+    start: int
+    size: int
+
+    def part(self, start: int, size: int) -> Span:
+        if start < 0 or size < 0:
+            raise UnreadableError("damaged: it gives a negative size or offset")
+        if start + size > self.size:
+            raise UnreadableError(
+                f"cut off or damaged: {start + size:,} bytes are needed where {self.size:,} exist"
+            )
+        return Span(self.fetch, self.start + start, size)
+
+    def after(self, start: int) -> Span:
+        return self.part(start, max(self.size - start, 0))
+
+    def view(self) -> memoryview:
+        data = self.fetch(self.start, self.size)
+        if len(data) != self.size:
+            raise UnreadableError("cut off: its data ended early; is it still being written?")
+        return data
+
+    def read(self) -> bytes:
+        return bytes(self.view())
+
+    def head(self, size: int) -> bytes:
+        """The first `size` bytes, or as many as there are."""
+        return self.part(0, min(size, self.size)).read()
+
+    def integer(self, start: int, size: int) -> int:
+        """The unsigned little-endian integer at `start`."""
+        return int.from_bytes(self.part(start, size).view(), "little")
+
+
+def file_span(file: BinaryIO) -> Span:
+    """A whole file. Each fetch maps its own window, so memory use does not grow with the file."""
+
+    def fetch(start: int, size: int) -> memoryview:
+        if size >= _SMALLEST_MAPPING:
+            # Some network file systems cannot map, and a file may have shrunk since it was opened.
+            with contextlib.suppress(OSError, ValueError):
+                return _map_window(file, start, size)
+        file.seek(start)
+        return memoryview(bytearray(file.read(size)))
+
+    return Span(fetch, 0, os.fstat(file.fileno()).st_size)
+
+
+def _map_window(file: BinaryIO, start: int, size: int) -> memoryview:
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    window = mmap.mmap(file.fileno(), lead + size, offset=start - lead, access=mmap.ACCESS_COPY)
+    return memoryview(window)[lead:]
+
+
+def memory_span(data: bytes | bytearray) -> Span:
+    whole = memoryview(data)
+    return Span(
+        lambda start, size: memoryview(bytearray(whole[start : start + size])), 0, len(data)
+    )
