@@ -1,6 +1,7 @@
 import math
 import zipfile
 
+import pytest
 import torch
 from torch import nn
 
@@ -34,6 +35,10 @@ def stepped(optimizer):
             parameter.grad = torch.ones_like(parameter)
     optimizer.step(lambda: torch.tensor(1.0))
     return optimizer
+
+
+def save_safetensors(tensors, path, **options):
+    pytest.importorskip("safetensors.torch").save_file(tensors, path, **options)
 
 
 def rewrite_zip(path, edit, compression=zipfile.ZIP_STORED):

@@ -6,10 +6,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from numguard.checkpoints import check_file
-from tests.checkpoints.samples import INF, NAN, faults, note_kinds, spoiled
+from tests.checkpoints.samples import INF, NAN, faults, note_kinds, save_safetensors, spoiled
 
 BAD = spoiled().numpy()
 
@@ -96,7 +95,7 @@ def test_safetensors(tmp_path):
     dtypes += [torch.float8_e4m3fn, torch.float8_e5m2]
     bad = {str(dtype): spoiled(dtype) for dtype in dtypes}
     good = {"ids": torch.arange(3), "scalar": torch.tensor(1.0), "empty": torch.ones(0, 2)}
-    save_file(bad | good, tmp_path / "model.bin", metadata={"format": "pt"})
+    save_safetensors(bad | good, tmp_path / "model.bin", metadata={"format": "pt"})
     report = check_file(tmp_path / "model.bin")
     assert (report.format, report.tensors) == ("safetensors", 10)
     assert faults(report) == dict.fromkeys(bad, (1, 2))

@@ -12,10 +12,16 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from numguard.checkpoints import check_file
-from tests.checkpoints.samples import faults, network, rewrite_zip, spoiled, stepped
+from tests.checkpoints.samples import (
+    faults,
+    network,
+    rewrite_zip,
+    save_safetensors,
+    spoiled,
+    stepped,
+)
 
 
 def training_state():
@@ -28,7 +34,7 @@ WRITERS = {
     "zip": lambda file: torch.save(training_state(), file),
     "legacy": lambda file: torch.save(training_state(), file, _use_new_zipfile_serialization=False),
     "pickle": lambda file: pickle.dump(training_state(), file),
-    "safetensors": lambda file: save_file({"w": spoiled(), "i": torch.arange(3)}, file.name),
+    "safetensors": lambda file: save_safetensors({"w": spoiled(), "i": torch.arange(3)}, file.name),
     "npy": lambda file: np.save(file, np.ones(20)),
     "npy-objects": lambda file: np.save(file, np.array({"a": np.ones(2, "f4,f8")}, object)),
     "npz": lambda file: np.savez(file, a=np.ones(20)),
