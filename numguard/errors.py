@@ -42,15 +42,27 @@ class IndexOutOfBoundsError(NumguardError, IndexError):
 
 
 class MissingGradientError(NumguardError, RuntimeError):
-    """An optimizer was about to step with no gradient at all."""
+    """An optimizer was about to step with no gradient at all. `missing` has names and reasons."""
+
+    def __init__(self, message: str = "", *, missing: Any = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
 
 
 class OptimizerStateError(NumguardError, RuntimeError):
-    """Optimizer state does not fit its parameters, or is not finite."""
+    """Optimizer state does not fit its parameters, or is not finite. May hold a `FiniteReport`."""
+
+    def __init__(self, message: str = "", *, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class TrainingStalledError(NumguardError, RuntimeError):
-    """Too many steps in a row were skipped."""
+    """Too many steps in a row were skipped. `report` is the last one's `FiniteReport`."""
+
+    def __init__(self, message: str = "", *, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class NumguardWarning(RuntimeWarning):
