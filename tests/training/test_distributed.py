@@ -1,0 +1,98 @@
+"""Two real gloo processes on loopback: a fault on one rank makes both skip, or both raise."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training.runs import assert_identical
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """Runs every scenario of `ranks.py` in one pair of processes. A hang there is a timeout."""
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.training.ranks", str(rank), str(folder)],
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    by_rank = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
+    return lambda *key, part="value": [each[key][part] for each in by_rank]
+
+
+@pytest.fixture(params=itertools.product(["ddp", "fsdp2"], ["host", "deferred"]), ids="-".join)
+def setting(request):
+    return request.param
+
+
+@pytest.mark.parametrize("poison", ["input", "loss", "gradient", "buffer"])
+def test_both_ranks_skip_and_end_as_the_clean_run_does(outcomes, setting, poison):
+    healthy, faulty = outcomes("poisoned", *setting, poison)
+    assert healthy["skipped"] == faulty["skipped"] == [True, False, False, True, False]
+    assert_identical(healthy["weights"], faulty["weights"])
+    # Only a bad input reaches the other rank, through the averaged gradients.
+    assert faulty["found"] and "loss" not in healthy["found"]
+    assert bool(healthy["found"]) == (poison == "input")
+    cause = f"{'loss' if poison == 'input' else poison} is not finite on rank 1"
+    for log in outcomes("poisoned", *setting, poison, part="log"):
+        assert [cause in message for message in log] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "error", "step", "can_be_late"),
+    [
+        ("stalled", "TrainingStalledError", 3, True),
+        ("idle", "MissingGradientError", 2, True),
+        ("spoilt_state", "OptimizerStateError", 3, False),
+    ],
+)
+def test_both_ranks_raise_in_the_same_call(outcomes, setting, scenario, error, step, can_be_late):
+    healthy, faulty = outcomes(scenario, *setting)
+    call = step + (can_be_late and setting[1] == "deferred")
+    for outcome in (healthy, faulty):
+        assert (outcome["type"], outcome["call"]) == (error, call)
+        assert f"step {step}" in outcome["message"]
+    assert "rank 1" in healthy["message"]
+    assert ("loss " if scenario == "stalled" else "0.weight") in faulty["message"]
+
+
+def test_the_scale_and_the_clipping_are_the_same_on_both_ranks(outcomes, setting):
+    first, second = outcomes("scaled_and_clipped", *setting)
+    assert first == second
+    assert first["scales"] == [64, 32, 32, 32]
+    assert first["norm"] > 0.2 and first["clipped"] == pytest.approx(0.1, rel=1e-4)
+
+
+def test_a_step_makes_one_collective(outcomes, setting):
+    assert outcomes("collectives", *setting) == [["c10d::allreduce_"]] * 2
+
+
+def test_optimizer_state_loads_by_name_under_the_wrapper(outcomes, setting):
+    assert outcomes("resumed", *setting) == [6, 6]
+
+
+def test_ranks_outside_the_process_group_are_not_affected(outcomes):
+    assert outcomes("own_groups") == [False, True]
+
+
+def test_lightning_with_ddp_skips_on_both_ranks(outcomes):
+    pytest.importorskip("lightning")
+    first, second = outcomes("under_lightning")
+    assert first["skipped"] == second["skipped"] == 1
+    assert_identical(first["weights"], second["weights"])

@@ -1,0 +1,155 @@
+"""`GuardCallback` in a real `Trainer`."""
+
+import pickle
+
+import pytest
+import torch
+
+from numguard import MissingGradientError, OptimizerStateError, TrainingStalledError
+from tests.training.runs import assert_identical
+
+pl = pytest.importorskip("lightning.pytorch")
+from numguard.lightning import GuardCallback  # noqa: E402
+from tests.training.lightning_runs import Regression, fit  # noqa: E402
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning"),
+    pytest.mark.filterwarnings("ignore::FutureWarning:lightning"),
+]
+
+
+class TakingTurns(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        heads = [*self.left.parameters(), *self.right.parameters()]
+        return torch.optim.Adam(self.body.parameters()), torch.optim.SGD(heads, momentum=0.9)
+
+
+def assert_same_weights(trainer, other):
+    assert_identical(dict(trainer.model.state_dict()), dict(other.model.state_dict()))
+
+
+@pytest.mark.parametrize("poison", ["input", "loss", "gradient", "buffer"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gradient_clip_val": 0.05},
+        {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"},
+        {"precision": "bf16-mixed"},
+    ],
+    ids=["plain", "norm", "value", "bf16"],
+)
+def test_poisoned_batches_leave_no_trace(poison, options, caplog):
+    callback = GuardCallback()
+    guarded = fit(Regression(), [poison, "none", poison, "none"], callback, **options)
+    assert_same_weights(guarded, fit(Regression(), [None, "none", None, "none"], **options))
+    assert (callback.guard.steps, callback.guard.skipped_steps) == (4, 2)
+    assert "step 3 skipped" in caplog.text
+    assert poison != "gradient" or "1 of" in caplog.text
+
+
+def test_a_bad_loss_early_in_an_accumulation_drops_it():
+    poisons = ["none", "none", "loss", "none", "none", "declined"]
+    guarded = fit(Regression(), poisons, GuardCallback(), accumulate_grad_batches=2)
+    poisons[2:4] = None, None
+    assert_same_weights(guarded, fit(Regression(), poisons, accumulate_grad_batches=2))
+
+
+@pytest.mark.parametrize(("fused", "clip"), [(None, None), (None, 0.05), (True, None)])
+def test_float16_with_a_scaler_equals_the_unguarded_run_without_the_bad_batch(fused, clip):
+    options = {"scale": 3e6, "gradient_clip_val": clip}
+    callback, module, twin = GuardCallback(), Regression(fused=fused), Regression(fused=fused)
+    guarded = fit(module, ["none"] * 11 + ["input", "declined", "none"], callback, **options)
+    plain = fit(twin, ["none"] * 11 + [None, None, "none"], **options)
+    assert_same_weights(guarded, plain)
+    assert guarded.precision_plugin.state_dict() == plain.precision_plugin.state_dict()
+    assert_identical(module.seen_by_hook[-1], twin.seen_by_hook[-1])
+    assert 1 < callback.guard.skipped_steps < 10
+
+
+@pytest.mark.parametrize("poison", ["input", "loss"])
+def test_manual_optimization_with_two_optimizers(poison):
+    guarded = fit(TakingTurns(), ["none", poison, "none"], GuardCallback())
+    assert_same_weights(guarded, fit(TakingTurns(), ["none", None, "none"]))
+
+
+def test_errors_reach_the_caller_and_a_deferred_one_is_not_lost_at_the_end():
+    with pytest.raises(MissingGradientError, match=r"not_in_graph.*body\.0\.weight"):
+        fit(Regression(), ["detached"], GuardCallback())
+    callback = GuardCallback(max_consecutive_skips=2, defer=True)
+    with pytest.raises(TrainingStalledError, match="step 3"):
+        fit(Regression(fused=True), ["none", "loss", "loss"], callback)
+
+
+def test_the_trainer_is_left_as_it_was_and_the_callback_pickles():
+    callback = GuardCallback()
+    trainer = fit(Regression(), ["loss", "none"], callback)
+    overridden = {"optimizer_step", "pre_backward", "clip_gradients", "load_optimizer_state_dict"}
+    assert not overridden & {*vars(trainer.precision_plugin), *vars(trainer.strategy)}
+    assert pickle.loads(pickle.dumps(callback)).state_dict()["skipped_steps"] == 1
+
+
+@pytest.mark.parametrize("saved_with_callback", [True, False])
+def test_a_reordered_module_resumes_as_if_nothing_had_moved(saved_with_callback, tmp_path):
+    poisons, path = ["none"] * 3, tmp_path / "last.ckpt"
+    fit(Regression(), poisons, GuardCallback() if saved_with_callback else None).save_checkpoint(
+        path
+    )
+    stored = torch.load(path, weights_only=True)["optimizer_states"][0]
+    assert ("numguard_format" in stored) == saved_with_callback
+
+    callback = GuardCallback()
+    resumed = fit(Regression(("body", "right", "left")), poisons, callback, path, epochs=2)
+    assert_same_weights(resumed, fit(Regression(), poisons, epochs=2))
+    (report,) = callback.load_reports
+    assert (report.verified, len(report.moved)) == (saved_with_callback, 4)
+    assert callback.guard.steps == (6 if saved_with_callback else 3)
+
+
+class OwnOrder(Regression):
+    def configure_optimizers(self):
+        parts = self.body, self.right, self.left
+        return torch.optim.Adam([each for part in parts for each in part.parameters()])
+
+
+def test_an_unchanged_module_keeps_its_optimizers_own_order(tmp_path):
+    poisons, path = ["none"] * 2, tmp_path / "last.ckpt"
+    fit(OwnOrder(), poisons).save_checkpoint(path)
+    resumed = fit(OwnOrder(), poisons, GuardCallback(), path, epochs=2)
+    assert_same_weights(resumed, fit(OwnOrder(), poisons, epochs=2))
+
+
+class HeadsOnly(Regression):
+    def configure_optimizers(self):
+        return torch.optim.Adam([*self.left.parameters(), *self.right.parameters()])
+
+
+def test_a_body_unfrozen_on_resume_is_refused_by_name_or_reset(tmp_path):
+    path = tmp_path / "last.ckpt"
+    fit(HeadsOnly(), ["none"], GuardCallback()).save_checkpoint(path)
+    with pytest.raises(OptimizerStateError, match=r"body\.0\.weight"):
+        fit(Regression(), ["none"], GuardCallback(), path, epochs=2)
+    module = Regression()
+    state = fit(module, ["none"], GuardCallback(on_mismatch="reset"), path, 2).optimizers[0].state
+    assert (state[module.left.bias]["step"], state[module.body[0].bias]["step"]) == (2, 1)
+
+
+def test_what_cannot_be_guarded_is_refused():
+    class OwnStep(pl.plugins.Precision):
+        def optimizer_step(self, optimizer, model, closure):
+            return optimizer.step(closure)
+
+    with pytest.raises(TypeError, match="OwnStep steps the optimizer in its own way"):
+        fit(Regression(), ["none"], GuardCallback(), plugins=OwnStep())
+    with pytest.raises(TypeError, match="scaler is the Trainer's"):
+        GuardCallback(scaler=None)
