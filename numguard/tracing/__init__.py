@@ -1,0 +1,6 @@
+"""Finding the op that made a NaN or inf."""
+
+from numguard.tracing.origin import Frame, Origin, Step
+from numguard.tracing.session import Trace, trace
+
+__all__ = ["Frame", "Origin", "Step", "Trace", "trace"]

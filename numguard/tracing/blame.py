@@ -1,0 +1,170 @@
+"""Describing the op at which a chain of bad values starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numguard.ops.report import dtype_name, unravel
+from numguard.tracing import hints, report
+from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at
+from numguard.tracing.events import Event, Operand, ReplayError, Source
+from numguard.tracing.models import Models
+from numguard.tracing.origin import Cause, Origin, Phase, Step
+from numguard.tracing.sites import Context, Site
+
+_MOST_OPERANDS = 6
+_MATRIX_PRODUCTS = ("mm", "addmm", "bmm")
+
+
+def looks_like_a_mask(values: Tensor) -> bool:
+    """For a tensor of unknown making: a lone infinity, or zeros and -inf and nothing else."""
+    if values.is_complex() or values.element_size() == 1:
+        return False
+    if values.dim() == 0:
+        return bool(values.isinf())
+    zeros = values == 0
+    return bool(zeros.any() and (zeros | values.isneginf()).all())
+
+
+def step_at(models: Models, context: Context, value: Any, became_nan: bool = False) -> Step:
+    module = context.site.module() if context.site.module else None
+    name = None if module is None else models.name_of(module)
+    return Step(context.op, context.phase, *context.site.line, name, value, became_nan)
+
+
+def blame_op(
+    models: Models,
+    event: Event,
+    output: int,
+    position: int,
+    value: Any,
+    reader: Geometry,
+    mask: Origin | None = None,
+) -> Origin:
+    """`reader` is the view through which the value was read; `mask` the infinity it spoiled."""
+    cause = "mask" if mask else _cause(event, output, position)
+    context = event.context
+    if cause in ("input", "rank"):
+        context = context._replace(phase="input")
+    written = event.outputs[output]
+    operands = list(_operands_at(event, written.shape, position))
+    notes = [("operands", text) for _, text in operands[:_MOST_OPERANDS]]
+    if context.phase == "backward" and event.operator.name != context.op:
+        notes.insert(0, ("kernel", f"{event.operator.name}, in the gradient of {context.op}"))
+    if context.backward_code is not None:
+        notes.append(("backward", report.short_place(*context.backward_code.line)))
+    if mask is not None:
+        place = report.short_place(mask.filename, mask.lineno)
+        notes.append(("mask", f"{report.number(mask.value)} from {mask.op} at {place}"))
+    # A linear layer folds the batch into the rows of its product, and unfolds them in a view.
+    if event.operator.name in _MATRIX_PRODUCTS and _is_unfolded(written, reader):
+        written = reader
+    step = step_at(models, context, value, became_nan=mask is not None)
+    numbers = tuple(number for number, _ in operands)
+    return _origin(step, context.site, written, position, cause, numbers, notes)
+
+
+def blame_input(
+    models: Models, site: Site, source: Source, position: int, values: Tensor
+) -> Origin:
+    """For a value that no recorded op wrote. `site` is where it was read."""
+    value = value_at(values, position)
+    storage = source.storage()
+    address = source.geometry.address(position)
+    geometry, notes, is_mask = source.whole, [], looks_like_a_mask(values)
+    for state in () if storage is None else models.state_in(storage):
+        if Geometry.of(state.values).position(address) is not None:
+            geometry = Geometry.of(state.values)
+            notes = [("tensor", models.name_of_state(state))]
+            is_mask |= state.is_buffer and models.held_from_the_start(state, kind_of(value) or "")
+    there = geometry.position(address)
+    if there is None:
+        geometry, there = source.geometry, position
+    cause: Cause = "constant" if is_mask and kind_of(value) != "NaN" else "input"
+    step = step_at(models, Context(site, "input", "input"), value)
+    return _origin(step, site, geometry, there, cause, (value,), notes)
+
+
+def _origin(
+    step: Step,
+    site: Site,
+    geometry: Geometry,
+    position: int,
+    cause: Cause,
+    operands: tuple[Any, ...],
+    notes: list[tuple[str, str]],
+) -> Origin:
+    phase: Phase = step.phase
+    return Origin(
+        op=step.op,
+        phase=phase,
+        filename=step.filename,
+        lineno=step.lineno,
+        module=step.module,
+        dtype=geometry.dtype,
+        shape=geometry.shape,
+        index=unravel(position, geometry.shape),
+        value=step.value,
+        operands=operands,
+        cause=cause,
+        hint=hints.hint_for(step.op, cause, phase, geometry.dtype),
+        path=(step,),
+        stack=site.stack,
+        notes=tuple(notes),
+    )
+
+
+def _cause(event: Event, output: int, position: int) -> Cause:
+    if event.operator.is_uninitialised:
+        return "uninitialised"
+    if event.operator.is_collective:
+        return "rank"
+    if event.is_constant:
+        return "constant"
+    if event.operator.is_import:
+        return "input"
+    try:
+        wide = event.replay(wide=True)[output]
+    except ReplayError:
+        return "singular"
+    return "overflow" if wide is not None and not kind_of(value_at(wide, position)) else "singular"
+
+
+def _is_unfolded(written: Geometry, reader: Geometry) -> bool:
+    same_elements = (reader.numel, reader.offset, reader.dtype) == (written.numel, 0, written.dtype)
+    in_order = list(reader.strides) == sorted(reader.strides, reverse=True) and all(reader.strides)
+    return same_elements and in_order and len(reader.shape) > len(written.shape)
+
+
+def _operands_at(event: Event, shape: tuple[int, ...], position: int) -> Iterator[tuple[Any, str]]:
+    """Each operand's number at the element, and a line about it."""
+    if event.context.numerator is not None and event.operator.name == "reciprocal":
+        yield event.context.numerator, f"numerator = {report.number(event.context.numerator)}"
+    is_elementwise = event.operator.is_elementwise
+    for name, argument in zip(event.operator.arguments, event.args, strict=False):
+        for item in argument if isinstance(argument, list) else [argument]:
+            if isinstance(item, Operand):
+                yield _operand_at(name, item, shape, position, is_elementwise)
+            elif type(item) is float or (is_elementwise and type(item) in (int, complex)):
+                yield item, f"{name} = {report.number(item)}"
+
+
+def _operand_at(
+    name: str, operand: Operand, shape: tuple[int, ...], position: int, is_elementwise: bool
+) -> tuple[Any, str]:
+    values = operand.values
+    if operand.is_lost:
+        return None, f"{name} was overwritten in place"
+    matching = broadcast_position(position, shape, values.shape)
+    if is_elementwise and matching is not None:
+        value = value_at(values, matching)
+        return value, f"{name} = {report.number(value)}"
+    text = f"{name}: {dtype_name(values.dtype)} {tuple(values.shape)}"
+    if values.numel() and not values.is_complex() and values.dtype is not torch.bool:
+        low, high = torch.aminmax(values.float() if values.element_size() < 4 else values)
+        text += f" from {report.number(low.item())} to {report.number(high.item())}"
+    return None, text

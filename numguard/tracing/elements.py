@@ -1,0 +1,106 @@
+"""Finding single elements: in a tensor, by their row-major position, and in its storage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from numguard.ops.leaves import dense_values
+from numguard.ops.report import unravel
+from numguard.reference.finite import classify, has_floats
+from numguard.tracing import internals
+
+KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
+
+
+def numbers_of(tensor: Any) -> Tensor | None:
+    """The plain strided tensor that holds the floats of `tensor`, if it has any to read."""
+    if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
+        return None
+    inner = internals.unwrap(tensor)
+    if inner is None or not has_floats(inner) or inner.is_meta or inner.is_mkldnn:
+        return None
+    values = dense_values(inner)
+    # Sharded training frees the storage under a parameter between uses.
+    return values if values.numel() and values.untyped_storage().nbytes() else None
+
+
+def kind_of(value: complex) -> str | None:
+    """One of `KINDS`, or None for a finite number."""
+    if math.isnan(value.real) or math.isnan(value.imag):
+        return "NaN"
+    infinite = value.real if math.isinf(value.real) else value.imag
+    return None if math.isfinite(infinite) else "+inf" if infinite > 0 else "-inf"
+
+
+def value_at(values: Tensor, position: int) -> Any:
+    return values[unravel(position, values.shape)].item()
+
+
+def first_of_each_kind(values: Tensor, among: Tensor | None = None) -> dict[str, int]:
+    """The position of the first NaN, +inf and -inf, for those that there are."""
+    found = {}
+    for kind, marks in zip(KINDS, classify(values), strict=True):
+        flat = (marks if among is None else marks & among).reshape(-1)
+        if flat.any():
+            found[kind] = int(flat.view(torch.uint8).argmax())
+    return found
+
+
+def broadcast_position(position: int, shape: Sequence[int], source: Sequence[int]) -> int | None:
+    """The position in shape `source` that broadcasts to `position` in `shape`, if it does."""
+    lead = len(shape) - len(source)
+    if lead < 0 or any(
+        size not in (1, full) for size, full in zip(source, shape[lead:], strict=True)
+    ):
+        return None
+    flat = 0
+    for size, index in zip(source, unravel(position, shape)[lead:], strict=True):
+        flat = flat * size + index % size
+    return flat
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its storage. Views meet through their byte addresses."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, values: Tensor) -> Geometry:
+        return cls(tuple(values.shape), values.stride(), int(values.storage_offset()), values.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """How many elements a storage needs to hold this view."""
+        return self._place([size - 1 for size in self.shape]) + 1
+
+    def address(self, position: int) -> int:
+        return self._place(unravel(position, self.shape)) * self.dtype.itemsize
+
+    def position(self, address: int) -> int | None:
+        """The position of the element that covers the byte, if one does."""
+        rest = address // self.dtype.itemsize - self.offset
+        position = 0
+        for dim in sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim]):
+            if rest > 0 and self.strides[dim] > 0:
+                index = min(rest // self.strides[dim], self.shape[dim] - 1)
+                rest -= index * self.strides[dim]
+                position += index * math.prod(self.shape[dim + 1 :])
+        return position if rest == 0 else None
+
+    def view_of(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, self.offset)
+
+    def _place(self, index: Sequence[int]) -> int:
+        return self.offset + sum(i * step for i, step in zip(index, self.strides, strict=True))

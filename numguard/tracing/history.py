@@ -1,0 +1,106 @@
+"""Which event wrote which part of each storage. Views need no record of their own."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from numguard.ops.finite import is_clean
+from numguard.tracing import internals
+from numguard.tracing.elements import Geometry, numbers_of
+from numguard.tracing.events import Event, Operand, Source, Write
+
+_MOST_WRITES = 1024  # to distinct parts of one storage
+_MOST_EVENTS = 2048  # that hold copies
+_MOST_BACKWARD_PASSES = 8  # that an event keeps its copies for
+
+
+class History:
+    """An event lives while a storage that it wrote, or an event that read its output, does."""
+
+    def __init__(self, memory_limit: int, summarise: Callable[[Event], None]) -> None:
+        self._writes: weakref.WeakKeyDictionary[UntypedStorage, tuple[Write, ...]]
+        self._writes = weakref.WeakKeyDictionary()
+        self._memory_limit = memory_limit
+        self._summarise = summarise
+        self._sizes: OrderedDict[weakref.ref[Event], int] = OrderedDict()  # oldest first
+        self._dead: list[weakref.ref[Event]] = []
+        self._held = 0
+        self._passes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._writes)
+
+    def latest_event(self, values: Tensor) -> Event | None:
+        writes = self._writes.get(values.untyped_storage())
+        return writes[0].event if writes else None
+
+    def source(self, values: Tensor) -> Source:
+        storage = values.untyped_storage()
+        geometry = whole = Geometry.of(values)
+        base = internals.base_of(values)
+        if base is not None and (base.numel(), base.dtype) == (values.numel(), values.dtype):
+            whole = Geometry.of(base)
+        return Source(geometry, self._writes.get(storage, ()), weakref.ref(storage), whole)
+
+    def copy_of(self, tensor: Any) -> Operand:
+        values = numbers_of(tensor)
+        is_bad = values is not None and not is_clean(values)
+        return Operand(tensor.detach().clone(), self.source(values) if is_bad else None)  # type: ignore[arg-type]
+
+    def add(self, event: Event, outputs: dict[int, Tensor]) -> None:
+        """Record that the event left bad values in these outputs."""
+        for output, values in outputs.items():
+            event.outputs[output] = geometry = Geometry.of(values)
+            older = self._outliving(values)
+            if len(older) >= _MOST_WRITES:  # the oldest is usually the allocation, under them all
+                older = older[:-2] + older[-1:]
+            self._writes[values.untyped_storage()] = (Write(geometry, event, output), *older)
+        if event.operands:
+            event.born = self._passes
+            size = event.size()
+            # A death is only noted here, since it may come at any time and from any thread.
+            self._sizes[weakref.ref(event, self._dead.append)] = size
+            self._held += size
+            self._shed()
+
+    def overwrite(self, values: Tensor) -> None:
+        """Note that these elements are all finite now."""
+        storage = values.untyped_storage()
+        if storage in self._writes:
+            if older := self._outliving(values):
+                self._writes[storage] = older
+            else:
+                del self._writes[storage]
+
+    def end_backward_pass(self) -> None:
+        self._passes += 1
+        self._shed()
+
+    def _outliving(self, values: Tensor) -> tuple[Write, ...]:
+        """The writes that may still show after one to all of `values`."""
+        storage = values.untyped_storage()
+        if values.nbytes == storage.nbytes() and 0 not in values.stride():
+            return ()
+        geometry = Geometry.of(values)
+        return tuple(each for each in self._writes.get(storage, ()) if each.geometry != geometry)
+
+    def _shed(self) -> None:
+        """Summarise the oldest events until the rest fit, which also frees their ancestors."""
+        while True:
+            while self._dead:
+                self._held -= self._sizes.pop(self._dead.pop(), 0)
+            oldest = next(iter(self._sizes), None)
+            if oldest is None:
+                return
+            event = oldest()
+            if event is not None:
+                fits = self._held <= self._memory_limit and len(self._sizes) <= _MOST_EVENTS
+                if fits and self._passes - event.born <= _MOST_BACKWARD_PASSES:
+                    return
+                self._summarise(event)
+            self._held -= self._sizes.pop(oldest)

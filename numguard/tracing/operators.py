@@ -1,0 +1,212 @@
+"""What an op reads and writes, from its schema. Nothing here excuses an op from blame."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numguard.tracing import internals
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+# Ops that write no numbers, though their schemas do not show it.
+_WRITING_NOTHING = {
+    "_efficientzerotensor",
+    "_unsafe_view",
+    "_wrap_tensor_autograd",
+    "record_stream",
+    "resize_storage_bytes_",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+    "wait_tensor",
+}
+_UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
+_OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+_CASTS = {"_to_copy", "to", "type_as", "copy_"}
+# In-place ops with singular points, whose report is worth a copy of the operand they destroy.
+_SINGULAR = re.compile(r"(div|true_divide|reciprocal|r?sqrt|log\w*|pow|exp\w*|a(cos|sin|tan)h?)_")
+_REPLAYABLE_NAMESPACES = {"aten", "prims", "numguard"}
+_FAMILIAR_NAMES = {
+    "to_copy": "to",
+    "lift_fresh": "tensor",
+    "scalar_tensor": "tensor",
+    "grid_sampler": "grid_sample",
+    "grid_sampler_2d": "grid_sample",
+    "grid_sampler_3d": "grid_sample",
+    "linalg_vector_norm": "norm",
+}
+
+
+def familiar_name(name: str) -> str:
+    """The name by which users know a kernel: `div` for `_foreach_div_`."""
+    name = re.sub(r"^(foreach|native|cudnn)_|_forward$", "", name.strip("_"))
+    if name.startswith("scaled_dot_product"):
+        return "scaled_dot_product_attention"
+    return _FAMILIAR_NAMES.get(name, name)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if not isinstance(value, (list, tuple)):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
+
+
+def map_call(
+    change: Callable[[Any], Any], args: Args, kwargs: Kwargs
+) -> tuple[list[Any], dict[str, Any]]:
+    """The call with each argument, or each item of a list, passed through `change`."""
+    return _mapped(change, args), {name: _mapped(change, each) for name, each in kwargs.items()}
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_mapped(change, item) for item in value]
+    return change(value)
+
+
+def with_results(targets: list[Tensor], result: Any) -> list[Tensor]:
+    if result is None or (targets and result is targets[0]):
+        return targets
+    changed = {id(target) for target in targets}
+    return targets + [each for each in tensors_in(result) if id(each) not in changed]
+
+
+@dataclasses.dataclass(slots=True)
+class Operator:
+    op: Any
+    name: str
+    arguments: tuple[str, ...] = ()
+    written: tuple[int, ...] = ()  # the arguments that it changes
+    statistics: tuple[int, ...] = ()  # those that it changes in training without declaring it
+    writes_nothing: bool = False
+    only_overwrites: bool = False  # as `copy_` and `out=` do
+    is_ordinary: bool = True  # all that needs doing is to scan its results
+    is_elementwise: bool = False
+    is_foreach: bool = False
+    is_random: bool = False
+    is_replayable: bool = False
+    is_singular_in_place: bool = False
+    is_cast: bool = False
+    is_sampler: bool = False
+    is_collective: bool = False
+    is_guard: bool = False
+    is_uninitialised: bool = False
+    is_import: bool = False  # brings in numbers from Python or NumPy
+
+    def argument(self, place: int, args: Args, kwargs: Kwargs) -> Any:
+        return args[place] if place < len(args) else kwargs.get(self.arguments[place])
+
+    def targets(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """The tensors that this call changes in place."""
+        places = self.written
+        if self.statistics and self._is_training(args, kwargs):
+            places += self.statistics
+        return tensors_in([self.argument(place, args, kwargs) for place in places])
+
+    def reads(self, target: Tensor, args: Args) -> bool:
+        """Whether a target's old contents matter. `x[i] /= y` ends by copying x[i] onto itself."""
+        if not self.only_overwrites:
+            return True
+        inputs = tensors_in([each for place, each in enumerate(args) if place not in self.written])
+        return any(internals.share_storage(target, each) for each in inputs)
+
+    def outputs(self, args: Args, kwargs: Kwargs, result: Any) -> list[Tensor]:
+        """Every tensor that the call wrote, in an order that a replay repeats."""
+        return with_results(self.targets(args, kwargs), result)
+
+    def separate_calls(self, args: Args, result: Any) -> Iterator[tuple[Args, Any]]:
+        """The call itself or, for an op over lists of tensors, one call for each item."""
+        if not self.is_foreach:
+            yield args, result
+            return
+        count = max(len(each) for each in args if isinstance(each, (list, tuple)))
+
+        def pick(value: Any, item: int) -> Any:
+            is_per_item = isinstance(value, (list, tuple)) and len(value) == count
+            return [value[item]] if is_per_item else value
+
+        for item in range(count):
+            yield [pick(each, item) for each in args], pick(result, item)
+
+    def _is_training(self, args: Args, kwargs: Kwargs) -> bool:
+        flags = (
+            i for i, name in enumerate(self.arguments) if name in ("training", "use_input_stats")
+        )
+        return all(self.argument(place, args, kwargs) for place in flags)
+
+
+# By id, since hashing an op runs Python code. An entry keeps its op alive.
+known_operators: dict[int, Operator] = {}
+
+
+def learn_operator(op: Any) -> Operator:
+    schema = internals.schema_of(op)
+    operator = Operator(op, op.__name__) if schema is None else _from_schema(op, schema)
+    known_operators[id(op)] = operator
+    return operator
+
+
+def _from_schema(op: Any, schema: Any) -> Operator:
+    namespace, name = schema.name.split("::")
+    arguments = list(enumerate(schema.arguments))
+    operator = Operator(op, familiar_name(name), tuple(each.name for each in schema.arguments))
+    operator.is_collective = "c10d" in namespace
+    operator.is_guard = namespace == "numguard"
+    operator.is_import = name == "lift_fresh"
+    operator.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))
+    operator.is_singular_in_place = bool(_SINGULAR.fullmatch(name))
+    operator.is_cast = name in _CASTS
+    operator.is_sampler = namespace == "aten" and operator.name == "grid_sample"
+    operator.is_random = torch.Tag.nondeterministic_seeded in op.tags
+    operator.is_replayable = namespace in _REPLAYABLE_NAMESPACES
+    operator.is_foreach = bool(re.search("foreach|^_fused_(ada|sgd)", name))
+    operator.is_elementwise = (
+        torch.Tag.pointwise in op.tags
+        or operator.is_cast
+        or (operator.is_foreach and operator.name not in ("norm", "max", "powsum", "mm"))
+    )
+    operator.written = tuple(
+        i for i, each in arguments if each.alias_info and each.alias_info.is_write
+    )
+    operator.only_overwrites = name in _OVERWRITING or (
+        bool(operator.written) and all(schema.arguments[i].kwarg_only for i in operator.written)
+    )
+    if "backward" not in name:
+        operator.statistics = tuple(
+            i
+            for i, each in arguments
+            if each.name in ("running_mean", "running_var") and i not in operator.written
+            if "no_training" not in name and "no_update" not in name
+        )
+    if namespace == "c10d":  # its schemas declare no writes; the first argument receives
+        operator.written = () if name in ("send", "barrier") else (0,)
+
+    # Composites such as `reshape` and `to` arrive whole in inference mode, and may copy.
+    aliases = bool(schema.returns) and all(each.alias_info for each in schema.returns)
+    may_copy = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    operator.writes_nothing = not operator.is_import and (
+        (aliases and not operator.written and not may_copy)
+        or torch.Tag.inplace_view in op.tags
+        or name in _WRITING_NOTHING
+    )
+    operator.is_ordinary = not (
+        operator.written
+        or operator.statistics
+        or operator.is_cast
+        or operator.is_sampler
+        or operator.is_collective
+        or operator.is_guard
+    )
+    return operator

@@ -1,0 +1,184 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from numguard.cli import run
+
+NUMGUARD_RUN = ["-m", "numguard", "run"]
+
+DESCRIBE_ITSELF = """
+    import atexit, pickle, sys
+    import sibling
+
+    class Local: ...
+
+    def annotated(x: int): ...
+
+    print(__name__, sys.argv, sys.path[0], __file__, __package__, __spec__ and __spec__.name)
+    print(sibling.VALUE, annotated.__annotations__, sorted(globals()))
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Local()))), sys.argv))
+    sys.exit(7)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes files into a new folder, and runs Python there."""
+
+    def launch(*arguments, files=None):
+        for name, text in (files or {}).items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        environment.pop("FORCE_COLOR", None)
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+        )
+
+    return launch
+
+
+@pytest.mark.parametrize("target", [["app/tool.py"], ["-m", "app.tool"], ["app"]])
+def test_behaves_as_python_does(python, target):
+    files = dict.fromkeys(["app/tool.py", "app/__main__.py"], DESCRIBE_ITSELF)
+    files |= {"app/sibling.py": "VALUE = 'beside'", "sibling.py": "VALUE = 'in the folder'"}
+    arguments = [*target, "--help", "-m", "--", "two words"]
+    expected = python(*arguments, files=files)
+    result = python(*NUMGUARD_RUN, *arguments)
+    assert expected.returncode == 7 and "'two words'" in expected.stdout
+    assert (result.returncode, result.stdout) == (7, expected.stdout)
+
+
+@pytest.mark.parametrize(
+    "source", ["def f():\n    raise KeyError(1)\nf()", "exit('no data')", "x = ("]
+)
+def test_fails_as_python_does(python, source):
+    expected = python("script.py", files={"script.py": source})
+    result = python(*NUMGUARD_RUN, "script.py")
+    assert (result.returncode, result.stderr) == (1, expected.stderr)
+
+
+def test_stops_at_the_first_harm_even_if_the_script_catches_errors(python):
+    script = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        for step in range(5):
+            try:
+                x = torch.rand(4, 2) / (2 - step)
+                model(x).sum().backward()
+                print("step", step)
+            except Exception:
+                print("caught")
+    """
+    result = python(*NUMGUARD_RUN, "train.py", files={"train.py": script})
+    assert (result.returncode, result.stdout) == (1, "step 0\nstep 1\n")
+    assert "x = torch.rand(4, 2) / (2 - step)" in result.stderr
+    assert "the buffer 1.running_mean" in result.stderr
+    assert "Traceback" not in result.stderr and "\x1b" not in result.stderr
+
+
+def test_exits_1_even_if_the_script_swallows_the_stop(python):
+    script = """
+        import torch
+        try:
+            torch.zeros(1).log().long()
+        except BaseException:
+            print("went on")
+    """
+    result = python(*NUMGUARD_RUN, "train.py", files={"train.py": script})
+    assert (result.returncode, result.stdout) == (1, "went on\n")
+    assert "log made -inf" in result.stderr
+
+
+def test_healthy_script_with_a_scaler_masks_and_guards(python):
+    script = """
+        import torch, numguard
+        from torch import nn
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.fc = nn.Linear(4, 4)
+                self.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
+                self.register_buffer("best", torch.tensor(torch.nan))
+
+            def forward(self, x):
+                return (self.fc(x) + self.mask).softmax(-1)
+
+        torch.manual_seed(0)
+        model = Model().double().float()
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+        optimizer = torch.optim.Adam(model.parameters())
+        guard = numguard.StepGuard(model, optimizer, scaler=scaler, max_grad_norm=1.0)
+        for _ in range(10):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.rand(4, 4)).square().sum()
+            scaler.scale(loss).backward()
+            guard.step(loss)
+        numguard.safe_sqrt(torch.zeros(1) / 0)
+        print(0 < guard.skipped_steps < 10)
+    """
+    result = python(*NUMGUARD_RUN, "train.py", files={"train.py": script})
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+    assert "a guard swallowed this value: div made NaN" in result.stderr
+
+
+def test_under_lightning(python):
+    pytest.importorskip("lightning")
+    script = """
+        import lightning, torch
+
+        class System(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Tanh())
+
+            def training_step(self, points):
+                pixels = points[:, :2] / points[:, 2:]
+                return self.net(pixels.sin()).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        points = torch.ones(12, 3)
+        points[9, 2] = 0
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+        trainer.fit(System(), torch.utils.data.DataLoader(points, batch_size=4))
+    """
+    result = python(*NUMGUARD_RUN, "train.py", files={"train.py": script})
+    assert result.returncode == 1
+    for text in ("pixels = points[:, :2] / points[:, 2:]", "batch row 1", "net.0"):
+        assert text in result.stderr
+
+
+def test_under_torchrun(python):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        roots = (model(torch.ones(2)).exp() * (1 - dist.get_rank())).sqrt()
+        roots.sum().backward()
+    """
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    result = python(*torchrun, *NUMGUARD_RUN, "train.py", files={"train.py": script})
+    assert result.returncode == 1
+    assert "numguard (rank 1): sqrt made +inf in the backward pass" in result.stderr
+
+
+def test_missing_script(capsys, tmp_path):
+    assert run.main([str(tmp_path / "absent.py")]) == 2
+    assert "absent.py': No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("argv", [[], ["-m"], ["--fast", "script.py"]])
+def test_bad_usage(capsys, argv):
+    with pytest.raises(SystemExit) as caught:
+        run.main(argv)
+    assert caught.value.code == 2 and "usage: numguard run" in capsys.readouterr().err

@@ -1,0 +1,107 @@
+import gc
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from numguard import trace
+from numguard.tracing import history, lineage
+from numguard.tracing.events import Event
+from tests.tracing.support import INF, NAN, blames, leaf, ops_on
+
+
+def live_objects():
+    """The numbers of tensors and of recorded events that are alive."""
+    gc.collect()
+    types = [type(each) for each in gc.get_objects()]
+    return types.count(torch.Tensor), types.count(Event)
+
+
+def copied_bytes():
+    gc.collect()
+    return sum(each.size() for each in gc.get_objects() if type(each) is Event)
+
+
+def test_flat_over_a_thousand_steps_with_attention_masks(monkeypatch):
+    monkeypatch.setattr(lineage, "_LONGEST_PATH", 16)  # reached during the warm-up
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    kept_mask, scratch = torch.full((4, 4), -INF).triu(1), torch.zeros(4, 4)
+
+    def train(steps):
+        for _ in range(steps):
+            scratch.add_(kept_mask)  # a chain of infinities that never ends
+            scores = model(torch.randn(4, 4)).masked_fill(torch.rand(4, 4).triu(1) > 0, -INF)
+            optimizer.zero_grad()
+            (scores + scratch).softmax(-1).square().sum().backward()
+            optimizer.step()
+
+    with trace(model):
+        train(100)
+        objects, blocks = live_objects(), sys.getallocatedblocks()
+        train(1000)
+        assert live_objects() == objects
+        assert sys.getallocatedblocks() - blocks < 500  # less than one for each step
+
+
+def test_records_go_with_their_tensors_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        with trace():
+            before = sum(type(each) is Event for each in gc.get_objects())
+            x = (torch.ones(4) / 0).sin().mul_(2)
+            assert sum(type(each) is Event for each in gc.get_objects()) == before + 3
+            del x
+            assert sum(type(each) is Event for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("limit", [0, 10_000])
+def test_past_the_memory_limit_the_origin_is_still_right(limit):
+    x = torch.ones(1000, requires_grad=True)
+    depth = (torch.arange(1000) != 7).float()
+    before = copied_bytes()
+    with blames("div", memory_limit=limit) as traced:
+        y = x.masked_fill(torch.arange(1000) == 0, -INF)
+        y = y / depth  # origin
+        for _ in range(20):
+            y = y * 2
+        y = y.sin()
+        assert copied_bytes() - before <= limit
+        y[1:].sum().backward()
+    assert traced.harm.index == (7,) and "summarised" in str(traced.harm)
+    assert ops_on(traced.harm) == ["div", *["mul"] * 20, "sin", "sum"]
+
+
+def test_endless_chain_without_a_backward_pass_is_bounded(monkeypatch):
+    monkeypatch.setattr(history, "_MOST_EVENTS", 16)
+    before = live_objects()[1]
+    with trace() as traced:
+        total = torch.zeros(0).mean()
+        for _ in range(100):
+            total += 1
+        assert live_objects()[1] - before <= 17
+    assert traced.origin(total).op == "mean"
+
+
+def test_many_writes_to_one_storage_are_bounded(monkeypatch):
+    monkeypatch.setattr(history, "_MOST_WRITES", 8)
+    before = live_objects()[1]
+    with trace() as traced:
+        table = torch.zeros(50).log()
+        for place in range(1, 50):
+            table[place].fill_(NAN)
+        assert live_objects()[1] - before <= 8
+    assert (traced.origin(table[0]).op, traced.origin(table[49]).op) == ("log", "fill")
+
+
+def test_value_made_many_steps_ago_is_still_traced():
+    weight = leaf(1.0)
+    with blames("log"):
+        stale = torch.zeros(1).log()  # origin
+        for _ in range(20):
+            (weight * 2).sum().backward()
+        (weight * stale).sum().backward()
