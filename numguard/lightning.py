@@ -21,6 +21,7 @@ from numguard.training.optimizer_state import (
 from numguard.training.parameters import parameters_of
 from numguard.training.skip_log import logger
 from numguard.training.step import StepResult
+from numguard.training.stored import read_saved_parameters
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -58,7 +59,8 @@ class GuardCallback(Callback):
         self.last_result: StepResult | None = None
         self.load_reports: list[LoadReport] = []
         self._guard_options = guard_options
-        self._load_options: dict[str, Any] = {"rename": rename, "on_mismatch": on_mismatch}
+        self._rename = rename
+        self._on_mismatch = on_mismatch
         self._counters: dict[str, Any] = {}
         self._losses: list[Tensor] = []
         self._losses_used = False
@@ -189,16 +191,23 @@ class GuardCallback(Callback):
 
     def _resume(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
         model, weights = trainer.lightning_module, checkpoint.get("state_dict", {})
-        # Key order is evidence only if the model has changed. If it has not, an optimizer that
-        # lists its parameters in an order of its own is right as it stands.
-        old_keys, keys = (
-            list(map(without_wrappers, each)) for each in (weights, model.state_dict())
-        )
-        options = {**self._load_options, "saved_names": None if old_keys == keys else weights}
-        pairs = list(zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False))
-        for optimizer, state in pairs:  # all or nothing, also across optimizers
-            load_optimizer_state(model, optimizer, state, dry_run=True, **options)
-        self.load_reports = [load_optimizer_state(model, *pair, **options) for pair in pairs]
+        loads = [
+            functools.partial(
+                load_optimizer_state,
+                model,
+                optimizer,
+                state,
+                saved_names=weights if _has_changed(model, weights, optimizer, state) else None,
+                rename=self._rename,
+                on_mismatch=self._on_mismatch,
+            )
+            for optimizer, state in zip(
+                trainer.optimizers, checkpoint["optimizer_states"], strict=False
+            )
+        ]
+        for load in loads:  # all or nothing, also across optimizers
+            load(dry_run=True)
+        self.load_reports = [load() for load in loads]
         for report in self.load_reports:
             if report.moved or report.reset or report.dropped:
                 logger.warning("on resuming, %s", report)
@@ -223,7 +232,22 @@ def _run_before_step_hooks(plugin: Precision, model: LightningModule, optimizer:
 
 def _stores_plain_state(strategy: Strategy) -> bool:
     """False for strategies that shard optimizer state, and key it by name themselves."""
-    return type(strategy).optimizer_state is Strategy.optimizer_state
+    methods = "optimizer_state", "load_optimizer_state_dict"
+    return all(getattr(type(strategy), each) is getattr(Strategy, each) for each in methods)
+
+
+def _has_changed(
+    model: LightningModule,
+    weights: Mapping[str, Any],
+    optimizer: Optimizer,
+    state: Mapping[str, Any],
+) -> bool:
+    """If not, key order is no evidence: an optimizer with an order of its own is right as it is."""
+    saved_keys = dict.fromkeys(map(without_wrappers, weights))
+    # A checkpoint may leave out frozen weights.
+    keys = [key for key in map(without_wrappers, model.state_dict()) if key in saved_keys]
+    count = len(read_saved_parameters(state))
+    return keys != list(saved_keys) or count != len(parameters_of(optimizer))
 
 
 def _can_be_named(model: LightningModule, optimizer: Optimizer) -> bool:

@@ -40,8 +40,8 @@ def require_same_algorithm(
     ours = set(optimizer.defaults) - _IMPLEMENTATION - _ADDED_LATER
     for group in saved_groups:
         foreign = set(options_of(group)) - ours - _ADDED_LATER
-        # An optimizer from outside torch may simply have gained an option since the save.
-        if foreign - {"initial_lr"} or type(optimizer).__module__.startswith("torch."):
+        # With no foreign option in sight, the optimizer has merely gained one since the save.
+        if foreign - {"initial_lr"}:
             lacking |= ours - set(group)
     if lacking:
         raise OptimizerStateError(

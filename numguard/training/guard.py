@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -73,7 +74,10 @@ class StepGuard:
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
         if defer and not all(map(internals.is_fused, self.optimizers)):
-            raise ValueError("defer=True needs optimizers built with fused=True")
+            raise ValueError(
+                "defer=True needs optimizers that can skip on the device, as Adam, AdamW and SGD "
+                "can with fused=True"
+            )
         patterns = NamePatterns(ignore)
         self.max_grad_norm = max_grad_norm
         self._allow_idle = allow_idle
@@ -107,6 +111,7 @@ class StepGuard:
         self._read_last_step()
         return max(self._log.runs)
 
+    @internals.never_compiled
     def step(
         self,
         loss: Any = None,
@@ -251,7 +256,7 @@ class StepGuard:
 def _require_positive(argument: str, value: Any, optional: bool = False) -> None:
     if value is None and optional:
         return
-    if not isinstance(value, int | float):
+    if not isinstance(value, numbers.Real):
         raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
-    if not value > 0:
+    if not float(value) > 0:
         raise ValueError(f"{argument} must be above 0, not {value}")

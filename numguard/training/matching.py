@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -105,13 +105,11 @@ def match_by_shape(saved: Sequence[SavedParameter], slots: Sequence[Slot]) -> Ma
     candidates = _candidates(saved, slots, rule)
     forced = None
     if same_groups:
-        forced = _only_assignment(
-            {
-                index: {position for position in fitting if slots[position].group == group}
-                for index, fitting in candidates.items()
-                for group in [saved[index].group]
-            }
-        )
+        within_groups = {
+            index: {at for at in fitting if slots[at].group == saved[index].group}
+            for index, fitting in candidates.items()
+        }
+        forced = _only_assignment(within_groups)
     forced = forced or _only_assignment(candidates)
     if not forced:
         lines = [
@@ -120,6 +118,8 @@ def match_by_shape(saved: Sequence[SavedParameter], slots: Sequence[Slot]) -> Ma
             for index, fitting in sorted(candidates.items(), key=lambda item: len(item[1]) == 1)
             if rule.demands(saved[index].entry)
         ]
+        if not same_groups:
+            lines.insert(0, f"the groups had {_sizes(saved)} parameters, and have {_sizes(slots)}")
         raise OptimizerStateError(
             "the saved state has no names and does not fit the optimizer as it stands, and the "
             f"shapes do not point to one order:\n{indented(lines)}\n"
@@ -130,6 +130,10 @@ def match_by_shape(saved: Sequence[SavedParameter], slots: Sequence[Slot]) -> Ma
     free = [position for position in range(len(slots)) if position not in sources]
     sources.update(zip(free, [old for old in saved if not old.entry], strict=True))
     return Match(verified=False, sources=sources)
+
+
+def _sizes(members: Sequence[SavedParameter] | Sequence[Slot]) -> list[int]:
+    return list(Counter(member.group for member in members).values())
 
 
 def _rule(saved: Sequence[SavedParameter], slots: Sequence[Slot]) -> ShapeRule:

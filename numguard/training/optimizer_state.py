@@ -188,11 +188,10 @@ def _require_same_layout(
 
 
 def _reject_nonfinite(match: Match) -> None:
-    usable = {at: old for at, old in match.sources.items() if at not in match.unmatched}
-    report = nonfinite_state({str(position): old.entry for position, old in usable.items()})
-    for bad in report.bad:
-        position, _, key = bad.name.partition(".")
-        match.unmatched[int(position)] = f"its saved {key} is not finite ({bad.columns()[2]})"
+    for position, old in match.sources.items():
+        if position not in match.unmatched and (bad := nonfinite_state(old.entry).bad):
+            name, _, counts, _ = bad[0].columns()
+            match.unmatched[position] = f"its saved {name} is not finite ({counts})"
 
 
 def _choose_options(
@@ -259,9 +258,9 @@ def _install(
             f"{type(optimizer).__name__} refused the state, and nothing was loaded: {error!r}"
         ) from error
     for parameter, entry in entries.items():
+        live = optimizer.state.get(parameter, {})
         for key in _OWN_DTYPE_KEYS:
-            if isinstance(value := entry.get(key), Tensor) and value.ndim == 0:
-                live = optimizer.state[parameter]
+            if key in live and isinstance(value := entry.get(key), Tensor) and value.ndim == 0:
                 live[key] = value.to(live[key].device, copy=True)
     if isinstance(optimizer, torch.optim.Adagrad):
         _refill_adagrad(optimizer)

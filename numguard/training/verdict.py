@@ -78,7 +78,7 @@ class Verdict:
         decision = Decision.from_flags(self._table.any(0).unbind())
         if self._table.is_cuda:
             stream = torch.cuda.current_stream(self._table.device)
-            on_host = torch.empty(self._table.shape, dtype=torch.float32, pin_memory=True)
+            on_host = torch.empty_like(self._table, device="cpu", pin_memory=True)
             self._table = on_host.copy_(self._table, non_blocking=True)
             self._copied = stream.record_event()
         return decision

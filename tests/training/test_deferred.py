@@ -16,7 +16,7 @@ def reads(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("algorithm", [torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad])
+@pytest.mark.parametrize("algorithm", [torch.optim.Adam, torch.optim.SGD, torch.optim.AdamW])
 def test_flags_are_read_one_step_late_except_when_state_is_checked(algorithm, reads):
     guard = make_guard(algorithm, fused=True, defer=True, check_every=4)
     verdicts, waited = [], []

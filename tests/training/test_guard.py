@@ -313,3 +313,22 @@ def test_a_compiled_model_is_guarded_under_its_plain_names():
     loss.backward()
     assert guard.step(loss).skipped
     assert model[1].running_var.isfinite().all() and model[1].running_mean.isnan().all()
+
+
+def test_a_step_inside_a_compiled_function_runs_outside_the_graph():
+    guard, graphs = make_guard(), []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def finish(loss):
+        return guard.step(loss)
+
+    skipped = [finish(backward(guard.model, 0, poison)).skipped for poison in (None, "loss", None)]
+    assert skipped == [False, True, False] and not graphs
+
+
+def test_a_healthy_step_inside_trace_raises_no_alarm():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    guard = make_guard(scaler=scaler, max_grad_norm=1.0)
+    with numguard.trace(guard.model, scaler=scaler):
+        skipped = [guarded_step(guard, index, scaler=scaler).skipped for index in range(8)]
+    assert skipped[0] and not skipped[-1]

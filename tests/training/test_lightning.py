@@ -117,6 +117,14 @@ def test_a_reordered_module_resumes_as_if_nothing_had_moved(saved_with_callback,
 
 
 class OwnOrder(Regression):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("constant", torch.ones(1))
+        self.strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["constant"]
+
     def configure_optimizers(self):
         parts = self.body, self.right, self.left
         return torch.optim.Adam([each for part in parts for each in part.parameters()])

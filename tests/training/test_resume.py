@@ -311,6 +311,13 @@ def test_shapes_can_settle_the_order_within_groups_or_of_groups(old, new):
     original.assert_continues_alike(model, optimizer)
 
 
+def test_without_names_or_state_regrouping_is_refused_with_the_sizes():
+    model = build()
+    state = make_optimizer(model, groups={"a": 0.1, "bcd": 0.2}).state_dict()
+    optimizer = make_optimizer(model, groups={"ab": 0.1, "cd": 0.2})
+    assert_refused(model, optimizer, state, r"had \[1, 3\] parameters, and have \[2, 2\]")
+
+
 def test_key_order_must_explain_counts_and_shapes():
     original = Original(groups={"dcba": 0.01})
     model = build()
