@@ -21,7 +21,7 @@ from numguard.tracing.lineage import Genealogist, Lineage, most_to_blame
 from numguard.tracing.models import Models, State
 from numguard.tracing.origin import Origin
 from numguard.tracing.overflow import forgiven_in
-from numguard.tracing.sites import Site, Sites
+from numguard.tracing.sites import Sites
 
 _MOST_SWALLOWED = 64
 
@@ -41,7 +41,7 @@ class Judge:
         self._genealogist = genealogist
         self._on_harm = on_harm
         self._acquitted: weakref.WeakSet[Event] = weakref.WeakSet()
-        self._guards_seen: set[tuple[Site, str]] = set()
+        self._guards_seen: set[tuple[object, ...]] = set()
         self._leaves: list[weakref.ref[Tensor]] = []
         self.swallowed: list[Origin] = []
         self.is_judging = True
@@ -79,10 +79,10 @@ class Judge:
         for values in map(numbers_of, tensors):
             if values is None or len(self.swallowed) >= _MOST_SWALLOWED or is_clean(values):
                 continue
-            site = self._sites.here()._replace(op=guard)
+            site = self._sites.here()
             for kind, position in first_of_each_kind(values).items():
-                if (site, kind) not in self._guards_seen:
-                    self._guards_seen.add((site, kind))
+                if (site.line, guard, kind) not in self._guards_seen:
+                    self._guards_seen.add((site.line, guard, kind))
                     lineage = self.lineage(values, position)
                     if not lineage.is_mask:
                         note = ("ended in", f"{guard} at {report.short_place(*site.line)}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules import module as module_hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from numguard.ops.finite import is_clean
 from numguard.tracing import internals
@@ -30,11 +31,10 @@ class Models:
     def __init__(self, given: Iterable[nn.Module], *, watch_all: bool) -> None:
         self._watch_all = watch_all
         # Each module whose name may head those of others, and whether the user named it.
-        self._roots: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._roots = WeakIdKeyDictionary()
         # The kinds of non-finite value that each parameter and buffer held when first seen.
-        self._watched: weakref.WeakKeyDictionary[nn.Module, dict[str, set[str]]]
-        self._watched = weakref.WeakKeyDictionary()
-        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._watched = WeakIdKeyDictionary()
+        self._names = WeakIdKeyDictionary()
         self._by_storage: dict[int, list[tuple[weakref.ref[nn.Module], str]]] | None = None
         for model in given:
             self._roots[model] = True

@@ -60,10 +60,21 @@ def forgive(event: Event, outputs: dict[int, Tensor]) -> None:
             break
     if faults is not None:
         event.forgiven = {out: ~marks if marks.any() else True for out, marks in faults.items()}
-    elif all(_is_wholly_forgiven(each, inherited) for each, _ in event.sources()):
-        # With no way to test the op, as for a collective, a false alarm is the greater evil.
+    elif _is_likely_overflow(event, inherited, outputs):
         event.forgiven = dict.fromkeys(outputs, True)
 
 
-def _is_wholly_forgiven(operand: Operand, inherited: dict[Operand, Tensor]) -> bool:
-    return operand in inherited and not (is_bad(operand.values) & ~inherited[operand]).any()
+def _is_likely_overflow(
+    event: Event, inherited: dict[Operand, Tensor], outputs: dict[int, Tensor]
+) -> bool:
+    """For an op that cannot be tested, such as a collective or a kernel with no float64 form."""
+    for operand, source in event.sources():
+        # What backward reads from forward, such as a mask, has already left the loss finite.
+        is_saved = all(write.event.context.phase != "backward" for write in source.writes)
+        if operand in inherited:
+            if (is_bad(operand.values) & ~inherited[operand]).any():
+                return False
+        elif not (is_saved and event.context.phase == "backward"):
+            return False
+    is_narrow = all(values.dtype is torch.float16 for values in outputs.values())
+    return bool(inherited) or is_narrow or event.operator.is_collective

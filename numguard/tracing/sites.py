@@ -37,7 +37,6 @@ class _Role(enum.Enum):
     LIBRARY = enum.auto()
     MODULE = enum.auto()
     TENSOR = enum.auto()
-    FUNCTION = enum.auto()
     CHECKPOINT = enum.auto()
     SCALER = enum.auto()
     ENGINE = enum.auto()
@@ -46,7 +45,6 @@ class _Role(enum.Enum):
 _TORCH_ROLES = {
     "nn/modules/module.py": _Role.MODULE,
     "_tensor.py": _Role.TENSOR,
-    "autograd/function.py": _Role.FUNCTION,
     "utils/checkpoint.py": _Role.CHECKPOINT,
     "amp/grad_scaler.py": _Role.SCALER,
     "distributed/fsdp/sharded_grad_scaler.py": _Role.SCALER,
@@ -114,7 +112,9 @@ class _Stack:
             code = frame.f_code
             filename = code.co_filename
             role = _roles.get(filename) or _roles.setdefault(filename, _role_of(filename))
-            if role is _NOTHING:
+            if outside_function and code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+                self._start_afresh()  # `Function.apply` has no frame of its own in every torch
+            elif role is _NOTHING:
                 pass
             elif role is _USER:
                 if len(self.frames) < _MOST_FRAMES:
@@ -128,8 +128,6 @@ class _Stack:
             elif role is _Role.ENGINE and inside_engine:
                 if code.co_name == "_engine_run_backward":
                     break
-            elif role is _Role.FUNCTION and outside_function:
-                self._start_afresh()
             elif role is _Role.TENSOR and code.co_name == "__rdiv__":
                 self.numerator = frame.f_locals["other"]
             elif role is _Role.CHECKPOINT:

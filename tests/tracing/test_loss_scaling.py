@@ -98,3 +98,32 @@ def test_forgiven_overflow_can_still_be_traced():
     with trace(scaler=scaler) as traced:
         scaler.scale(x.float().sum()).backward()
     assert (traced.origin(x.grad).cause, traced.origin(x.grad).phase) == ("overflow", "backward")
+
+
+@torch.library.custom_op("tracing_tests::masked_gain", mutates_args=())
+def masked_gain(x: torch.Tensor, mask: torch.Tensor, gain: float) -> torch.Tensor:
+    return x * gain * mask.exp()
+
+
+class Opaque(torch.autograd.Function):
+    """Its backward is one kernel that cannot be replayed and reads a mask, as in attention."""
+
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.mask, ctx.gain = torch.tensor([0.0, -torch.inf], dtype=x.dtype), gain
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return masked_gain(gradient, ctx.mask, ctx.gain), None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "is_harm"), [(torch.float16, 1e3, False), (torch.float32, torch.inf, True)]
+)
+def test_kernel_that_cannot_be_replayed(dtype, gain, is_harm):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    x = leaf(1.0, 1.0, dtype=dtype)
+    with trace(scaler=scaler, raise_on_harm=False) as traced:
+        scaler.scale(Opaque.apply(x, gain).float().sum()).backward()
+    assert not x.grad.isfinite().any() and (traced.harm is not None) == is_harm
