@@ -40,12 +40,10 @@ class _Buffer:
 
     @property
     def same_layout(self) -> bool:
-        if self.good is None or self.values is None:
-            return self.good is self.values
-        return all(
-            getattr(self.good, each) == getattr(self.values, each)
-            for each in ("shape", "dtype", "device")
-        )
+        good, values = self.good, self.values
+        if good is None or values is None:
+            return good is values
+        return (good.shape, good.dtype, good.device) == (values.shape, values.dtype, values.device)
 
 
 class BufferKeeper:
@@ -56,6 +54,7 @@ class BufferKeeper:
         self._ignore = ignore
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._held: list[Any] = []
+        # Grouped for copying, and valid until any buffer is replaced or changes its layout.
         self._copies: list[tuple[list[Tensor], list[Tensor]]] | None = None
         self._hooks: dict[int, Any] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
@@ -214,7 +213,7 @@ class BufferKeeper:
                 self._assign(buffer, good.clone())
             else:
                 in_place.append((buffer, values))
-        for copies, targets in _in_groups(buffer for buffer, _ in in_place):
+        for copies, targets in self._copies or _in_groups(buffer for buffer, _ in in_place):
             internals.copy_all(targets, copies)
         for buffer, values in in_place:
             buffer.writes = internals.write_count(values)
