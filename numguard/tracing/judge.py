@@ -39,12 +39,19 @@ class Judge:
     ) -> None:
         self._models, self._sites, self._history = models, sites, history
         self._genealogist = genealogist
-        self._on_harm = on_harm
+        self._on_harm: Callable[[Origin], None] | None = on_harm
         self._acquitted: weakref.WeakSet[Event] = weakref.WeakSet()
         self._guards_seen: set[tuple[object, ...]] = set()
         self._leaves: list[weakref.ref[Tensor]] = []
         self.swallowed: list[Origin] = []
-        self.is_judging = True
+
+    @property
+    def is_judging(self) -> bool:
+        return self._on_harm is not None
+
+    def stop_judging(self) -> None:
+        """From now on it only answers questions."""
+        self._on_harm = None
 
     def lineage(self, values: Tensor, position: int) -> Lineage:
         source = self._history.source(values)
@@ -155,7 +162,8 @@ class Judge:
         value = report.number(lineage.origin.path[-1].value)
         place = report.short_place(*self._sites.here().line)
         harm = f"{value} reached {what}" + (f", at {place}" if place else "")
-        self._on_harm(dataclasses.replace(lineage.origin, harm=harm))
+        if self._on_harm is not None:
+            self._on_harm(dataclasses.replace(lineage.origin, harm=harm))
 
 
 def _leaves_behind(roots: Iterable[Any]) -> Iterator[Tensor]:

@@ -32,6 +32,12 @@ _CASTS = {"_to_copy", "to", "type_as", "copy_"}
 # In-place ops with singular points, whose report is worth a copy of the operand they destroy.
 _SINGULAR = re.compile(r"(div|true_divide|reciprocal|r?sqrt|log\w*|pow|exp\w*|a(cos|sin|tan)h?)_")
 _REPLAYABLE_NAMESPACES = {"aten", "prims", "numguard"}
+_GUARD_NAMES = {
+    "read": "safe_index",
+    "written": "safe_scatter_",
+    "to_index": "to_index",
+    "total_norm": "clip_grad_norm_",
+}
 _FAMILIAR_NAMES = {
     "to_copy": "to",
     "lift_fresh": "tensor",
@@ -43,8 +49,10 @@ _FAMILIAR_NAMES = {
 }
 
 
-def familiar_name(name: str) -> str:
+def familiar_name(name: str, namespace: str = "aten") -> str:
     """The name by which users know a kernel: `div` for `_foreach_div_`."""
+    if namespace == "numguard":
+        return _GUARD_NAMES.get(name, f"safe_{name}")
     name = re.sub(r"^(foreach|native|cudnn)_|_forward$", "", name.strip("_"))
     if name.startswith("scaled_dot_product"):
         return "scaled_dot_product_attention"
@@ -101,7 +109,8 @@ class Operator:
     is_cast: bool = False
     is_sampler: bool = False
     is_collective: bool = False
-    is_guard: bool = False
+    is_guard: bool = False  # one of numguard's own, which may raise `NonFiniteError`
+    is_repairing: bool = False  # a guard that makes bad inputs into finite results
     is_uninitialised: bool = False
     is_import: bool = False  # brings in numbers from Python or NumPy
 
@@ -111,6 +120,8 @@ class Operator:
     def targets(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The tensors that this call changes in place."""
         places = self.written
+        if places == (0,) and not self.statistics and args and isinstance(args[0], Tensor):
+            return [args[0]]  # an optimizer makes several such calls for each parameter
         if self.statistics and self._is_training(args, kwargs):
             places += self.statistics
         return tensors_in([self.argument(place, args, kwargs) for place in places])
@@ -161,9 +172,15 @@ def learn_operator(op: Any) -> Operator:
 def _from_schema(op: Any, schema: Any) -> Operator:
     namespace, name = schema.name.split("::")
     arguments = list(enumerate(schema.arguments))
-    operator = Operator(op, familiar_name(name), tuple(each.name for each in schema.arguments))
+    operator = Operator(
+        op, familiar_name(name, namespace), tuple(each.name for each in schema.arguments)
+    )
     operator.is_collective = "c10d" in namespace
     operator.is_guard = namespace == "numguard"
+    # Only the math ops say which gradients are `wanted`; `settle` stands for one in a transform.
+    operator.is_repairing = operator.is_guard and (
+        name == "settle" or ("wanted" in operator.arguments and not name.endswith("_backward"))
+    )
     operator.is_import = name == "lift_fresh"
     operator.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))
     operator.is_singular_in_place = bool(_SINGULAR.fullmatch(name))

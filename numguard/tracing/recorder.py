@@ -111,21 +111,17 @@ class Recorder(internals.DispatchMode):
 
     def _run_guard(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         try:
-            if (
-                "finite" not in operator.name
-                and not self._sites.in_backward
-                and not _is_finite(args)
-            ):
+            with internals.as_outside_a_mode():
                 result = self._run_in_place(operator, args, kwargs)
-                if _is_finite(result):
-                    with internals.unobserved():
-                        self.judge.note_swallowed(f"safe_{operator.name}", tensors_in(args))
-                return result
-            return self._run_in_place(operator, args, kwargs)
         except NonFiniteError as error:
             with internals.unobserved():
                 self.judge.explain_error(error, tensors_in(args))
             raise
+        if operator.is_repairing and not _is_finite(args):
+            label = operator.argument(operator.arguments.index("label"), args, kwargs)
+            with internals.unobserved():
+                self.judge.note_swallowed(label, tensors_in(args))
+        return result
 
     def _run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         # Its results arrive later, so they are recorded unread, in case they turn out bad.

@@ -96,6 +96,9 @@ class Trace:
             stack.enter_context(models.following_changes())
             stack.enter_context(_engine_hook.held())
             stack.enter_context(recorder)
+            # The judge refers back to this object, and a cycle would keep a trace of each step.
+            stack.callback(judge.stop_judging)
+            stack.callback(sites.forget_nodes)
             self._exit_stack = stack.pop_all()
         self._judge = judge
         return self
@@ -138,7 +141,7 @@ class Trace:
     def _handle_harm(self, origin: Origin) -> None:
         self.harm = self.harm or origin
         if self._on_harm is None:
-            self._entered().is_judging = False
+            self._entered().stop_judging()
         else:
             self._on_harm(origin)
 

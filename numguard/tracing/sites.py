@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import os
 import re
 import sys
@@ -29,40 +28,29 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
-class _Role(enum.Enum):
-    """What the frames of one source file tell."""
-
-    NOTHING = enum.auto()
-    USER = enum.auto()
-    LIBRARY = enum.auto()
-    MODULE = enum.auto()
-    TENSOR = enum.auto()
-    CHECKPOINT = enum.auto()
-    SCALER = enum.auto()
-    ENGINE = enum.auto()
-
-
+# What the frames of one source file tell. An enum's members are too slow to look up per frame.
+_NOTHING, _USER, _LIBRARY, _MODULE, _TENSOR, _CHECKPOINT, _SCALER, _ENGINE, _LAUNCHER = range(1, 10)
 _TORCH_ROLES = {
-    "nn/modules/module.py": _Role.MODULE,
-    "_tensor.py": _Role.TENSOR,
-    "utils/checkpoint.py": _Role.CHECKPOINT,
-    "amp/grad_scaler.py": _Role.SCALER,
-    "distributed/fsdp/sharded_grad_scaler.py": _Role.SCALER,
-    "autograd/graph.py": _Role.ENGINE,
+    "nn/modules/module.py": _MODULE,
+    "_tensor.py": _TENSOR,
+    "utils/checkpoint.py": _CHECKPOINT,
+    "amp/grad_scaler.py": _SCALER,
+    "distributed/fsdp/sharded_grad_scaler.py": _SCALER,
+    "autograd/graph.py": _ENGINE,
 }
-_USER, _NOTHING = _Role.USER, _Role.NOTHING
-_roles: dict[str, _Role] = {}
+_roles: dict[str, int] = {}
 
 
-def _role_of(filename: str) -> _Role:
+def _role_of(filename: str) -> int:
     if filename.startswith(_TORCH):
         within = filename[len(_TORCH) :].replace(os.sep, "/")
-        otherwise = _Role.LIBRARY if within.startswith("optim/") else _NOTHING
+        otherwise = _LIBRARY if within.startswith("optim/") else _NOTHING
         return _TORCH_ROLES.get(within, otherwise)
     if filename.startswith(_NUMGUARD):
-        return _USER if f"{os.sep}demos{os.sep}" in filename[len(_NUMGUARD) :] else _NOTHING
+        folders = filename[len(_NUMGUARD) :].split(os.sep)[:-1]
+        return _USER if "demos" in folders else _LAUNCHER if "cli" in folders else _NOTHING
     if "site-packages" in filename or "dist-packages" in filename:
-        return _Role.LIBRARY
+        return _LIBRARY
     return _NOTHING if filename.startswith((_STANDARD_LIBRARY, "<frozen")) else _USER
 
 
@@ -114,26 +102,28 @@ class _Stack:
             role = _roles.get(filename) or _roles.setdefault(filename, _role_of(filename))
             if outside_function and code.co_name == "forward" and code.co_varnames[:1] != ("self",):
                 self._start_afresh()  # `Function.apply` has no frame of its own in every torch
-            elif role is _NOTHING:
+            elif role == _NOTHING:
                 pass
-            elif role is _USER:
+            elif role == _USER:
                 if len(self.frames) < _MOST_FRAMES:
                     self.frames.append((filename, frame.f_lineno, code.co_name))
-            elif role is _Role.MODULE:
+            elif role == _MODULE:
                 if self.module is None and code.co_name == "_call_impl":
                     self.module = frame.f_locals["self"]
-            elif role is _Role.LIBRARY:
+            elif role == _LIBRARY:
                 if self.library is None and not self.frames:
                     self.library = filename, frame.f_lineno, code.co_name
-            elif role is _Role.ENGINE and inside_engine:
+            elif role == _ENGINE and inside_engine:
                 if code.co_name == "_engine_run_backward":
                     break
-            elif role is _Role.TENSOR and code.co_name == "__rdiv__":
+            elif role == _TENSOR and code.co_name == "__rdiv__":
                 self.numerator = frame.f_locals["other"]
-            elif role is _Role.CHECKPOINT:
+            elif role == _CHECKPOINT:
                 self.recomputing = True
-            elif role is _Role.SCALER:
+            elif role == _SCALER:
                 self.scales_loss = True
+            elif role == _LAUNCHER:
+                break
             frame = frame.f_back
 
     def _start_afresh(self) -> None:
@@ -166,6 +156,9 @@ class Sites:
         finally:
             self._passes.pop()
 
+    def forget_nodes(self) -> None:
+        self._ring.clear()
+
     def here(self) -> Site:
         return self._site(_Stack())
 
@@ -173,11 +166,14 @@ class Sites:
         """Give the current site to the nodes made since the last op. A node precedes its op."""
         if self._passes:
             context = self.context("")
-            site = context.site._replace(op=context.op or None)
+            site = self._share(context.site._replace(op=context.op or None))
         else:
             # A custom function runs with grad mode off, and its node belongs to the caller.
             site = self._site(_Stack(outside_function=not torch.is_grad_enabled()))
-        self._assign(site, internals.next_node_number())
+        end = internals.next_node_number()
+        for number in range(max(self.next_node, end - _NODES_REMEMBERED), end):
+            self._ring[number % _NODES_REMEMBERED] = site
+        self.next_node = end
 
     def note_write_to_view(self, op: str) -> None:
         """Autograd is about to wrap this op's node in a `CopySlices`, which hides its name."""
@@ -212,12 +208,6 @@ class Sites:
             return self._ring[number % _NODES_REMEMBERED] or Site()
         return self.here()  # its forward ran before the block, so this is the backward() call
 
-    def _assign(self, site: Site, end: int) -> None:
-        site = self._share(site)
-        for number in range(max(self.next_node, end - _NODES_REMEMBERED), end):
-            self._ring[number % _NODES_REMEMBERED] = site
-        self.next_node = max(end, self.next_node)
-
     def _site(self, stack: _Stack) -> Site:
         self.saw_scaler |= stack.scales_loss
         module = None if stack.module is None else weakref.ref(stack.module)
@@ -240,7 +230,7 @@ class Sites:
         outermost = None
         while frame is not None:
             code = frame.f_code
-            if code.co_name == "_call_impl" and _roles.get(code.co_filename) is _Role.MODULE:
+            if code.co_name == "_call_impl" and _roles.get(code.co_filename) == _MODULE:
                 outermost = frame
             frame = frame.f_back
         if outermost is not None:
@@ -250,6 +240,8 @@ class Sites:
 def _forward_name(node: Any) -> str:
     """`nll_loss` for `NllLossBackward0`. A custom function keeps its class name."""
     name = re.sub(r"(Backward\d*)+$", "", node.name().rpartition("::")[2])
+    if registered := re.fullmatch(r"GeneratedBackwardFor_([^_]+)_(\w+)_[^_]+", name):
+        return familiar_name(registered[2], registered[1])
     if internals.is_python_node(node):
         return name
     return familiar_name(re.sub(r"(?<=[a-z\d])(?=[A-Z][a-z])", "_", name).lower())

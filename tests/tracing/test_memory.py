@@ -1,5 +1,6 @@
 import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -16,6 +17,12 @@ def live_objects():
     gc.collect()
     types = [type(each) for each in gc.get_objects()]
     return types.count(torch.Tensor), types.count(Event)
+
+
+def allocated_blocks():
+    # The interpreter's attribute cache keeps up to 4,096 of the strings that torch looks up.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    return sys.getallocatedblocks()
 
 
 def copied_bytes():
@@ -39,10 +46,10 @@ def test_flat_over_a_thousand_steps_with_attention_masks(monkeypatch):
 
     with trace(model):
         train(100)
-        objects, blocks = live_objects(), sys.getallocatedblocks()
+        objects, blocks = live_objects(), allocated_blocks()
         train(1000)
         assert live_objects() == objects
-        assert sys.getallocatedblocks() - blocks < 500  # less than one for each step
+        assert allocated_blocks() - blocks < 100
 
 
 def test_records_go_with_their_tensors_without_the_garbage_collector():
@@ -105,3 +112,16 @@ def test_value_made_many_steps_ago_is_still_traced():
         for _ in range(20):
             (weight * 2).sum().backward()
         (weight * stale).sum().backward()
+
+
+def test_a_trace_around_each_step_is_freed_without_the_garbage_collector():
+    model = nn.Linear(2, 2)
+    gc.disable()
+    try:
+        with trace(model) as traced:
+            model(torch.ones(2)).masked_fill(torch.tensor([True, False]), -INF).max().backward()
+        reference = weakref.ref(traced)
+        del traced
+        assert reference() is None
+    finally:
+        gc.enable()
