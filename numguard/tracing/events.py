@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from numguard import ledger
 from numguard.ops.leaves import dense_values
 from numguard.reference.finite import has_floats, is_bad
+from numguard.tracing import internals
 from numguard.tracing.elements import Geometry, numbers_of
 from numguard.tracing.operators import Operator, map_call
 from numguard.tracing.sites import Context
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 STAND_IN = 0.5  # for a bad element in a replay: inside the domain of nearly every op
 
+_AS_IS = contextlib.nullcontext()
 _serials = itertools.count()
 
 
@@ -144,7 +146,8 @@ class Event:
             with ledger.muted(), warnings.catch_warnings(), self._same_randomness():
                 warnings.simplefilter("ignore")
                 args, kwargs = map_call(prepare, self.args, self.kwargs)
-                result = self.operator.op(*args, **kwargs)
+                with internals.as_outside_a_mode() if self.operator.is_guard else _AS_IS:
+                    result = self.operator.op(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             raise ReplayError from error
         return [numbers_of(each) for each in self.operator.outputs(args, kwargs, result)]
@@ -155,7 +158,7 @@ class Event:
 
     def _same_randomness(self) -> contextlib.AbstractContextManager[Any]:
         if not self.operator.is_random:
-            return contextlib.nullcontext()
+            return _AS_IS
         devices = {each.tensor.device for each in self.operands}
         accelerators = [device for device in devices if device.type != "cpu"]
         kind = accelerators[0].type if accelerators else "cuda"
