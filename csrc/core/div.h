@@ -1,0 +1,40 @@
+#pragma once
+
+#include "core/elementwise.h"
+
+namespace numguard {
+
+struct Div {
+  static constexpr const char* kName = "div";
+  static constexpr int kInputs = 2;
+
+  template <class V, class O>
+  NG_INLINE static Outcome<V> quotient(V a, V b, const O& options) {
+    // On CUDA torch multiplies by the reciprocal of a Python number, and so must we to match it.
+    const V value = options.extra != 0 ? a * V(options.extra) : a / b;
+    return {value, magnitude(b) > V(options.eps) && magnitude(value) < V(options.range.limit)};
+  }
+
+  template <class V, class O, class Tally>
+  NG_INLINE static Outcome<V> forward(const V* x, const O& options, Tally& tally) {
+    const Outcome<V> plain = quotient(x[0], x[1], options);
+    if (NG_LIKELY(all(plain.genuine))) return plain;
+    blame(!plain.genuine, tally)
+        .when(!(is_finite(x[0]) && is_finite(x[1])), kNonfiniteInput)
+        .when(magnitude(x[1]) <= V(options.eps), kZeroDenominator)
+        .otherwise(kOverflow);
+    return {select(plain.genuine, plain.value, V(options.fill)), plain.genuine};
+  }
+
+  template <class V, class O>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O& options) {
+    const Outcome<V> plain = quotient(x[0], x[1], options);
+    V by_b = -g * (plain.value / x[1]);
+    // The inner quotient can overflow where the product would not.
+    if (!NG_LIKELY(all(is_finite(by_b))))
+      by_b = select(is_finite(by_b), by_b, -g * plain.value / x[1]);
+    return {{g / x[1], by_b}, {plain.genuine, plain.genuine}};
+  }
+};
+
+}  // namespace numguard

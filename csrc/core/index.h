@@ -1,0 +1,135 @@
+// The rule for one index, and the job that all indexing ops reduce to: at each position, move one
+// contiguous row between a place in the `table`, which the indices choose, and the `flat` tensor.
+#pragma once
+
+#include "core/dtype.h"
+#include "core/ledger.h"
+#include "core/loop.h"
+
+namespace numguard {
+
+constexpr int kMaxIndices = 4;
+
+// A check has no table and no flat tensor. It keeps its mask and its sizes in their places.
+enum IndexOperand {
+  kTable,
+  kFlat,
+  kIndex,
+  kIndexOperands = kIndex + kMaxIndices,
+  kMask = kTable,
+  kSizes = kFlat
+};
+
+enum class Move : uint8_t { kCheck, kGather, kAssign, kSum, kMax, kMin };
+
+struct IndexRule {
+  bool wrap, clip, has_padding;
+  int64_t padding;
+};
+
+struct Resolved {
+  int64_t offset;  // within the table; to be used only if `moves`
+  bool moves, bad;
+
+  NG_INLINE bool genuine() const { return moves && !bad; }
+
+  // No step can overflow, or leave an offset outside the table, whatever the value.
+  NG_INLINE void include(int64_t value, int64_t size, int64_t stride, const IndexRule& rule) {
+    const bool padded = rule.has_padding & (value == rule.padding);
+    value += rule.wrap & (value < 0) ? size : 0;
+    const bool inside = static_cast<uint64_t>(value) < static_cast<uint64_t>(size);
+    const bool clipped = rule.clip & (size > 0);
+    offset += (inside ? value : clipped & (value > 0) ? size - 1 : 0) * stride;
+    moves &= (!padded) & (inside | clipped);
+    bad |= !padded & !inside;
+  }
+};
+
+struct IndexJob {
+  Move move;
+  IndexRule rule;
+  Loop<kIndexOperands> loop;
+  char* data[kIndexOperands];
+  int indices;
+  bool is_int64[kMaxIndices];
+  int64_t size[kMaxIndices], table_stride[kMaxIndices];
+  int64_t row_bytes;
+  int item_size;  // of the real part, for a complex sum
+  DType dtype;
+  int64_t weight;  // how many bad indices one bad position stands for; 0 if a check counts them
+  alignas(16) char fill[16];  // the fill value, repeated
+
+  NG_INLINE int64_t index(int k, int64_t offset) const {
+    const char* address = data[kIndex + k] + offset;
+    return is_int64[k] ? at<int64_t>(address) : at<int32_t>(address);
+  }
+
+  // `offset` holds the loop's first N offsets.
+  template <int N>
+  NG_INLINE Resolved resolve(const int64_t (&offset)[N]) const {
+    Resolved found{offset[kTable], true, false};
+    NG_UNROLL
+    for (int k = 0; k < N - kIndex; ++k) {
+      if (k == 0 || k < indices)
+        found.include(index(k, offset[kIndex + k]), size[k], table_stride[k], rule);
+    }
+    return found;
+  }
+
+  // Returns whether the position is bad, and writes its mask.
+  template <int N>
+  NG_INLINE bool check(const int64_t (&offset)[N]) const {
+    Resolved found{0, true, false};
+    if (data[kSizes]) {
+      const int64_t own_size = larger<int64_t>(at<int64_t>(data[kSizes] + offset[kSizes]), 0);
+      found.include(index(0, offset[kIndex]), own_size, 0, rule);
+    } else {
+      found = resolve(offset);
+    }
+    if (data[kMask]) at<bool>(data[kMask] + offset[kMask]) = found.genuine();
+    return found.bad;
+  }
+};
+
+// As in torch, a NaN wins a maximum or a minimum.
+template <Move kMove, class T>
+NG_INLINE T combine(T held, T given) {
+  const auto a = widen(held), b = widen(given);
+  if constexpr (kMove == Move::kSum) {
+    return narrow<T>(static_cast<Widened<T>>(a + b));
+  } else {
+    return (kMove == Move::kMax ? a < b : b < a) || b != b ? given : held;
+  }
+}
+
+template <Move kValue>
+struct MoveTag {
+  static constexpr Move kMove = kValue;
+};
+
+// Calls `body(element, MoveTag)` for a reducing job. Integers are summed unsigned, so they wrap.
+template <class Body>
+inline __attribute__((always_inline)) void with_reduction(Move move, DType dtype, Body&& body) {
+  const auto typed = [&](auto ordered, auto summed) NG_LAMBDA {
+    if (move == Move::kSum && dtype != DType::kBool) return body(summed, MoveTag<Move::kSum>{});
+    if (move == Move::kMin) return body(ordered, MoveTag<Move::kMin>{});
+    body(ordered, MoveTag<Move::kMax>{});
+  };
+  switch (dtype) {
+    case DType::kInt64:
+      return typed(int64_t{}, uint64_t{});
+    case DType::kInt32:
+      return typed(int32_t{}, uint32_t{});
+    case DType::kInt16:
+      return typed(int16_t{}, uint16_t{});
+    case DType::kInt8:
+      return typed(int8_t{}, uint8_t{});
+    case DType::kUInt8:
+    case DType::kBool:
+      return typed(uint8_t{}, uint8_t{});
+    default:
+      return with_float_type(dtype, [&](auto stored) NG_LAMBDA { typed(stored, stored); });
+  }
+}
+
+}  // namespace numguard

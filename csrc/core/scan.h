@@ -1,0 +1,165 @@
+// The finite scan and the total norm, both of which read a list of tensors in one pass.
+#pragma once
+
+#include "core/lanes.h"
+#include "core/loop.h"
+
+namespace numguard {
+
+// A number is NaN or inf exactly when `(bits & mask) == value`.
+struct BitTest {
+  uint64_t mask, value;
+  int size;
+  bool has_infinity;
+
+  NG_INLINE static BitTest of(DType dtype) {
+    switch (dtype) {
+      case DType::kFloat64:
+        return {0x7ff0000000000000, 0x7ff0000000000000, 8, true};
+      case DType::kFloat32:
+        return {0x7f800000, 0x7f800000, 4, true};
+      case DType::kFloat16:
+        return {0x7c00, 0x7c00, 2, true};
+      case DType::kBFloat16:
+        return {0x7f80, 0x7f80, 2, true};
+      case DType::kFloat8E5M2:
+        return {0x7c, 0x7c, 1, true};
+      case DType::kFloat8E4M3:
+        return {0x7f, 0x7f, 1, false};
+      case DType::kFloat8NoNegativeZero:
+        return {0xff, 0x80, 1, false};
+      default:
+        return {0xff, 0xff, 1, false};
+    }
+  }
+
+  NG_INLINE uint64_t sign() const { return uint64_t{1} << (8 * size - 1); }
+
+  NG_INLINE uint64_t load(const char* address) const {
+    if (size == 4) return at<uint32_t>(address);
+    if (size == 2) return at<uint16_t>(address);
+    return size == 8 ? at<uint64_t>(address) : at<uint8_t>(address);
+  }
+
+  NG_INLINE bool is_bad(const char* address) const { return (load(address) & mask) == value; }
+};
+
+// The same test on all the numbers in a 64-bit word, or in a vector of such words.
+struct WordTest {
+  uint64_t mask, value, ones, signs;
+
+  NG_INLINE explicit WordTest(const BitTest& test) {
+    ones = test.size == 8   ? 1
+           : test.size == 4 ? 0x100000001
+           : test.size == 2 ? 0x1000100010001
+                            : 0x101010101010101;
+    mask = test.mask * ones, value = test.value * ones, signs = test.sign() * ones;
+  }
+
+  // OR these together and AND with `signs`: the result is zero if, and only if, all is finite.
+  template <class Word>
+  NG_INLINE Word borrows(Word word) const {
+    const Word difference = (word & mask) ^ value;
+    return (difference - ones) & ~difference;
+  }
+};
+
+// The first three are also the columns of a report row.
+enum Kind { kNaN, kPositiveInfinity, kNegativeInfinity, kFinite };
+
+// A row's last column holds this less the first index, so that a row of zeros means "clean".
+constexpr int64_t kLastIndex = INT64_MAX;
+
+// Operand 0 of the loop is the address, and operand 1 the row-major index.
+using ScanLoop = Loop<2>;
+
+struct ScanTensor {
+  char* data;
+  int64_t count;  // of elements; a complex element has two parts
+  int32_t place;  // in the caller's list
+  int32_t loop;   // in the job's loops, or -1 if contiguous
+  DType dtype;
+  uint8_t parts;
+  bool dense;  // fills one run of memory, in any order
+
+  NG_INLINE int item_size() const { return float_size(dtype) * parts; }
+};
+
+NG_INLINE Kind classify(const char* element, int parts, const BitTest& test) {
+  Kind kind = kFinite;
+  for (int part = 0; part < parts; ++part) {
+    const uint64_t bits = test.load(element + part * test.size);
+    if ((bits & test.mask) != test.value) continue;
+    if (!test.has_infinity || (bits & ~test.sign()) != test.value) return kNaN;
+    if (kind == kFinite) kind = bits & test.sign() ? kNegativeInfinity : kPositiveInfinity;
+  }
+  return kind;
+}
+
+NG_INLINE void overwrite(char* element, const ScanTensor& tensor, double fill) {
+  store_number(element, tensor.dtype, fill);
+  if (tensor.parts == 2) store_number(element + float_size(tensor.dtype), tensor.dtype, 0.0);
+}
+
+template <class T>
+NG_INLINE T scaled(T value, double factor) {
+  return narrow<T>(widen(value) * static_cast<Widened<T>>(factor));
+}
+
+struct TensorList {
+  const ScanTensor* tensors;
+  int64_t count;
+  const ScanLoop* loops;
+};
+
+struct ScanEffects {
+  const char* factor;  // multiply by this first, if it is set
+  DType factor_dtype;
+  bool fills;
+  double fill;
+  bool* verdict;     // cleared at a fault
+  float* found_inf;  // on a GPU, set to 1 at a fault
+  int64_t* rows;     // on a GPU, four columns for each place
+
+  NG_INLINE double scale() const { return factor ? load_float<double>(factor, factor_dtype) : 1.0; }
+};
+
+enum class Order { kOne, kTwo, kMax };
+
+// A sum of powers, beside the same sum of shrunken values for when float64 itself overflows.
+struct NormSum {
+  static constexpr double kShrink = 0x1p-600;
+  double plain, shrunk;
+
+  template <class V>
+  NG_INLINE static V join(Order order, V a, V b) {
+    return order == Order::kMax ? select(a > b || !(a == a), a, b) : a + b;
+  }
+
+  template <class V>
+  NG_INLINE static V term(Order order, V x) {
+    return order == Order::kTwo ? x * x : magnitude(x);
+  }
+
+  // `sum(scale)` joins the terms of one piece, each value multiplied by `scale`.
+  template <class Sum>
+  NG_INLINE void add_piece(Order order, Sum&& sum) {
+    const double piece = sum(1.0);
+    const double shrink_again = order == Order::kTwo ? kShrink : 1;
+    add(order, {piece, is_finite(piece) ? piece * kShrink * shrink_again : sum(kShrink)});
+  }
+
+  NG_INLINE void add(Order order, NormSum other) {
+    plain = join(order, plain, other.plain);
+    shrunk = join(order, shrunk, other.shrunk);
+  }
+
+  NG_INLINE double norm(Order order) const {
+    const bool overflowed = !is_finite(plain) && is_finite(shrunk);
+    const double sum = overflowed ? shrunk : plain,
+                 root = order == Order::kTwo ? square_root(sum) : sum;
+    return overflowed ? smaller(root / kShrink, range_of<double>(DType::kFloat64).largest) : root;
+  }
+};
+
+}  // namespace numguard

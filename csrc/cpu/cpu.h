@@ -1,0 +1,30 @@
+// The CPU back end: chooses an instruction set, and spreads each job over threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/isa.h"
+
+namespace numguard::cpu {
+
+// What this CPU can run, slowest first. The last is the default.
+std::vector<const Isa*> supported_isas();
+const Isa& isa();
+void use_isa(const std::string& name);
+
+Counts run(const ElementwiseJob& job, int threads);
+Counts run(const NormJob& job, int threads);
+Counts run(const ProjectJob& job, int threads);
+Counts run(const FoldJob& job, int threads);
+Counts run(const IndexJob& job, int threads);
+Counts run(const CoordinateJob& job, int threads);
+
+// The tensors that are not finite, in order.
+std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads);
+double total_norm(const TensorList& list, Order order, int threads);
+
+// Call this on a result that is about to be written for the first time.
+void prepare_fresh_memory(char* data, int64_t bytes);
+
+}  // namespace numguard::cpu

@@ -1,0 +1,238 @@
+// Indexing works in blocks: resolve the indices to addresses without a branch, then move the rows
+// with the next ones already requested. Single elements first try a tighter loop.
+#include "cpu/isa/loops.h"
+#include "cpu/isa/rows.h"
+
+namespace numguard::cpu::NG_ISA {
+namespace {
+
+constexpr int kBlock = 256;
+constexpr int kRowsAhead = 16;
+
+struct Block {
+  int count = 0;
+  char* table[kBlock + kRowsAhead];  // null where a gather fills
+  char* flat[kBlock];
+};
+
+// The positions that a tight loop is to do.
+struct Run {
+  char *table, *flat;
+  const char* index;
+  int64_t count;
+};
+
+struct Mover {
+  void (*rows)(const IndexJob&, const Block&);
+  // Stops before the first index that is not plainly valid. Returns how many it did.
+  int64_t (*elements)(const IndexJob&, Run);
+};
+
+template <class Index, class Step>
+NG_INLINE int64_t move_while_valid(const IndexJob& job, Run run, Step&& step) {
+  const int64_t* const stride = job.loop.stride[0];
+  const int64_t table_step = stride[kTable], flat_step = stride[kFlat], index_step = stride[kIndex];
+  const int64_t table_stride = job.table_stride[0];
+  const uint64_t size = job.size[0];
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count; ++i) {
+    const int64_t value = at<Index>(run.index);
+    if (!NG_LIKELY(static_cast<uint64_t>(value) < size)) return i;
+    step(run.table + value * table_stride, run.flat);
+    run.table += table_step, run.flat += flat_step, run.index += index_step;
+  }
+  return run.count;
+}
+
+template <class T, Move kMove>
+NG_INLINE void move_element(char* table, char* flat) {
+  if constexpr (kMove == Move::kGather) {
+    memcpy(flat, table, sizeof(T));
+  } else if constexpr (kMove == Move::kAssign) {
+    memcpy(table, flat, sizeof(T));
+  } else {
+    at<T>(table) = combine<kMove>(at<T>(table), at<T>(flat));
+  }
+}
+
+template <class T, Move kMove>
+int64_t move_elements(const IndexJob& job, Run run) {
+  const auto step = [](char* table, char* flat) NG_LAMBDA { move_element<T, kMove>(table, flat); };
+  return job.is_int64[0] ? move_while_valid<int64_t>(job, run, step)
+                         : move_while_valid<int32_t>(job, run, step);
+}
+
+template <class T, Move kMove>
+NG_INLINE void reduce_row(char* __restrict table, char* __restrict flat, int64_t bytes) {
+  int64_t i = 0;
+  if constexpr (kMove == Move::kSum && !std::is_integral_v<T>) {
+    constexpr int64_t kStep = Pack<Widened<T>>::kLanes * sizeof(T);
+    for (; i + kStep <= bytes; i += kStep)
+      store_pack<T>(table + i, load_pack<T>(table + i) + load_pack<T>(flat + i));
+  }
+  for (; i < bytes; i += sizeof(T)) move_element<T, kMove>(table + i, flat + i);
+}
+
+template <class T, Move kMove>
+void move_rows(const IndexJob& job, const Block& block) {
+  const int64_t bytes = job.row_bytes;
+  const int count = block.count;
+  const FillRow fill(job.fill, kMove == Move::kGather ? bytes : 0);
+  if (bytes == sizeof(T)) {
+    for (int i = 0; i < count; ++i) {
+      char* const table = block.table[i];
+      move_element<T, kMove>(
+          kMove != Move::kGather || table ? table : const_cast<char*>(fill.bytes), block.flat[i]);
+    }
+    return;
+  }
+  for (int i = 0; i < smaller(count, kRowsAhead); ++i)
+    prefetch_row(block.table[i] ? block.table[i] : fill.bytes, bytes);
+  for (int i = 0; i < count; ++i) {
+    const char* const ahead = block.table[i + kRowsAhead];
+    prefetch_row(ahead ? ahead : fill.bytes, bytes);
+    if constexpr (kMove == Move::kGather) {
+      fill.copy(block.flat[i], block.table[i], bytes);
+    } else if constexpr (kMove == Move::kAssign) {
+      copy_row(block.table[i], block.flat[i], bytes);
+    } else {
+      reduce_row<T, kMove>(block.table[i], block.flat[i], bytes);
+    }
+  }
+}
+
+template <class T, Move kMove>
+Mover mover_of(const IndexJob& job) {
+  // The tight loop does not look for padding, which it could mistake for a valid index.
+  const bool pads_inside =
+      job.rule.has_padding && job.rule.padding >= 0 && job.rule.padding < job.size[0];
+  const bool single = job.row_bytes == sizeof(T) && job.indices == 1 && !pads_inside;
+  return {move_rows<T, kMove>, single ? move_elements<T, kMove> : nullptr};
+}
+
+template <Move kMove>
+Mover copier(const IndexJob& job) {
+  if (job.row_bytes == 8) return mover_of<uint64_t, kMove>(job);
+  if (job.row_bytes == 4) return mover_of<uint32_t, kMove>(job);
+  return job.row_bytes == 2 ? mover_of<uint16_t, kMove>(job) : mover_of<uint8_t, kMove>(job);
+}
+
+Mover choose_mover(const IndexJob& job) {
+  if (job.move == Move::kGather) return copier<Move::kGather>(job);
+  if (job.move == Move::kAssign) return copier<Move::kAssign>(job);
+  Mover mover{};
+  with_reduction(job.move, job.dtype, [&](auto element, auto tag) {
+    mover = mover_of<decltype(element), tag.kMove>(job);
+  });
+  return mover;
+}
+
+// Adds positions to the block, which has room for them. Returns how many were bad.
+template <int N>
+int64_t resolve_run(const IndexJob& shared, const int64_t* start, int64_t first, int64_t count,
+                    Span owned, Block& __restrict block) {
+  const IndexJob& __restrict job = shared;
+  int64_t offset[N], step[N], bad = 0;
+  for (int k = 0; k < N; ++k)
+    step[k] = job.loop.stride[0][k], offset[k] = start[k] + first * step[k];
+  const bool fills = job.move == Move::kGather;
+  int place = block.count;
+  for (; count > 0; --count) {
+    const Resolved found = job.resolve(offset);
+    const bool moves = found.moves & (found.offset >= owned.begin) & (found.offset < owned.end);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(job.data[kTable]) + found.offset;
+    block.table[place] = reinterpret_cast<char*>(address & -uintptr_t{moves});
+    block.flat[place] = job.data[kFlat] + offset[kFlat];
+    place += moves | fills, bad += found.bad;
+    NG_UNROLL
+    for (int k = 0; k < N; ++k) offset[k] += step[k];
+  }
+  block.count = place;
+  return bad;
+}
+
+int64_t move(const IndexJob& job, Span span, Span owned) {
+  const Mover mover = choose_mover(job);
+  const auto resolve = job.indices == 1   ? resolve_run<kIndex + 1>
+                       : job.indices == 2 ? resolve_run<kIndex + 2>
+                                          : resolve_run<kIndexOperands>;
+  const int64_t* const stride = job.loop.stride[0];
+  Block block;
+  const auto flush = [&] {
+    for (int i = 0; i < kRowsAhead; ++i) block.table[block.count + i] = nullptr;
+    mover.rows(job, block);
+    block.count = 0;
+  };
+  int64_t bad = 0;
+  job.loop.for_each_run(
+      span.begin, span.end, [&](const int64_t* offset, int64_t, int64_t length) NG_LAMBDA {
+        for (int64_t done = 0; done < length;) {
+          // Writes keep their order, so the tight loop waits until the block is empty.
+          if (mover.elements && block.count == 0 && job.size[0] > 0) {
+            const auto address = [&](int k) NG_LAMBDA {
+              return job.data[k] + offset[k] + done * stride[k];
+            };
+            done += mover.elements(
+                job, {address(kTable), address(kFlat), address(kIndex), length - done});
+            if (done == length) break;
+          }
+          const int64_t count = smaller<int64_t>(kBlock - block.count, length - done);
+          bad += resolve(job, offset, done, count, owned, block);
+          done += count;
+          if (block.count > kBlock / 2) flush();
+        }
+      });
+  flush();
+  return bad;
+}
+
+// Whether a contiguous run is all in [0, size). Only then are no signs set, so no compare is
+// needed.
+template <class Index>
+bool all_inside(const char* address, int64_t count, int64_t size) {
+  using Bits = std::make_unsigned_t<Index>;
+  const Bits* const values = reinterpret_cast<const Bits*>(address);
+  const Bits last = sizeof(Index) == 4 ? smaller<int64_t>(size - 1, INT32_MAX) : size - 1;
+  Bits signs = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= values[i] | (last - values[i]);
+  return static_cast<Index>(signs) >= 0 && size > 0;
+}
+
+template <int N>
+int64_t check(const IndexJob& shared, Span span) {
+  const IndexJob job = shared;  // a copy that the mask's stores cannot alias
+  const int64_t* const stride = job.loop.stride[0];
+  const bool pads_inside =
+      job.rule.has_padding && job.rule.padding >= 0 && job.rule.padding < job.size[0];
+  const bool can_skim = job.indices == 1 && !job.data[kSizes] &&
+                        stride[kIndex] == (job.is_int64[0] ? 8 : 4) &&
+                        !(job.data[kMask] && (pads_inside || stride[kMask] != 1));
+  const auto skim = job.is_int64[0] ? all_inside<int64_t> : all_inside<int32_t>;
+  int64_t bad = 0;
+  job.loop.for_each_run(
+      span.begin, span.end, [&](const int64_t* start, int64_t, int64_t length) NG_LAMBDA {
+        for (int64_t done = 0; done < length; done += 4 * kBlock) {
+          const int64_t count = smaller<int64_t>(4 * kBlock, length - done);
+          int64_t offset[N];
+          for (int k = 0; k < N; ++k) offset[k] = start[k] + done * stride[k];
+          if (can_skim && skim(job.data[kIndex] + offset[kIndex], count, job.size[0])) {
+            if (job.data[kMask]) memset(job.data[kMask] + offset[kMask], 1, count);
+            continue;
+          }
+          for (int64_t i = 0; i < count; ++i) {
+            bad += job.check(offset);
+            for (int k = 0; k < N; ++k) offset[k] += stride[k];
+          }
+        }
+      });
+  return bad;
+}
+
+}  // namespace
+
+void index(const IndexJob& job, Span span, Span owned, Counts& counts) {
+  const auto checker = job.indices == 1 ? check<kIndex + 1> : check<kIndexOperands>;
+  counts.add(kOutOfBounds,
+             job.weight * (job.move == Move::kCheck ? checker(job, span) : move(job, span, owned)));
+}
+
+}  // namespace numguard::cpu::NG_ISA

@@ -1,0 +1,198 @@
+// SIMD packs that speak the vocabulary of core/lanes.h, on the compiler's vector extensions.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "core/lanes.h"
+
+#ifdef __SSE2__
+// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+namespace numguard::cpu::NG_ISA {
+
+constexpr int kBytes = NG_VECTOR_BYTES;
+
+#if defined(__AVX512F__) && NG_VECTOR_BYTES == 64
+#define NG_X86(name) _mm512_##name
+#elif defined(__AVX2__) && NG_VECTOR_BYTES == 32
+#define NG_X86(name) _mm256_##name
+#elif defined(__SSE2__) && NG_VECTOR_BYTES == 16
+#define NG_X86(name) _mm_##name
+#endif
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <class T, int kCount = kBytes / sizeof(T)>
+using Vector = typename VectorOf<T, kCount>::type;
+
+template <class V>
+NG_INLINE V load_vector(const void* address) {
+  V vector;
+  memcpy(&vector, address, sizeof vector);
+  return vector;
+}
+
+template <class V>
+NG_INLINE void store_vector(void* address, V vector) {
+  memcpy(address, &vector, sizeof vector);
+}
+
+template <class T>
+struct PackMask {
+  static constexpr int kLanes = kBytes / sizeof(T);
+  using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+  Vector<Int> raw;
+
+  NG_INLINE static PackMask first(int64_t lanes) {
+    Vector<Int> places;
+    for (int lane = 0; lane < kLanes; ++lane) places[lane] = lane;
+    return {places < static_cast<Int>(lanes)};
+  }
+
+  NG_INLINE unsigned bits() const {
+#if defined(NG_X86) && NG_VECTOR_BYTES == 64
+    if constexpr (sizeof(T) == 4) return _mm512_movepi32_mask((__m512i)raw);
+    return _mm512_movepi64_mask((__m512i)raw);
+#elif defined(NG_X86)
+    if constexpr (sizeof(T) == 4) return NG_X86(movemask_ps)((Vector<float>)raw);
+    return NG_X86(movemask_pd)((Vector<double>)raw);
+#else
+    unsigned bits = 0;
+    for (int lane = 0; lane < kLanes; ++lane) bits |= raw[lane] & 1u << lane;
+    return bits;
+#endif
+  }
+
+  NG_INLINE friend PackMask operator&&(PackMask a, PackMask b) { return {a.raw & b.raw}; }
+  NG_INLINE friend PackMask operator||(PackMask a, PackMask b) { return {a.raw | b.raw}; }
+  NG_INLINE friend PackMask operator!(PackMask a) { return {~a.raw}; }
+  NG_INLINE friend bool all(PackMask a) { return a.bits() == (1u << kLanes) - 1; }
+  NG_INLINE friend bool any(PackMask a) { return a.bits() != 0; }
+};
+
+template <class T>
+struct Pack {
+  using Scalar = T;
+  using Mask = PackMask<T>;
+  using Int = typename Mask::Int;
+  static constexpr int kLanes = Mask::kLanes;
+  static constexpr Int kSignBit = Int{-1} * (Int{1} << (8 * sizeof(T) - 2)) * 2;
+  Vector<T> raw;
+
+  Pack() = default;
+  NG_INLINE Pack(Vector<T> raw) : raw(raw) {}
+  // Subtracting 0 broadcasts, and unlike adding it keeps -0.
+  NG_INLINE explicit Pack(T value) : raw(value - Vector<T>{}) {}
+
+  NG_INLINE static Pack from_bits(Vector<Int> bits) { return (Vector<T>)bits; }
+  NG_INLINE Vector<Int> bits() const { return (Vector<Int>)raw; }
+
+  NG_INLINE friend Pack operator+(Pack a, Pack b) { return a.raw + b.raw; }
+  NG_INLINE friend Pack operator-(Pack a, Pack b) { return a.raw - b.raw; }
+  NG_INLINE friend Pack operator*(Pack a, Pack b) { return a.raw * b.raw; }
+  NG_INLINE friend Pack operator/(Pack a, Pack b) { return a.raw / b.raw; }
+  NG_INLINE friend Pack operator-(Pack a) { return -a.raw; }
+  NG_INLINE friend Mask operator<(Pack a, Pack b) { return {a.raw < b.raw}; }
+  NG_INLINE friend Mask operator<=(Pack a, Pack b) { return {a.raw <= b.raw}; }
+  NG_INLINE friend Mask operator>(Pack a, Pack b) { return {a.raw > b.raw}; }
+  NG_INLINE friend Mask operator>=(Pack a, Pack b) { return {a.raw >= b.raw}; }
+  NG_INLINE friend Mask operator==(Pack a, Pack b) { return {a.raw == b.raw}; }
+
+  NG_INLINE friend Pack select(Mask mask, Pack yes, Pack no) {
+#if defined(NG_X86) && NG_VECTOR_BYTES == 32
+    return mask.raw < 0 ? yes.raw : no.raw;  // one blend
+#else
+    return from_bits((mask.raw & yes.bits()) | (~mask.raw & no.bits()));
+#endif
+  }
+  NG_INLINE friend Pack magnitude(Pack x) { return from_bits(x.bits() & ~kSignBit); }
+  NG_INLINE friend Pack with_sign(Pack x, Pack from) {
+    return from_bits((x.bits() & ~kSignBit) | (from.bits() & kSignBit));
+  }
+
+  NG_INLINE friend Pack square_root(Pack x) {
+#ifdef NG_X86
+    if constexpr (sizeof(T) == 4) {
+      return NG_X86(sqrt_ps)(x.raw);
+    } else {
+      return NG_X86(sqrt_pd)(x.raw);
+    }
+#else
+    for (int lane = 0; lane < kLanes; ++lane) x.raw[lane] = numguard::square_root(x.raw[lane]);
+    return x;
+#endif
+  }
+
+  // Fused where the CPU can. Only polynomials use it: other formulas must round as torch's do.
+  NG_INLINE friend Pack multiply_add(Pack a, Pack b, Pack c) {
+#if defined(NG_X86) && defined(__FMA__)
+    if constexpr (sizeof(T) == 4) {
+      return NG_X86(fmadd_ps)(a.raw, b.raw, c.raw);
+    } else {
+      return NG_X86(fmadd_pd)(a.raw, b.raw, c.raw);
+    }
+#else
+    return a * b + c;
+#endif
+  }
+
+  NG_INLINE friend Pack round_down(Pack x) {
+    // From this magnitude on every number is whole, so adding it rounds to the nearest one.
+    const Pack whole(sizeof(T) == 4 ? 0x1p23 : 0x1p52), shift = with_sign(whole, x);
+    const Pack nearest = x + shift - shift;
+    return select(magnitude(x) < whole, select(nearest > x, nearest - Pack(1), nearest), x);
+  }
+
+  NG_INLINE double total() const {
+    double sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += raw[lane];
+    return sum;
+  }
+};
+
+// Counts events in the lanes that hold real data.
+struct Tally {
+  Counts counts;
+  unsigned live = ~0u;
+
+  NG_INLINE void use_lanes(int64_t lanes) { live = (1u << lanes) - 1; }
+
+  template <class T>
+  NG_INLINE void add(Reason reason, PackMask<T> mask) {
+    counts.add(reason, __builtin_popcount(mask.bits() & live));
+  }
+  NG_INLINE void add(Reason reason, bool happened) { counts.add(reason, happened); }
+
+  NG_INLINE void add_to(Counts& total) const {
+    for (int reason = 0; reason < kReasons; ++reason) total.of[reason] += counts.of[reason];
+  }
+};
+
+// Lane i of the result is lane `Pick::from(i)` of `a` followed by `b`.
+template <class Pick, class T, int... kLane>
+NG_INLINE Pack<T> shuffle(Pack<T> a, Pack<T> b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a.raw, b.raw, Pick::from(kLane)...);
+#else
+  constexpr Vector<typename Pack<T>::Int> kPicks = {Pick::from(kLane)...};
+  return __builtin_shuffle(a.raw, b.raw, kPicks);
+#endif
+}
+
+template <class Pick, class T>
+NG_INLINE Pack<T> shuffle(Pack<T> a, Pack<T> b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, Pack<T>::kLanes>{});
+}
+
+}  // namespace numguard::cpu::NG_ISA

@@ -1,0 +1,216 @@
+#include "cpu/isa/access.h"
+#include "cpu/isa/loops.h"
+
+namespace numguard::cpu::NG_ISA {
+namespace {
+
+// A piece is still in L1 when it is read again to be classified, or just after it was scaled.
+constexpr int64_t kPieceBytes = 16384;
+
+// Calls `body(address, stride, first, count)` for evenly spaced pieces of a span of elements.
+template <class Body>
+NG_INLINE void for_each_piece(const ScanTensor& tensor, const ScanLoop* loops, Span span,
+                              Body&& body) {
+  const int64_t item = tensor.item_size(), most = kPieceBytes >> __builtin_ctzll(item);
+  const auto split = [&](char* address, int64_t stride, int64_t first, int64_t count) NG_LAMBDA {
+    for (int64_t i = 0; i < count; i += most)
+      body(address + i * stride, stride, first + i, smaller(most, count - i));
+  };
+  if (tensor.dense)
+    return split(tensor.data + span.begin * item, item, span.begin, span.end - span.begin);
+  const ScanLoop& loop = loops[tensor.loop];
+  loop.for_each_run(span.begin, span.end,
+                    [&](const int64_t* offset, int64_t first, int64_t count) NG_LAMBDA {
+                      split(tensor.data + offset[0], loop.stride[0][0], first, count);
+                    });
+}
+
+bool bytes_are_finite(const char* bytes, int64_t size, const BitTest& test) {
+  using Words = Vector<uint64_t>;
+  const WordTest words(test);
+  if (size < kBytes) {
+    bool bad = false;
+    for (int64_t i = 0; i < size; i += test.size) bad |= test.is_bad(bytes + i);
+    return !bad;
+  }
+  Words borrows = words.borrows(load_vector<Words>(bytes + size - kBytes));  // covers the tail
+  int64_t i = 0;
+  for (; i + 128 <= size; i += 128) {
+    prefetch(bytes + i, kPrefetchBytes), prefetch(bytes + i, kPrefetchBytes + 64);
+    Words line{};
+    NG_UNROLL
+    for (int j = 0; j < 128; j += kBytes) line |= words.borrows(load_vector<Words>(bytes + i + j));
+    borrows |= line;
+  }
+  for (; i + kBytes <= size; i += kBytes) borrows |= words.borrows(load_vector<Words>(bytes + i));
+  uint64_t joined = 0;
+  for (int lane = 0; lane < kBytes / 8; ++lane) joined |= borrows[lane];
+  return (joined & words.signs) == 0;
+}
+
+template <class Body>
+NG_INLINE auto with_bits_type(int size, Body&& body) {
+  if (size == 4) return body(uint32_t{});
+  if (size == 2) return body(uint16_t{});
+  return size == 8 ? body(uint64_t{}) : body(uint8_t{});
+}
+
+bool numbers_are_finite(const char* address, int64_t stride, int64_t count, const BitTest& test) {
+  if (stride == test.size) return bytes_are_finite(address, count * stride, test);
+  if (stride == -test.size)
+    return bytes_are_finite(address + (count - 1) * stride, -count * stride, test);
+  return with_bits_type(test.size, [&](auto bits) NG_LAMBDA {
+    bool bad = false;
+    for (int64_t i = 0; i < count; ++i)
+      bad |= (at<decltype(bits)>(address + i * stride) & test.mask) == test.value;
+    return !bad;
+  });
+}
+
+void scale_numbers(char* address, int64_t stride, int64_t count, DType dtype, double factor) {
+  with_float_type(dtype, [&](auto stored) NG_LAMBDA {
+    using T = decltype(stored);
+    using V = Pack<Widened<T>>;
+    int64_t i = 0;
+    for (; stride == sizeof(T) && i + V::kLanes <= count; i += V::kLanes) {
+      char* const place = address + i * sizeof(T);
+      prefetch(place, kPrefetchBytes);
+      store_pack<T>(place, load_pack<T>(place) * V(static_cast<Widened<T>>(factor)));
+    }
+    for (; i < count; ++i)
+      at<T>(address + i * stride) = scaled(at<T>(address + i * stride), factor);
+  });
+}
+
+// Calls `body(address, stride, count)` for runs of real numbers that cover a piece.
+template <class Body>
+NG_INLINE void for_each_part(const ScanTensor& tensor, char* address, int64_t stride, int64_t count,
+                             Body&& body) {
+  const int size = float_size(tensor.dtype);
+  if (stride == size * tensor.parts) return body(address, size, count * tensor.parts);
+  for (int part = 0; part < tensor.parts; ++part) body(address + part * size, stride, count);
+}
+
+// Branch-free, so that data that is half bad costs little more than clean data.
+void count_and_fill(char* address, int64_t count, const ScanTensor& tensor,
+                    const ScanEffects& effects, Finding& finding) {
+  const BitTest test = BitTest::of(tensor.dtype);
+  with_bits_type(test.size, [&](auto bits) NG_LAMBDA {
+    using Bits = decltype(bits);
+    using Counter = std::conditional_t<sizeof(Bits) == 1, uint16_t, Bits>;
+    Bits* const numbers = reinterpret_cast<Bits*>(address);
+    const Bits mask = test.mask, positive = test.value, negative = test.value | test.sign();
+    Counter bad = 0, plus = 0, minus = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      bad += static_cast<Bits>(numbers[i] & mask) == positive;
+      plus += numbers[i] == positive, minus += numbers[i] == negative;
+    }
+    if (!test.has_infinity) plus = minus = 0;
+    finding.count[kNaN] += bad - plus - minus;
+    finding.count[kPositiveInfinity] += plus, finding.count[kNegativeInfinity] += minus;
+    if (!effects.fills) return;
+    alignas(8) char pattern[16];
+    overwrite(pattern, tensor, effects.fill);
+    const Bits fill = at<Bits>(pattern);
+    for (int64_t i = 0; i < count; ++i)
+      numbers[i] = static_cast<Bits>(numbers[i] & mask) == positive ? fill : numbers[i];
+  });
+}
+
+void examine(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& effects,
+             char* address, int64_t stride, int64_t first, int64_t count, Finding& finding) {
+  const BitTest test = BitTest::of(tensor.dtype);
+  // Along one run the row-major index only rises, so only a run's first fault can be the first.
+  const auto note_first = [&](int64_t step, int64_t index, int64_t length) NG_LAMBDA {
+    const char* element = address + (step - first) * stride;
+    const int64_t rise = tensor.loop < 0 ? 1 : loops[tensor.loop].stride[0][1];
+    for (; length > 0 && index < finding.first; --length, index += rise, element += stride) {
+      if (classify(element, tensor.parts, test) != kFinite) finding.first = index;
+    }
+  };
+  if (tensor.loop < 0) {
+    note_first(first, first, count);
+  } else {
+    loops[tensor.loop].for_each_run(first, first + count,
+                                    [&](const int64_t* offset, int64_t step, int64_t length)
+                                        NG_LAMBDA { note_first(step, offset[1], length); });
+  }
+  if (stride == test.size && tensor.parts == 1)
+    return count_and_fill(address, count, tensor, effects, finding);
+  for (; count > 0; --count, address += stride) {
+    const Kind kind = classify(address, tensor.parts, test);
+    if (kind == kFinite) continue;
+    ++finding.count[kind];
+    if (effects.fills) overwrite(address, tensor, effects.fill);
+  }
+}
+
+template <Order kOrder>
+double sum_terms(const char* address, int64_t stride, int64_t count, DType dtype, double scale) {
+  using D = Pack<double>;
+  return with_float_type(dtype, [&](auto stored) NG_LAMBDA {
+    using T = decltype(stored);
+    constexpr int kLanes = Pack<Widened<T>>::kLanes, kHalves = kLanes / D::kLanes, kChains = 4;
+    struct Halves {
+      Vector<Widened<T>, D::kLanes> half[kHalves];
+    };
+    D sums[kChains] = {};
+    int64_t i = 0;
+    for (; stride == sizeof(T) && i + kChains * D::kLanes <= count; i += kChains * D::kLanes) {
+      prefetch(address + i * sizeof(T), kPrefetchBytes);
+      NG_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        const auto halves =
+            bit_cast<Halves>(load_pack<T>(address + (i + chain / kHalves * kLanes) * sizeof(T)));
+        D x = __builtin_convertvector(halves.half[chain % kHalves], Vector<double>);
+        if constexpr (sizeof(T) == 8) x = x * D(scale);  // narrower types cannot overflow a double
+        sums[chain] = NormSum::join(kOrder, sums[chain], NormSum::term(kOrder, x));
+      }
+    }
+    double sum = 0;
+    for (const D& chain : sums) {
+      for (int lane = 0; lane < D::kLanes; ++lane)
+        sum = NormSum::join(kOrder, sum, chain.raw[lane]);
+    }
+    for (; i < count; ++i) {
+      sum = NormSum::join(kOrder, sum,
+                          NormSum::term(kOrder, widen(at<T>(address + i * stride)) * scale));
+    }
+    return sum;
+  });
+}
+
+}  // namespace
+
+void scan(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& effects, Span span,
+          Finding& finding) {
+  const BitTest test = BitTest::of(tensor.dtype);
+  const double factor = effects.scale();
+  for_each_piece(tensor, loops, span,
+                 [&](char* address, int64_t stride, int64_t first, int64_t count) NG_LAMBDA {
+                   bool finite = true;
+                   for_each_part(tensor, address, stride, count,
+                                 [&](char* start, int64_t step, int64_t numbers) NG_LAMBDA {
+                                   if (factor != 1)
+                                     scale_numbers(start, step, numbers, tensor.dtype, factor);
+                                   finite &= numbers_are_finite(start, step, numbers, test);
+                                 });
+                   if (!NG_LIKELY(finite))
+                     examine(tensor, loops, effects, address, stride, first, count, finding);
+                 });
+}
+
+void total_norm(const ScanTensor& tensor, const ScanLoop* loops, Order order, Span span,
+                NormSum& sum) {
+  const auto terms = order == Order::kTwo   ? sum_terms<Order::kTwo>
+                     : order == Order::kOne ? sum_terms<Order::kOne>
+                                            : sum_terms<Order::kMax>;
+  for_each_piece(tensor, loops, span,
+                 [&](char* address, int64_t stride, int64_t, int64_t count) NG_LAMBDA {
+                   sum.add_piece(order, [&](double scale) NG_LAMBDA {
+                     return terms(address, stride, count, tensor.dtype, scale);
+                   });
+                 });
+}
+
+}  // namespace numguard::cpu::NG_ISA

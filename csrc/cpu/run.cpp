@@ -1,0 +1,224 @@
+// How each job is split between threads. Results never depend on which thread is faster.
+#include <algorithm>
+#include <array>
+
+#include "cpu/cpu.h"
+
+namespace numguard::cpu {
+namespace {
+
+// Waking a thread costs about as much as streaming this many bytes.
+constexpr int64_t kBytesPerThread = 64 * 1024;
+constexpr Span kWholeTable = {INT64_MIN, INT64_MAX};
+
+int shares_for(int64_t count, int64_t bytes_each, int threads) {
+  return std::clamp<double>(1.0 * count * bytes_each / kBytesPerThread, 1, std::max(threads, 1));
+}
+
+// Boundaries are multiples of `unit`, which keeps packs whole and cache lines unshared.
+Span share_of(int64_t count, int share, int shares, int64_t unit = 1) {
+  const int64_t each = ceil_div(ceil_div(count, shares), unit) * unit;
+  return {std::min(count, each * share), std::min(count, each * (share + 1))};
+}
+
+template <class Body>
+void for_each_share(int shares, int threads, Body&& body) {
+  if (shares == 1) return body(0);
+  // Always the whole team: OpenMP ends and restarts threads whenever the team's size changes.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int share = 0; share < shares; ++share) body(share);
+}
+
+template <class Body>
+Counts count_over_shares(int shares, int threads, Body&& body) {
+  Counts total;
+  for_each_share(shares, threads, [&](int share) {
+    Counts own;
+    body(share, own);
+    for (int reason = 0; reason < kReasons; ++reason) {
+      if (own.of[reason]) __atomic_fetch_add(&total.of[reason], own.of[reason], __ATOMIC_RELAXED);
+    }
+  });
+  return total;
+}
+
+// Runs `loop(job, span, counts)` over even shares of `count` steps.
+template <class Job, class Loop>
+Counts spread(Loop loop, const Job& job, int64_t count, int64_t bytes_each, int threads) {
+  const int shares = shares_for(count, bytes_each, threads);
+  return count_over_shares(shares, threads, [&](int share, Counts& counts) {
+    const Span span = share_of(count, share, shares, count >= 1024 * shares ? 64 : 1);
+    if (span.begin < span.end) loop(job, span, counts);
+  });
+}
+
+// Splits a list by bytes, not by tensor, and calls `body(share, tensor, span of its elements)`.
+class ListShares {
+ public:
+  ListShares(const TensorList& list, int threads) : list_(list), threads_(threads) {
+    for (int64_t i = 0; i < list.count; ++i) total_ += cost(list.tensors[i]);
+    shares_ = shares_for(total_, 1, threads);
+  }
+
+  int count() const { return shares_; }
+
+  template <class Body>
+  void run(Body&& body) const {
+    for_each_share(shares_, threads_, [&](int share) {
+      const Span bytes = share_of(total_, share, shares_, 64);
+      int64_t start = 0;
+      for (int64_t i = 0; i < list_.count && start < bytes.end; start += cost(list_.tensors[i++])) {
+        const ScanTensor& tensor = list_.tensors[i];
+        const int shift = __builtin_ctz(tensor.item_size());
+        const auto element = [&](int64_t byte) {
+          return std::clamp<int64_t>((byte - start) >> shift, 0, tensor.count);
+        };
+        const Span span = {element(bytes.begin), element(bytes.end)};
+        if (span.begin < span.end) body(share, tensor, span);
+      }
+    });
+  }
+
+ private:
+  static int64_t cost(const ScanTensor& tensor) { return tensor.count * tensor.item_size() + 512; }
+
+  const TensorList& list_;
+  int threads_, shares_;
+  int64_t total_ = 0;
+};
+
+// Two threads must never write one row, and each row must take its writes in order.
+Counts scatter(const IndexJob& job, int threads) {
+  const auto& loop = job.loop;
+  const int shares = shares_for(loop.count, job.row_bytes + 16, threads);
+  for (int dim = loop.ndim - 1; shares > 1 && dim >= 0; --dim) {
+    const int64_t size = loop.extent[dim].size;
+    if (loop.stride[dim][kTable] == 0 || (dim == 0 && size < 32)) continue;
+    // No index moves a row along this dimension, so threads can take slices of it.
+    return count_over_shares(shares, threads, [&](int share, Counts& counts) {
+      const Span span = share_of(size, share, shares, dim == 0 ? 16 : 1);
+      IndexJob slice = job;
+      slice.loop.extent[dim] = Extent::of(span.end - span.begin);
+      slice.loop.count = loop.count / size * (span.end - span.begin);
+      for (int k = 0; k < kIndex + job.indices; ++k)
+        slice.data[k] += span.begin * loop.stride[dim][k];
+      isa().index(slice, {0, slice.loop.count}, kWholeTable, counts);
+    });
+  }
+  // Otherwise each thread reads every index and writes its own part of the table. That pays only
+  // if a row costs much more than an index.
+  const int owners = job.row_bytes >= 32 && job.table_stride[0] > 0
+                         ? std::min<int64_t>(shares, job.row_bytes / 16)
+                         : 1;
+  return count_over_shares(owners, threads, [&](int owner, Counts& counts) {
+    const Span rows = share_of(job.size[0], owner, owners);
+    const Span owned = {owner == 0 ? INT64_MIN : rows.begin * job.table_stride[0],
+                        owner + 1 == owners ? INT64_MAX : rows.end * job.table_stride[0]};
+    isa().index(job, {0, loop.count}, owned, counts);
+    if (owner > 0) counts = {};
+  });
+}
+
+}  // namespace
+
+Counts run(const ElementwiseJob& job, int threads) {
+  return spread(isa().elementwise, job, job.loop.count, 12, threads);
+}
+
+Counts run(const NormJob& job, int threads) {
+  return spread(isa().norm, job, job.rows.count, 8 * job.length + 8, threads);
+}
+
+Counts run(const FoldJob& job, int threads) {
+  const auto solve = [](const FoldJob& job, Span span, Counts&) {
+    for (int64_t camera = span.begin; camera < span.end; ++camera) job.solve(camera);
+  };
+  return spread(solve, job, job.cameras, 4096, threads);
+}
+
+Counts run(const CoordinateJob& job, int threads) {
+  return spread(isa().coordinates, job, job.count, 128 + job.row_bytes, threads);
+}
+
+Counts run(const IndexJob& job, int threads) {
+  if (job.move != Move::kCheck && job.move != Move::kGather) return scatter(job, threads);
+  const auto loop = [](const IndexJob& job, Span span, Counts& counts) {
+    isa().index(job, span, kWholeTable, counts);
+  };
+  return spread(loop, job, job.loop.count, job.move == Move::kCheck ? 8 : job.row_bytes + 16,
+                threads);
+}
+
+Counts run(const ProjectJob& job, int threads) {
+  if (job.points < 2 * isa().lanes && job.cameras > 1) {
+    return spread(isa().project_cameras, job, job.cameras, 64 * job.points + 64, threads);
+  }
+  // Few cameras are cut into pieces, whose gradients are then added in order.
+  const int shares = shares_for(job.cameras * job.points, 24, threads);
+  const int pieces = job.cameras % shares == 0 || job.cameras >= 8 * shares ? 1 : shares;
+  using Sums = std::array<double, kSlots>;
+  std::vector<Sums> partial(pieces > 1 ? job.cameras * pieces : 0);
+  const auto store = [&](int64_t camera, const Sums& sums, Counts& counts) {
+    for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) {
+      job.dtype == DType::kFloat64
+          ? job.store_slot_gradient<double>(camera, i, sums[i], sums[kIncomingProbe], counts)
+          : job.store_slot_gradient<float>(camera, i, sums[i], sums[kIncomingProbe], counts);
+    }
+  };
+  Counts total = count_over_shares(shares, threads, [&](int share, Counts& counts) {
+    const Span tasks = share_of(job.cameras * pieces, share, shares);
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      Sums sums = {};
+      isa().project_points(job, task / pieces, share_of(job.points, task % pieces, pieces, 64),
+                           sums.data(), counts);
+      pieces > 1 ? void(partial[task] = sums) : store(task, sums, counts);
+    }
+  });
+  for (int64_t camera = 0; pieces > 1 && camera < job.cameras; ++camera) {
+    Sums sums = {};
+    for (int piece = 0; piece < pieces; ++piece) {
+      for (int i = 0; i < kSlots; ++i) sums[i] += partial[camera * pieces + piece][i];
+    }
+    store(camera, sums, total);
+  }
+  return total;
+}
+
+std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads) {
+  const ListShares shares(list, threads);
+  std::vector<std::vector<Finding>> by_share(shares.count());
+  shares.run([&](int share, const ScanTensor& tensor, Span span) {
+    Finding finding = {tensor.place, {}, kLastIndex};
+    isa().scan(tensor, list.loops, effects, span, finding);
+    if (finding.first != kLastIndex) by_share[share].push_back(finding);
+  });
+  std::vector<Finding> findings;
+  for (const auto& share : by_share) {
+    for (const Finding& finding : share) {
+      if (findings.empty() || findings.back().place != finding.place) {
+        findings.push_back(finding);
+        continue;
+      }
+      for (int kind = 0; kind < kFinite; ++kind) findings.back().count[kind] += finding.count[kind];
+      findings.back().first = std::min(findings.back().first, finding.first);
+    }
+  }
+  if (effects.verdict && !findings.empty()) *effects.verdict = false;
+  return findings;
+}
+
+double total_norm(const TensorList& list, Order order, int threads) {
+  const ListShares shares(list, threads);
+  struct alignas(64) OwnLine {
+    NormSum sum;
+  };
+  std::vector<OwnLine> by_share(shares.count());
+  shares.run([&](int share, const ScanTensor& tensor, Span span) {
+    isa().total_norm(tensor, list.loops, order, span, by_share[share].sum);
+  });
+  NormSum total = {};
+  for (const OwnLine& share : by_share) total.add(order, share.sum);
+  return total.norm(order);
+}
+
+}  // namespace numguard::cpu

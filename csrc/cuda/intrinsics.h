@@ -1,0 +1,108 @@
+// Every CUDA intrinsic that the kernels use, and the one way that they are launched.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/cuda.h"
+
+#define NG_DEVICE __device__ __forceinline__
+
+namespace numguard::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;
+
+NG_DEVICE int thread_index() { return threadIdx.x; }
+NG_DEVICE int block_size() { return blockDim.x; }
+NG_DEVICE int64_t block_index() { return blockIdx.x; }
+NG_DEVICE int64_t grid_size() { return gridDim.x; }
+
+NG_DEVICE void barrier() { __syncthreads(); }
+NG_DEVICE bool barrier_any(bool flag) { return __syncthreads_or(flag); }
+
+template <class T>
+NG_DEVICE T exchange_in_warp(T value, int lane_mask) {
+  return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+}
+
+template <class T>
+NG_DEVICE void atomic_add(T* address, T value) {
+  atomicAdd(address, value);
+}
+
+NG_DEVICE void atomic_max(Counter* address, Counter value) { atomicMax(address, value); }
+
+template <class Bits>
+NG_DEVICE Bits compare_and_swap(Bits* address, Bits expected, Bits desired) {
+  return atomicCAS(address, expected, desired);
+}
+
+// What one instruction loads or stores: up to 16 bytes, aligned to their size.
+template <class T, int kCount = 16 / sizeof(T)>
+struct alignas(sizeof(T) * kCount) Packet {
+  static constexpr int kSize = kCount;
+  T item[kCount];
+};
+
+// The compiler splits a copy of a struct at will, but keeps a copy of these whole.
+template <int kBytes>
+struct Word;
+template <>
+struct Word<1> {
+  using Type = unsigned char;
+};
+template <>
+struct Word<2> {
+  using Type = unsigned short;
+};
+template <>
+struct Word<4> {
+  using Type = unsigned;
+};
+template <>
+struct Word<8> {
+  using Type = unsigned long long;
+};
+template <>
+struct Word<16> {
+  using Type = uint4;
+};
+
+template <class P>
+NG_DEVICE P load(const char* address) {
+  using W = typename Word<sizeof(P)>::Type;
+  return bit_cast<P>(__ldca(reinterpret_cast<const W*>(address)));
+}
+
+template <class P>
+NG_DEVICE void store(char* address, const P& packet) {
+  using W = typename Word<sizeof(P)>::Type;
+  __stwb(reinterpret_cast<W*>(address), bit_cast<W>(packet));
+}
+
+NG_INLINE bool is_aligned(const void* address, int bytes) {
+  return (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) == 0;
+}
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  throw std::runtime_error(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Arguments>
+void start(void (*kernel)(Parameters...), int64_t blocks, int threads, const Launch& launch,
+           const Arguments&... arguments) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::length_error("too many elements for one CUDA launch");
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(threads);
+  config.stream = static_cast<cudaStream_t>(launch.stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a numguard kernel");
+}
+
+}  // namespace numguard::cuda
