@@ -22,6 +22,10 @@ class NonFiniteError(NumguardError, FloatingPointError):
         self.origin = origin
 
 
+class NonFiniteNormError(NonFiniteError, RuntimeError):
+    """From `clip_grad_norm_`, whose namesake in torch raises a `RuntimeError`."""
+
+
 class IndexOutOfBoundsError(NumguardError, IndexError):
     """A bad index: the first `value` in row-major order, its `position`, the bound and a count."""
 
@@ -39,6 +43,10 @@ class IndexOutOfBoundsError(NumguardError, IndexError):
         self.position = position
         self.size = size
         self.count = count
+
+
+class SparseStructureError(IndexOutOfBoundsError, ValueError):
+    """The index arrays of a sparse tensor are in bounds, but do not fit together."""
 
 
 class MissingGradientError(NumguardError, RuntimeError):

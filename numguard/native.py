@@ -40,6 +40,7 @@ class Kernels:
 
     def __init__(self, module: Any) -> None:
         self.module = module
+        self.rules: dict[str, int] = module.RULES
 
     def run(self, kernel: str, policy: Policy | None, *arguments: Any) -> Any:
         """Run a kernel. Most return their counts, or None if they are zero or on the device."""
@@ -114,15 +115,19 @@ def kernels_for(tensor: torch.Tensor) -> Kernels:
     """The kernels of the tensor's device. Raises `Unreadable` where there are none."""
     if cpu is not None and tensor.is_cpu:
         return cpu
-    device = tensor.device
+    kernels = device_kernels(tensor.device)
+    if kernels is None:
+        raise Unreadable
+    return kernels
+
+
+def device_kernels(device: torch.device) -> Kernels | None:
+    """For any device but a CPU that has its kernels. The first call probes it."""
     if device not in _by_device:
         with _opening:
             if device not in _by_device:
                 _open(device)
-    kernels = _by_device[device]
-    if kernels is None:
-        raise Unreadable
-    return kernels
+    return _by_device[device]
 
 
 def build_info() -> dict[str, Any]:

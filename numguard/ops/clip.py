@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numguard import ledger, native, torch_internals
-from numguard.errors import NonFiniteError
+from numguard.errors import NonFiniteNormError
 from numguard.ledger import Policy
 from numguard.ops import leaves, library, scan
 from numguard.ops.finite import check_finite_
@@ -123,7 +123,7 @@ def _require_finite(norm: Tensor, gradients: list[Tensor]) -> None:
     native.refuse_capture(Policy(_OP, _OP, "raise"), norm.device)
     if not norm.isfinite() and not ledger.switches.muted:
         report = check_finite_({"gradients": gradients}, on_bad="report")
-        raise NonFiniteError(
+        raise NonFiniteNormError(
             f"{_OP}: the total norm is {norm.item()}, so nothing was clipped. {report}\n"
             "To find the op that made them, run the step inside numguard.trace(model).",
             report=report,

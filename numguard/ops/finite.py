@@ -94,9 +94,15 @@ def all_finite(tensors: Any) -> Tensor:
 def is_clean(tensor: Tensor) -> bool:
     """`bool(all_finite(tensor))` at the least cost, for callers that have checked the modes."""
     try:
-        found = scan.scan_natively((tensor,))
+        return is_clean_natively(tensor)
     except native.Unreadable:
-        return not scan.read(scan.scan([leaves.dense_values(tensor.detach())]))
+        with torch_internals.as_outside_a_mode():
+            return not scan.read(scan.scan([leaves.dense_values(tensor.detach())]))
+
+
+def is_clean_natively(tensor: Tensor) -> bool:
+    """Raises `Unreadable` where `is_clean` would take the reference."""
+    found = scan.scan_natively((tensor,))
     return not (found.read() if isinstance(found, Rows) else found)
 
 
@@ -155,9 +161,11 @@ def _check_walk(walk: Walk, effects: Effects, policy: Policy, eager: bool) -> Fi
     if writes:
         for (name, leaf), tensor in zip(kept, values, strict=True):
             # A finite number needs no repair, so it does not stand in the way of "fill".
-            if effects.inv_scale is not None or isinstance(leaf, (Tensor, np.ndarray)):
-                leaves.require_writable(leaf, name)
-            elif not np.isfinite(leaf):
+            if (
+                effects.inv_scale is not None
+                or isinstance(leaf, (Tensor, np.ndarray))
+                or not np.isfinite(leaf)
+            ):
                 leaves.require_writable(leaf, name)
             if effects.fill is not None:
                 leaves.require_representable(effects.fill, tensor.dtype)

@@ -178,7 +178,9 @@ class _Memory(NamedTuple):
 
     def meets(self, lower: _Memory) -> bool:
         # NumPy solves this exactly from addresses and strides, and never reads the memory.
-        addresses = as_strided(np.empty(1, np.uint8), (max(self.end, lower.end) - lower.start,), (1,))
+        addresses = as_strided(
+            np.empty(1, np.uint8), (max(self.end, lower.end) - lower.start,), (1,)
+        )
         views = []
         for span in (self, lower):
             strides, shape = zip(*span.steps, strict=True)

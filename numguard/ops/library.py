@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from numguard import torch_internals
+from numguard.ledger import Policy
 
 _library = torch.library.Library("numguard", "DEF")
 
@@ -25,7 +28,7 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.numguard, name).default
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, _safe_inside_modes(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     if vmap is not None:
         torch.library.register_vmap(op, vmap, lib=_library)
@@ -36,6 +39,30 @@ def define(
     return op
 
 
+def _safe_inside_modes(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        if not torch_internals.in_mode_handler():
+            return kernel(*arguments)
+        with torch_internals.as_outside_a_mode():
+            return kernel(*arguments)
+
+    return run
+
+
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:
     """For a vmap rule: the tensor with the mapped dimension in front."""
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def no_mask(like: torch.Tensor) -> torch.Tensor:
+    """What an op returns in place of a mask that is not wanted."""
+    return like.new_empty(0, dtype=torch.bool)
+
+
+def pack_policy(policy: Policy | None) -> tuple[str, ...]:
+    """As three strings of a schema. None, under which nothing is counted or raised, is empty."""
+    return ("", "", "") if policy is None else tuple(policy)
+
+
+def unpack_policy(strings: Sequence[str]) -> Policy | None:
+    return Policy(*strings) if strings[0] else None

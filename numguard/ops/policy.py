@@ -17,7 +17,9 @@ MATH_MODES = ("fill", "warn", "raise")
 def choose(op: str, on_bad: str, name: str | None, modes: tuple[str, ...] = MATH_MODES) -> Policy:
     """The policy of one call. Every way of repairing quietly is the mode "fill"."""
     if on_bad not in modes:
-        raise ValueError(f"{op}: on_bad must be one of {', '.join(map(repr, modes))}, not {on_bad!r}")
+        raise ValueError(
+            f"{op}: on_bad must be one of {', '.join(map(repr, modes))}, not {on_bad!r}"
+        )
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{op}: name must be a string, not {type(name).__name__}")
     if on_bad == "raise" or ledger.is_strict():
@@ -30,7 +32,7 @@ def settle(policy: Policy, counts: Counts, explain: Callable[[], NumguardError])
     if ledger.switches.muted:
         return
     if policy.mode == "raise":
-        raise explain()
+        raise explain() from None  # not from the `Unreadable` that may have led here
     ledger.record(policy, counts)
     if policy.mode == "warn":
         ledger.warn(str(explain()))

@@ -69,7 +69,9 @@ class FiniteReport:
 
     def __str__(self) -> str:
         if self.ok:
-            return "1 tensor is finite" if self.checked == 1 else f"{self.checked} tensors are finite"
+            return (
+                "1 tensor is finite" if self.checked == 1 else f"{self.checked} tensors are finite"
+            )
         rows = [bad.columns() for bad in self.bad[:_MOST_LINES]]
         widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
         noun = "tensor" if self.checked == 1 else "tensors"

@@ -65,7 +65,9 @@ def _norm(tensor: Tensor, order: float) -> Tensor:
     peak = size.max()
     unit = torch.where(peak.isfinite() & (peak > 0), peak, 1.0)
     scaled = torch.linalg.vector_norm(size / unit, order)
-    return torch.where(peak.isfinite(), (scaled * unit).clamp(max=torch.finfo(unit.dtype).max), peak)
+    return torch.where(
+        peak.isfinite(), (scaled * unit).clamp(max=torch.finfo(unit.dtype).max), peak
+    )
 
 
 def _widened(tensor: Tensor) -> Tensor:

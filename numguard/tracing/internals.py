@@ -12,15 +12,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.utils import _python_dispatch
 
-Engine = Callable[..., Any]
+from numguard.torch_internals import LAZY_KEYS, switched_on
 
-# Dispatch keys that are off inside a mode. Without the first, reading a lazy zero crashes.
-_LAZY_KEYS = ("ZeroTensor", "Negative", "Conjugate")
-_TRANSFORM_KEYS = (
-    "FuncTorchDynamicLayerFrontMode",
-    "FuncTorchDynamicLayerBackMode",
-    "FuncTorchGradWrapper",
-)
+Engine = Callable[..., Any]
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -45,20 +39,6 @@ def active_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
-def as_outside_a_mode() -> contextlib.AbstractContextManager[None]:
-    """For a kernel written in Python, which may use `torch.func` and lazy views."""
-    return _switched_on(_LAZY_KEYS + _TRANSFORM_KEYS)
-
-
-@contextlib.contextmanager
-def _switched_on(keys: tuple[str, ...]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for key in keys:
-            guard = torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False)
-            stack.enter_context(guard)
-        yield
-
-
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Ops run exactly as called, and no mode, transform or autograd graph learns of them."""
@@ -67,7 +47,7 @@ def unobserved() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         torch._C._DisableAutocast(),
-        _switched_on(_LAZY_KEYS),
+        switched_on(LAZY_KEYS),
         torch.no_grad(),
     ):
         yield

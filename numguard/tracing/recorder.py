@@ -111,8 +111,7 @@ class Recorder(internals.DispatchMode):
 
     def _run_guard(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         try:
-            with internals.as_outside_a_mode():
-                result = self._run_in_place(operator, args, kwargs)
+            result = self._run_in_place(operator, args, kwargs)
         except NonFiniteError as error:
             with internals.unobserved():
                 self.judge.explain_error(error, tensors_in(args))

@@ -1,0 +1,48 @@
+"""`numguard info`."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+
+import numpy as np
+import torch
+
+import numguard
+from numguard import native
+
+SUMMARY = "show versions, and which kernels this machine uses"
+
+
+def main(argv: list[str]) -> int:
+    argparse.ArgumentParser(prog="numguard info", description=SUMMARY).parse_args(argv)
+    build = native.build_info()
+    rows = {
+        "numguard": numguard.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+    }
+    if build["native"]:
+        threads = torch.get_num_threads() if build["openmp"] else "1 (built without OpenMP)"
+        rows["CPU kernels"] = f"{build['cpu_isa']} (of {', '.join(build['cpu_isas'])})"
+        rows["CPU threads"] = str(threads)
+    else:
+        rows["CPU kernels"] = f"none: {build['error']}"
+    rows["CUDA kernels"] = ", ".join(build["cuda_archs"]) or "not built"
+    complete = build["native"] and bool(build["cuda_archs"])
+    for index in range(torch.cuda.device_count()):
+        usable = native.device_kernels(torch.device("cuda", index)) is not None
+        major, minor = torch.cuda.get_device_capability(index)
+        path = "numguard's kernels" if usable else "plain torch"
+        rows[f"GPU {index}"] = (
+            f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}), uses {path}"
+        )
+        complete = complete and usable
+    if not torch.cuda.device_count():
+        rows["GPU"] = "none that torch can see"
+    for name, value in rows.items():
+        print(f"{name:14}{value}")
+    if not complete:
+        print(f"\n{native.REBUILD}")
+    return 0

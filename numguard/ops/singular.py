@@ -1,0 +1,126 @@
+"""Elementwise ops with a singular point. Where one steps in, the gradient is 0."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from numguard.arrays import torch_dtype
+from numguard.ops import arguments
+from numguard.ops.arguments import autocast_to_float32
+from numguard.ops.elementwise import ElementwiseOp, is_host_number
+from numguard.ops.guarded import Call, Inputs
+from numguard.ops.policy import choose
+from numguard.reference import singular as reference
+
+_REPAIR = 'If that is expected, on_bad="fill" repairs it, and return_mask=True says where.'
+
+
+class _Log(ElementwiseOp):
+    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
+        return 0.0, 0.0, reference.LOG_FLOOR[call.options[0]]
+
+
+class _Pow(ElementwiseOp):
+    def numpy_type(self, common: np.dtype) -> torch.dtype:
+        return torch_dtype(common) if common.kind == "f" else torch.float64
+
+    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
+        exponent = inputs[1]
+        return 0.0, 0.0, exponent.item() if is_host_number(exponent) else math.nan
+
+
+_SQRT = ElementwiseOp(
+    "sqrt", ["x"], reference.sqrt, f"sqrt needs x >= 0, and its gradient x > 0. {_REPAIR}"
+)
+_LOG = _Log("log", ["x"], reference.log, f"log needs x > 0. {_REPAIR}")
+_ACOS = ElementwiseOp(
+    "acos", ["x"], reference.acos, f"acos needs |x| <= 1, and its gradient |x| < 1. {_REPAIR}"
+)
+_ASIN = ElementwiseOp(
+    "asin", ["x"], reference.asin, f"asin needs |x| <= 1, and its gradient |x| < 1. {_REPAIR}"
+)
+_POW = _Pow(
+    "pow",
+    ["base", "exponent"],
+    reference.pow,
+    f"The power, or a derivative of it, is not finite there. {_REPAIR}",
+)
+_ATAN2 = ElementwiseOp("atan2", ["y", "x"], reference.atan2, f"The origin has no angle. {_REPAIR}")
+
+
+def safe_sqrt(
+    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+) -> Any:
+    """`torch.sqrt`, but 0 where `input <= 0` or is not finite."""
+    return _SQRT.run((input,), on_bad, return_mask, name)
+
+
+def safe_log(
+    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+) -> Any:
+    """`torch.log`, but the log of the smallest subnormal where `input <= 0`, and 0 for NaN or inf."""
+    return _LOG.run((autocast_to_float32(input),), on_bad, return_mask, name)
+
+
+def safe_acos(
+    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+) -> Any:
+    """`torch.acos`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
+    return _ACOS.run((autocast_to_float32(input),), on_bad, return_mask, name)
+
+
+def safe_asin(
+    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+) -> Any:
+    """`torch.asin`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
+    return _ASIN.run((autocast_to_float32(input),), on_bad, return_mask, name)
+
+
+def safe_atan2(
+    input: Any,
+    other: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+) -> Any:
+    """`torch.atan2`, but 0 at the origin and for NaN."""
+    return _ATAN2.run((input, other), on_bad, return_mask, name)
+
+
+def safe_pow(
+    input: Any,
+    exponent: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+) -> Any:
+    """`torch.pow`, but 0 where that is not finite. An undefined partial derivative is 0."""
+    if _is_integer(input) and _is_integer(exponent):  # the result is an integer too, so never NaN
+        choose("safe_pow", on_bad, name)
+        numpy = arguments.wants_numpy(input, exponent)
+        base = (
+            input
+            if isinstance(exponent, torch.Tensor)
+            else arguments.as_tensor("safe_pow", "input", input)
+        )
+        value = torch.as_tensor(np.power(input, exponent)) if numpy else torch.pow(base, exponent)
+        return arguments.deliver(
+            value, torch.ones_like(value, dtype=torch.bool) if return_mask else None, numpy
+        )
+    return _POW.run(
+        (autocast_to_float32(input), autocast_to_float32(exponent)), on_bad, return_mask, name
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not (value.is_floating_point() or value.is_complex())
+    return isinstance(value, int) or (
+        isinstance(value, arguments.ARRAYS) and value.dtype.kind in "biu"
+    )

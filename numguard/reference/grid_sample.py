@@ -1,0 +1,30 @@
+"""Grid sampling that torch's kernel can take any coordinate through."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from numguard.reasons import NONFINITE_INPUT, OVERFLOW
+from numguard.reference.outcome import Outcome, arithmetic_type, first_reason, fits
+
+# In units of half the image. Farther out, torch's pixel arithmetic can overflow and then index wildly.
+FARTHEST = 2.0**24
+
+
+def grid_sample(image: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Outcome:
+    dtype = image.dtype
+    image, wide_grid = image.to(arithmetic_type(dtype)), grid.to(arithmetic_type(dtype))
+    placed = grid.isfinite().all(-1)
+    tame = torch.where(placed[..., None], wide_grid, 0.0).clamp(-FARTHEST, FARTHEST)
+    known = image.isfinite()
+    value = functional.grid_sample(torch.where(known, image, 0.0), tame, mode, padding, corners)
+    # Sampling NaN markers shows which samples touch a bad pixel, even with a weight of 0.
+    markers = image.detach() * 0
+    touched = functional.grid_sample(markers, tame.detach(), mode, padding, corners).isnan()
+    nonfinite = touched | ~placed[:, None]
+    genuine = ~nonfinite & fits(value.detach(), dtype)
+    codes = first_reason(~genuine, OVERFLOW, (nonfinite, NONFINITE_INPUT))
+    context = (grid[:, None].expand(*codes.shape, grid.shape[-1]),)
+    return Outcome(torch.where(genuine, value, 0.0).to(dtype), genuine, codes, context)

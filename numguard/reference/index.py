@@ -1,0 +1,136 @@
+"""Checked reads and writes. No bad index ever reaches one of torch's kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from numguard.reasons import NONFINITE_INPUT, OUT_OF_BOUNDS
+from numguard.reference.outcome import Outcome, first_reason
+
+# torch's gather and scatter lack these dtypes, but can move their bits.
+_AS_BITS = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.int8,
+    torch.float8_e5m2: torch.int8,
+}
+
+
+class Addressing(NamedTuple):
+    """How indices, all of one shape, choose places in a table from dimension `dim` on."""
+
+    dim: int
+    pointwise: bool  # as in gather, an element for each index; else as in index_select, a slice
+    wrap: bool
+    clip: bool
+    padding: int | None
+
+    def flat_shape(self, table: Tensor, indices: Sequence[Tensor]) -> tuple[int, ...]:
+        """The shape of what is read, or of what is to be written."""
+        if self.pointwise:
+            return tuple(indices[0].shape)
+        return (
+            *table.shape[: self.dim],
+            *indices[0].shape,
+            *table.shape[self.dim + len(indices) :],
+        )
+
+
+class Resolved(NamedTuple):
+    place: Tensor  # row-major over the indexed dimensions, and never outside them
+    moves: Tensor
+    bad: Tensor
+
+
+def resolve(
+    indices: Sequence[Tensor],
+    sizes: Sequence[int | Tensor],
+    wrap: bool,
+    clip: bool,
+    padding: int | None,
+) -> Resolved:
+    place = torch.zeros_like(indices[0], dtype=torch.int64)
+    moves, bad = place == 0, place != 0
+    for index, size in zip(indices, sizes, strict=True):
+        value = index.long()
+        counted = torch.ones_like(moves) if padding is None else value != padding
+        if wrap:
+            value = torch.where(value < 0, value + size, value)
+        inside = (value >= 0) & (value < size)
+        nearest = torch.where(value > 0, torch.zeros_like(value) + size - 1, 0).clamp(min=0)
+        place = place * size + torch.where(inside, value, nearest)
+        moves = moves & counted if clip and size > 0 else moves & counted & inside
+        bad = bad | (counted & ~inside)
+    return Resolved(place, moves, bad)
+
+
+def _flattened(
+    table: Tensor, indices: Sequence[Tensor], how: Addressing
+) -> tuple[Tensor, Resolved]:
+    sizes = table.shape[how.dim : how.dim + len(indices)]
+    found = resolve(indices, sizes, how.wrap, how.clip, how.padding)
+    after = table.shape[how.dim + len(indices) :]
+    return table.reshape(*table.shape[: how.dim], math.prod(sizes), *after), found
+
+
+def _with_spare_slice(table: Tensor, dim: int) -> Tensor:
+    return torch.cat([table, table.new_zeros(*table.shape[:dim], 1, *table.shape[dim + 1 :])], dim)
+
+
+def read(table: Tensor, indices: Sequence[Tensor], how: Addressing, fill: Tensor) -> Tensor:
+    if table.dtype in _AS_BITS:
+        bits = _AS_BITS[table.dtype]
+        return read(table.view(bits), indices, how, fill.view(bits)).view(table.dtype)
+    shape = how.flat_shape(table, indices)
+    table, (place, moves, _) = _flattened(table, indices, how)
+    if table.shape[how.dim] == 0:
+        table, place = _with_spare_slice(table, how.dim), torch.zeros_like(place)
+    if how.pointwise:
+        return torch.where(moves, table.gather(how.dim, place), fill)
+    slices = table.index_select(how.dim, place.reshape(-1)).reshape(shape)
+    return torch.where(moves.reshape(moves.shape + (1,) * (table.ndim - how.dim - 1)), slices, fill)
+
+
+def written(
+    table: Tensor, indices: Sequence[Tensor], source: Tensor, how: Addressing, reduce: str
+) -> Tensor:
+    """A copy of the table after the write. What is dropped lands in a slice that is then cut off."""
+    if table.dtype in _AS_BITS and (
+        reduce == "assign" or (reduce == "sum" and not table.is_floating_point())
+    ):
+        bits = _AS_BITS[table.dtype]
+        return written(table.view(bits), indices, source.view(bits), how, reduce).view(table.dtype)
+    flat, (place, moves, _) = _flattened(table, indices, how)
+    size = flat.shape[how.dim]
+    flat, place = _with_spare_slice(flat, how.dim), torch.where(moves, place, size)
+    if not how.pointwise:
+        slices = source.reshape(*flat.shape[: how.dim], place.numel(), *flat.shape[how.dim + 1 :])
+        flat = flat.index_add(how.dim, place.reshape(-1), slices)
+    elif reduce == "assign":
+        flat = flat.scatter(how.dim, place, source)
+    elif reduce == "sum":
+        flat = flat.scatter_add(how.dim, place, source)
+    else:
+        flat = flat.scatter_reduce(
+            how.dim, place, torch.where(moves, source, source.new_zeros(())), reduce
+        )
+    return flat.narrow(how.dim, 0, size).reshape(table.shape)
+
+
+def to_index(
+    x: Tensor, size: Tensor, dtype: torch.dtype, wanted: int, fill: int, clip: bool
+) -> Outcome:
+    """An infinite size means anything that fits an int64."""
+    cell = x.floor()
+    lowest = torch.where(size == math.inf, -(2.0**63), 0.0)
+    genuine = (cell >= lowest) & (cell < size) & (cell < 2.0**63)
+    other = torch.where(cell > 0, size - 1, 0.0).long() if clip else fill
+    value = torch.where(genuine, torch.where(genuine, cell, 0.0).long(), other)
+    codes = first_reason(~genuine, OUT_OF_BOUNDS, (~x.isfinite(), NONFINITE_INPUT))
+    return Outcome(value, genuine, codes, (x, size))
