@@ -1,9 +1,76 @@
+"""One contract for every back end: a test that takes `device` runs on each of them."""
+
+import warnings
+
 import pytest
 import torch
 
+import numguard
+from numguard import native
+from tests.emulator import build as emulator
+
+CPU = torch.device("cpu")
+ISAS = ["baseline", "avx2", "avx512"]
+# "wide" is the portable CPU code at 16 lanes, from the emulator's build.
+BACKENDS = ["reference", *ISAS, "wide", "emulated", "cuda"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--backend", action="append", choices=BACKENDS, help="run only tests of these")
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend_of(item):
+        if "cuda_device" in item.fixturenames:
+            return "cuda"
+        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+    if chosen := config.getoption("backend"):
+        items[:] = [item for item in items if backend_of(item) in chosen]
+
+
+def gpu(config):
+    if not torch.cuda.is_available():
+        (pytest.fail if config.getoption("require_gpu") else pytest.skip)("needs a GPU")
+    device = torch.device("cuda", 0)
+    assert isinstance(native.kernels_for(torch.empty(0, device=device)), native.CudaKernels)
+    return device
+
 
 @pytest.fixture
-def cuda_device():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.device("cuda", 0)
+def cuda_device(request):
+    return gpu(request.config)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend, request, monkeypatch):
+    assert native.extension is not None, "the extension is not built: run `make build`"
+    default_isa = native.extension.cpu_isa()
+    if backend in ISAS:
+        if backend not in native.extension.cpu_isas():
+            pytest.skip(f"this CPU has no {backend}")
+        native.extension.set_cpu_isa(backend)
+    elif backend == "reference":
+        monkeypatch.setattr(native, "cpu", None)
+        monkeypatch.setitem(native._by_device, CPU, None)
+    elif backend == "wide":
+        monkeypatch.setattr(native, "cpu", native.Kernels(emulator.load()))
+    elif backend == "emulated":
+        monkeypatch.setattr(native, "cpu", emulator.emulated())
+    yield gpu(request.config) if backend == "cuda" else CPU
+    native.extension.set_cpu_isa(default_isa)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    yield
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", numguard.NumguardWarning)
+        numguard.events(reset=True)

@@ -1,0 +1,122 @@
+// A stand-in for CUDA's header, with just what csrc/cuda uses. Each thread is a fiber.
+// It shows logic, indexing, barriers and alignment; not memory ordering, streams or speed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#define CUDART_VERSION 13000
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static  // blocks run one after another
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned x = 1) : x(x) {}
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+using cudaStream_t = void*;
+struct cudaFuncAttributes {};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+namespace emulator {
+cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
+                   void (*thread)(const void*), const void* closure);
+bool block_barrier(bool flag);
+uint64_t exchange(uint64_t value, int lane_mask);
+// May switch to another thread, so that atomics land in any order.
+void maybe_yield();
+void fail(const char* why);
+
+template <class T>
+T* aligned(T* address) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(T)) fail("misaligned address");
+  return address;
+}
+
+template <class T, class Update>
+T atomic(T* address, Update update) {
+  maybe_yield();
+  const T before = *aligned(address);
+  *address = update(before);
+  return before;
+}
+}  // namespace emulator
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  const auto run = [&] { kernel(arguments...); };
+  const auto thread = [](const void* closure) { (*static_cast<decltype(&run)>(closure))(); };
+  return emulator::launch(*config, (sizeof(Parameters) + ... + 0), thread, &run);
+}
+
+const char* cudaGetErrorString(cudaError_t);
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) { return cudaSuccess; }
+
+template <class T>
+cudaError_t cudaGetSymbolAddress(void** address, T& symbol) {
+  *address = &symbol;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+inline void __syncthreads() { emulator::block_barrier(false); }
+inline int __syncthreads_or(int flag) { return emulator::block_barrier(flag); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator::exchange(bits, lane_mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <class T>
+T __ldca(const T* address) {
+  return *emulator::aligned(address);
+}
+
+template <class T>
+void __stwb(T* address, T value) {
+  *emulator::aligned(address) = value;
+}
+
+template <class T>
+T atomicAdd(T* address, T value) {
+  return emulator::atomic(address, [&](T held) { return held + value; });
+}
+
+template <class T>
+T atomicMax(T* address, T value) {
+  return emulator::atomic(address, [&](T held) { return held < value ? value : held; });
+}
+
+template <class T>
+T atomicCAS(T* address, T expected, T desired) {
+  return emulator::atomic(address, [&](T held) { return held == expected ? desired : held; });
+}

@@ -1,0 +1,130 @@
+"""One healthy and one faulty call of every op, for the tests that hold for all of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn import functional
+
+import numguard as ng
+
+
+class Entry(NamedTuple):
+    """`x` is `(N, 3)`. `call(x, **options)` meets a fault exactly where `x` holds a NaN."""
+
+    call: Callable
+    plain: Callable
+    repair: str = "fill"
+
+
+def rows(x):
+    """Valid indices with duplicates, and 99 for a row of `x` that holds a NaN."""
+    return torch.where(
+        x.detach().isnan().any(1), 99, torch.arange(x.shape[0], device=x.device) // 2
+    )
+
+
+def spread(x):
+    return rows(x)[:, None].expand(-1, 3)
+
+
+def clean(x):
+    return torch.where(x.isnan(), 1, x)
+
+
+def camera(x):
+    first = clean(x)[0]
+    return {
+        "camera": first[:2] + 1,
+        "princpt": first[1:],
+        "distortion": torch.cat([first, first[:1]]) * 0.01,
+    }
+
+
+def plain_project(x):
+    parts = camera(x)
+    k1, k2, p1, p2 = parts["distortion"]
+    u, v = x[:, 0] / x[:, 2], x[:, 1] / x[:, 2]
+    r2 = u * u + v * v
+    radial = 1 + k1 * r2 + k2 * r2 * r2
+    bent = [
+        u * radial + 2 * p1 * u * v + p2 * (r2 + 2 * u * u),
+        v * radial + p1 * (r2 + 2 * v * v) + 2 * p2 * u * v,
+    ]
+    return torch.cat([torch.stack(bent, 1) * parts["camera"] + parts["princpt"], x[:, 2:]], 1)
+
+
+def gather_by_coordinate(x, **options):
+    table = ng.CoordinateMap(torch.arange(x.shape[0], device=x.device)[:, None])
+    return table.gather(clean(x), rows(x)[:, None], **options)
+
+
+def scatter(reduce):
+    return Entry(
+        lambda x, **options: ng.safe_scatter_(
+            clean(x) * 0.9, 0, spread(x), clean(x).square(), reduce=reduce, **options
+        ),
+        lambda x: (x * 0.9).scatter_reduce(0, spread(x), x.square(), reduce),
+        "drop",
+    )
+
+
+CATALOGUE = {
+    "div": Entry(
+        lambda x, **options: ng.safe_div(x, x[:, :1] + 1, **options), lambda x: x / (x[:, :1] + 1)
+    ),
+    "sqrt": Entry(ng.safe_sqrt, torch.sqrt),
+    "log": Entry(ng.safe_log, torch.log),
+    "acos": Entry(ng.safe_acos, torch.acos),
+    "asin": Entry(ng.safe_asin, torch.asin),
+    "pow": Entry(lambda x, **options: ng.safe_pow(x, 0.4, **options), lambda x: x**0.4),
+    "atan2": Entry(
+        lambda x, **options: ng.safe_atan2(x, x.flip(1), **options), lambda x: x.atan2(x.flip(1))
+    ),
+    "norm": Entry(ng.safe_norm, lambda x: x.square().sum(1).sqrt()),
+    "normalize": Entry(ng.safe_normalize, lambda x: x / x.square().sum(1, keepdim=True).sqrt()),
+    "softmax": Entry(lambda x, **options: ng.safe_softmax(x, 1, **options), lambda x: x.softmax(1)),
+    "grid_sample": Entry(
+        lambda x, **options: ng.safe_grid_sample(
+            clean(x)[None, None], x[None, None, :, :2], **options
+        ),
+        lambda x: functional.grid_sample(x[None, None], x[None, None, :, :2], align_corners=False),
+    ),
+    "project": Entry(
+        lambda x, **options: ng.safe_project(x, **camera(x), **options), plain_project
+    ),
+    "index_select": Entry(
+        lambda x, **options: ng.safe_index_select(clean(x), 0, rows(x), **options),
+        lambda x: x[rows(x)],
+    ),
+    "gather": Entry(
+        lambda x, **options: ng.safe_gather(clean(x), 0, spread(x), **options), lambda x: x[rows(x)]
+    ),
+    "index": Entry(
+        lambda x, **options: ng.safe_index(clean(x), rows(x), 1, **options), lambda x: x[rows(x), 1]
+    ),
+    "index_add_": Entry(
+        lambda x, **options: ng.safe_index_add_(clean(x) * 2, 0, rows(x), clean(x), **options),
+        lambda x: (x * 2).index_add(0, rows(x), x),
+        "drop",
+    ),
+    "scatter_amax": scatter("amax"),
+    "scatter_mean": scatter("mean"),
+    "to_index": Entry(
+        lambda x, **options: ng.to_index(x * 9, 9, **options) * clean(x),
+        lambda x: (x * 9).long() * x,
+    ),
+    "coordinates": Entry(gather_by_coordinate, lambda x: x[rows(x)]),
+}
+each_op = pytest.mark.parametrize("name", CATALOGUE)
+
+
+def healthy(count=6, device="cpu"):
+    return (torch.rand(count, 3, dtype=torch.float64) * 0.6 + 0.3).to(device)
+
+
+def faulty(count=6, device="cpu"):
+    x = healthy(count)
+    x[2, 1] = torch.nan
+    return x.to(device)

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+import numguard as ng
+from tests.ops.support import INF, NAN, assert_same_bits, each_float, layouts
+
+
+def with_gradients(gradients):
+    parameters = [
+        torch.nn.Parameter(torch.zeros(each.shape, dtype=each.dtype, device=each.device))
+        for each in gradients
+    ]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    return parameters
+
+
+@pytest.mark.parametrize("order", [1, 2, "inf", 3, 0])
+@pytest.mark.parametrize("limit", [0.5, 1e9])
+def test_equals_torch(device, order, limit):
+    gradients = [
+        *layouts(torch.randn(50, 301, device=device)),
+        torch.randn((), device=device),
+        torch.randn(99, device=device),
+    ]
+    ours, theirs = with_gradients(gradients), with_gradients([each.double() for each in gradients])
+    expected = torch.nn.utils.clip_grad_norm_(theirs, limit, order)
+    torch.testing.assert_close(ng.clip_grad_norm_(iter(ours), limit, order), expected.float())
+    torch.testing.assert_close(
+        [each.grad for each in ours], [each.grad.float() for each in theirs], atol=0, rtol=1e-6
+    )
+
+
+@each_float
+def test_finite_gradients_never_overflow_the_norm(device, dtype):
+    huge = torch.finfo(dtype).max / (40 if dtype is torch.float64 else 4)  # its square overflows
+    (parameter,) = with_gradients([torch.full((100,), huge, dtype=dtype, device=device)])
+    norm = ng.clip_grad_norm_(parameter, 1000.0)
+    assert norm.dtype is (dtype if dtype is torch.float64 else torch.float32)
+    assert norm.item() == pytest.approx(min(huge * 10, torch.finfo(norm.dtype).max))
+    torch.testing.assert_close(parameter.grad, torch.full_like(parameter, 100))
+
+
+@pytest.mark.parametrize("order", [2, "inf"])
+@pytest.mark.parametrize("poison", [NAN, INF])
+def test_a_bad_norm_leaves_the_gradients_alone(device, poison, order):
+    gradients = [torch.randn(100, device=device), torch.randn(9000, device=device)]
+    gradients[1][40] = poison
+    parameters = with_gradients([each.clone() for each in gradients])
+    torch.testing.assert_close(
+        ng.clip_grad_norm_(parameters, 0.1, order).item(), poison, equal_nan=True
+    )
+    with pytest.raises(RuntimeError, match=r"gradients\[1\]") as caught:  # as torch's raises
+        ng.clip_grad_norm_(parameters, 0.1, order, error_if_nonfinite=True)
+    assert isinstance(caught.value, ng.NonFiniteError)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        assert_same_bits(parameter.grad, gradient)
+
+
+def test_sparse_complex_and_missing_gradients(device):
+    sparse = torch.sparse_coo_tensor(
+        [[1, 1]], [1.0, 2.0], (3,), device=device, check_invariants=True
+    )
+    parameters = with_gradients([sparse, torch.tensor([4j], device=device)])
+    assert ng.clip_grad_norm_([*parameters, torch.nn.Parameter(torch.ones(1))], 1.0) == 5
+    torch.testing.assert_close(parameters[0].grad.to_dense().cpu(), torch.tensor([0, 0.6, 0]))
+    assert ng.clip_grad_norm_([], 1.0) == 0

@@ -1,0 +1,132 @@
+"""Every op in one graph, with Inductor and dynamic shapes."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import numguard as ng
+from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
+from tests.ops.test_transforms import batched, dual, loss_of
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches do not notice a change to an op's Python code.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, dynamic=True, **options)
+
+
+def test_values_gradients_and_counts_equal_eager():
+    def everything(x):
+        return [entry.call(x, on_bad=entry.repair) for entry in CATALOGUE.values()]
+
+    def run(function, x):
+        values = function(x := x.clone().requires_grad_())
+        return (
+            values,
+            torch.autograd.grad(sum(each.sin().sum() for each in values), x),
+            ng.events(reset=True),
+        )
+
+    fast = compiled(everything)
+    for x, stance in (
+        (faulty(7), "default"),
+        (faulty(11), "fail_on_recompile"),
+        (healthy(5), "fail_on_recompile"),
+    ):
+        with torch.compiler.set_stance(stance):
+            actual, expected = run(fast, x), run(everything, x)
+        torch.testing.assert_close(actual[:2], expected[:2])
+        assert actual[2] == expected[2]
+
+
+CHECKS = {
+    name: lambda x, entry=entry: entry.call(x, on_bad="raise") for name, entry in CATALOGUE.items()
+} | {
+    "check_finite_": lambda x: ng.check_finite_({"batch": [x, None, "text"]}),
+    "check_index": lambda x: ng.check_index(x.isnan().long(), 1),
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_check_whose_result_is_unused_still_raises(name, gradient):
+    def step(x):
+        CHECKS[name](x)
+        return x.view(-1)
+
+    fast = compiled(step)
+    fast(healthy().requires_grad_(gradient))
+    with pytest.raises(ng.NumguardError):
+        fast(faulty().requires_grad_(gradient))
+
+
+@pytest.mark.parametrize("name", ["check_finite_", "div", "index"])
+def test_an_unused_check_survives_checkpointing(name):
+    def block(x):
+        CHECKS[name](x)
+        return x.sin()
+
+    fast = compiled(lambda x: checkpoint(block, x, use_reentrant=False))
+    fast(healthy().requires_grad_()).sum().backward()
+    with pytest.raises(ng.NumguardError):
+        fast(faulty().requires_grad_())
+
+
+def test_strict_reaches_compiled_code():
+    fast = compiled(ng.safe_sqrt)
+    fast(faulty())
+    with ng.strict(), pytest.raises(ng.NonFiniteError):
+        fast(faulty())
+
+
+def test_a_compiled_write_that_raises_leaves_its_target_untouched():
+    table = torch.zeros(4)
+    fast = compiled(lambda index: ng.safe_index_add_(table, 0, index, torch.ones(2)))
+    with pytest.raises(ng.IndexOutOfBoundsError):
+        fast(torch.tensor([0, 4]))
+    assert fast(torch.tensor([0, 3])).tolist() == table.tolist() == [1, 0, 0, 1]
+
+
+def test_unscaling_filling_and_clipping():
+    parameter = torch.nn.Parameter(torch.zeros(3))
+    parameter.grad, found_inf = torch.tensor([6.0, torch.nan, 8.0]), torch.zeros(1)
+
+    def step():
+        report = ng.check_finite_(
+            [parameter.grad], on_bad="fill", found_inf=found_inf, inv_scale=torch.tensor([0.5])
+        )
+        return report, ng.all_finite([parameter.grad]), ng.clip_grad_norm_([parameter], 1.0)
+
+    report, finite, norm = compiled(step)()
+    assert (report.bad[0].first_index, finite, norm, found_inf) == ((1,), True, 5, 1)
+    torch.testing.assert_close(parameter.grad, torch.tensor([0.6, 0, 0.8]))
+    assert ng.events() == {("check_finite_", "nonfinite_input"): 1}
+
+
+def test_sparse_add_and_camera_sequences():
+    def step(coords, features):
+        _, total = ng.sparse_add(coords, features, coords + 1, features)
+        return (
+            ng.safe_project(features, (500.0, 400.0), (3, 2), near=0.0).sum() + total.square().sum()
+        )
+
+    coords, features = torch.arange(6)[:, None], healthy().requires_grad_()
+    torch.testing.assert_close(
+        *[torch.autograd.grad(each(coords, features), features) for each in (compiled(step), step)]
+    )
+
+
+@each_op
+def test_transforms_inside_a_compiled_function(name):
+    entry, x = CATALOGUE[name], healthy()
+    transforms = [lambda f: torch.func.grad(loss_of(f)), batched] + [dual] * (name != "grid_sample")
+    fast = torch.compile(
+        lambda y: [each(entry.call)(y) for each in transforms], fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(fast(x), [each(entry.plain)(x) for each in transforms])

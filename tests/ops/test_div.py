@@ -1,0 +1,177 @@
+import itertools
+
+import pytest
+import torch
+
+import numguard as ng
+from tests.ops.support import (
+    FLOATS,
+    INF,
+    NAN,
+    assert_same_bits,
+    check_derivatives,
+    each_float,
+    layouts,
+    leaf,
+    random_bits,
+)
+
+
+@each_float
+def test_random_bits_equal_torch_or_are_filled_and_counted(device, dtype):
+    a, b = random_bits((61, 150), dtype).to(device), random_bits((61, 150), dtype).to(device)
+    plain = a / b
+    good, finite = plain.isfinite(), a.isfinite() & b.isfinite()
+    for x, y in zip(layouts(a), reversed(list(layouts(b))), strict=True):
+        value, mask = ng.safe_div(x, y, fill=7, return_mask=True)
+        assert_same_bits(value, torch.where(good, plain, 7))
+        assert torch.equal(mask, good)
+    ng.events(reset=True)
+    assert_same_bits(ng.safe_div(a, b), torch.where(good, plain, 0))
+    assert ng.events() == {
+        ("safe_div", "nonfinite_input"): int((~good & ~finite).sum()),
+        ("safe_div", "zero_denominator"): int((finite & (b == 0)).sum()),
+        ("safe_div", "overflow"): int((~good & finite & (b != 0)).sum()),
+    }
+
+
+@each_float
+def test_a_zero_at_every_head_tail_and_tile_edge(device, dtype):
+    for length in (1, 7, 8, 9, 16, 17, 511, 512, 513, 2047, 2048, 2049, 40_003):
+        a, b = torch.ones(2, length, dtype=dtype, device=device)
+        edges = [
+            place for edge in (0, 8, 512, 1024, 2048, 20_032, length) for place in (edge - 1, edge)
+        ]
+        b[[place for place in edges if 0 <= place < length]] = 0
+        value, mask = ng.safe_div(a.clone(), b.clone(), return_mask=True)
+        assert torch.equal(value, b) and torch.equal(mask, b == 1)
+        assert ng.events(reset=True) == {("safe_div", "zero_denominator"): int((b == 0).sum())}
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((300, 3), (300, 1)),
+        ((5, 1, 200), (7, 1)),
+        ((), (9,)),
+        ((9,), ()),
+        ((), ()),
+        ((0, 3), (3,)),
+        ((2,) * 10, (2, 1) * 5),
+    ],
+)
+def test_broadcasting(device, shapes):
+    a, b = (leaf(torch.rand(shape) + 0.5, device) for shape in shapes)
+    value, plain = ng.safe_div(a, b), a / b
+    assert_same_bits(value, plain)
+    incoming = torch.randn_like(plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(value, (a, b), incoming),
+        torch.autograd.grad(plain, (a, b), incoming),
+        rtol=1e-4,
+        atol=1e-5,
+    )
+
+
+def test_promotion_is_torchs(device):
+    dtypes = [*FLOATS, torch.int64, torch.uint8]
+    operands = [
+        (torch.rand(shape) * 200 + 1).to(device, dtype) for dtype in dtypes for shape in [(), (20,)]
+    ]
+    for a, b in itertools.product([*operands, 3, 0.1, True], repeat=2):
+        assert_same_bits(ng.safe_div(a, b), torch.div(a, b))
+
+
+def test_the_kernels_keep_the_layout_of_the_input(device, backend):
+    if backend == "reference":
+        pytest.skip("it has no kernel")
+    image = torch.rand(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    assert ng.safe_div(image, image[:, :1] + 1).stride() == image.stride()
+
+
+def test_derivatives(device):
+    check_derivatives(
+        ng.safe_div,
+        [leaf(torch.rand(shape) + 0.5, device, torch.float64) for shape in [(3, 4), (4,)]],
+    )
+    check_derivatives(lambda x: ng.safe_div(x * x, x), [leaf([1.0, 2.0], device, torch.float64)])
+
+
+@each_float
+@pytest.mark.parametrize("b_shape", [(40, 50), (40, 1)])
+def test_finite_incoming_gradients_give_finite_ones(device, dtype, b_shape):
+    a, b = (
+        leaf(random_bits((40, 50), dtype), device, dtype),
+        leaf(random_bits(b_shape, dtype), device, dtype),
+    )
+    value, mask = ng.safe_div(a, b, return_mask=True)
+    value.backward(random_bits((40, 50), dtype).nan_to_num().to(device))
+    assert a.grad[~mask].eq(0).all() and not a.grad.isnan().any()
+    if dtype is not torch.float16:
+        assert a.grad.isfinite().all() and b.grad.isfinite().all()
+        assert ng.events()["safe_div", "saturated_gradient"] > 0
+
+
+def test_what_a_loss_scaler_must_see_passes_through(device):
+    a = leaf([1, 1, 1, 1], device, torch.float16)
+    b = torch.tensor([1, 1, 0, 1e-3], dtype=torch.float16, device=device)
+    ng.safe_div(a, b).backward(torch.tensor([NAN, -INF, NAN, 1e3], device=device).half())
+    torch.testing.assert_close(a.grad.tolist(), [NAN, -INF, 0.0, INF], equal_nan=True)
+
+
+def test_a_saturated_gradient_keeps_its_sign_and_is_strict(device):
+    b = leaf([1e-30], device)
+    ng.safe_div(1.0, b).backward()
+    assert b.grad.item() == -torch.finfo(torch.float32).max
+    assert ng.events() == {("safe_div", "saturated_gradient"): 1}
+    with ng.strict():
+        value = ng.safe_div(1.0, b)
+    with pytest.raises(ng.NonFiniteError, match="overflowed in backward"):
+        value.backward()
+
+
+def test_a_ray_of_zero_weight(device):
+    value, mask = ng.safe_div(
+        torch.zeros(1, device=device), torch.zeros(1, device=device), return_mask=True
+    )
+    assert (value.item(), mask.item()) == (0, False)
+
+
+def test_a_zero_denominator_passes_zero_gradient(device):
+    z = leaf([0.0, 2.0], device)
+    ng.safe_div(3, z).sum().backward()
+    assert z.grad.tolist() == [0, -0.75]
+
+
+def test_tiny_denominators_are_exact_until_eps_says_otherwise(device):
+    z = torch.tensor([3e-8, -3e-8], device=device)
+    assert torch.equal(ng.safe_div(torch.ones_like(z), z), torch.ones_like(z) / z)
+    assert ng.safe_div(1.0, z, eps=3e-8).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "error", "words"),
+    [
+        (torch.ones(2), {}, ValueError, r"a has shape \(3,\) and b has \(2,\)"),
+        (torch.ones(3, device="meta"), {}, ValueError, "b is on meta"),
+        (torch.ones(3) * 1j, {}, TypeError, "b is complex64"),
+        (torch.ones(3).to_sparse(), {}, TypeError, "b must be a dense"),
+        ("1", {}, TypeError, "b must be a tensor"),
+        (1, {"fill": 1e6}, ValueError, "not finite in float16"),
+        (1, {"fill": NAN}, ValueError, "fill"),
+        (1, {"eps": -1}, ValueError, "eps"),
+        (1, {"on_bad": "clip"}, ValueError, "on_bad"),
+    ],
+)
+def test_bad_arguments(b, options, error, words):
+    with pytest.raises(error, match=words):
+        ng.safe_div(torch.ones(3).half(), b, **options)
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements():
+    b = torch.ones(2**15 + 1, 1, dtype=torch.float16)
+    b[-1] = 0
+    value = ng.safe_div(torch.full((2**16,), 3, dtype=torch.float16), b, fill=5)
+    assert value[-2:, -1].tolist() == [3, 5]
+    assert ng.events() == {("safe_div", "zero_denominator"): 2**16}

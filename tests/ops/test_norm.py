@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+import numguard as ng
+from tests.ops.support import (
+    assert_within_ulps,
+    check_derivatives,
+    each_float,
+    layouts,
+    leaf,
+    random_bits,
+)
+
+
+def unit(x, dim):
+    return x / torch.linalg.vector_norm(x, dim=dim, keepdim=True)
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((70, 3), -1),
+        ((3, 2100), 0),
+        ((9, 64), 1),
+        ((5, 131), 1),
+        ((2, 5000), 1),
+        ((2, 20, 19), 1),
+        ((4, 5, 6), (0, 2)),
+        ((4, 5), None),
+    ],
+)
+def test_values_and_gradients_equal_torch(device, dtype, shape, dim):
+    start = torch.randn(shape).to(device, dtype)
+    wide = leaf(start, "cpu", torch.float64)
+    eps = torch.finfo(dtype).eps
+    for ours, theirs in ((ng.safe_norm, torch.linalg.vector_norm), (ng.safe_normalize, unit)):
+        plain = theirs(wide, dim=dim)
+        incoming = torch.randn(plain.shape).to(dtype)
+        (expected,) = torch.autograd.grad(plain, wide, incoming.double())
+        for x in layouts(start):
+            value = ours(x := x.detach().requires_grad_(), dim=dim)
+            assert_within_ulps(value, plain.detach(), 8)
+            (gradient,) = torch.autograd.grad(value, x, incoming.to(device))
+            torch.testing.assert_close(
+                gradient.cpu().double(),
+                expected,
+                rtol=8 * eps,
+                atol=8 * eps * expected.abs().max().item(),
+            )
+
+
+@each_float
+@pytest.mark.parametrize("width", [2, 20])
+def test_random_bits(device, dtype, width):
+    values = random_bits((600, width), dtype)
+    values[::3] = values[::3].nan_to_num()
+    values[1::50] = 0
+    values[2::50] = (
+        torch.finfo(dtype).tiny
+        * torch.finfo(dtype).eps
+        * torch.randint(1, 9, (12, width), dtype=torch.float64)
+    )
+    finite = values.isfinite().all(1, keepdim=True)
+    wide = torch.where(finite, values.double(), 0)
+    peak = wide.abs().amax(1, keepdim=True)
+    length = (wide / peak).norm(dim=1, keepdim=True)
+    x = leaf(values, device, dtype)
+    norm, (direction, mask) = ng.safe_norm(x, keepdim=True), ng.safe_normalize(x, return_mask=True)
+    assert_within_ulps(norm, (length * peak).nan_to_num(0).clamp(max=torch.finfo(dtype).max), 4)
+    torch.testing.assert_close(
+        direction.cpu().double(),
+        (wide / peak / length).nan_to_num(0),
+        rtol=0,
+        atol=4 * torch.finfo(dtype).eps,
+    )
+    assert torch.equal(mask.cpu(), peak[:, 0] > 0)
+    assert ng.events()["safe_normalize", "nonfinite_input"] == (~finite).sum()
+    for value in (norm, direction):
+        (gradient,) = torch.autograd.grad(
+            value, x, random_bits(value.shape, dtype).nan_to_num().to(device)
+        )
+        assert gradient[~mask].eq(0).all()
+        assert not gradient.isnan().any() if dtype is torch.float16 else gradient.isfinite().all()
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("op", "reason"), [(ng.safe_norm, "domain"), (ng.safe_normalize, "zero_denominator")]
+)
+def test_a_zero_vector_is_zero_to_second_order(device, dtype, op, reason):
+    x = leaf([0, 0, 0, 0], device, dtype)
+    value = op(x)
+    (first,) = torch.autograd.grad(value.sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad((first - 1).square().sum(), x)
+    assert value.eq(0).all() and first.eq(0).all() and second.eq(0).all()
+    assert ng.events() == {(op.__name__, reason): 1}
+
+
+@pytest.mark.parametrize("op", [ng.safe_norm, ng.safe_normalize])
+def test_derivatives(device, op):
+    check_derivatives(op, [leaf(torch.randn(3, 4), device, torch.float64)])
+
+
+def test_empty_and_scalar_inputs(device):
+    assert ng.safe_norm(torch.ones(2, 0, device=device)).tolist() == [0, 0]
+    assert ng.safe_normalize(torch.ones(0, 3, device=device)).shape == (0, 3)
+    assert (
+        ng.safe_norm(torch.tensor(-3.0, device=device)),
+        ng.safe_normalize(torch.tensor(-3.0, device=device)),
+    ) == (3, -1)
+    with pytest.raises(ValueError, match="dim=2"):
+        ng.safe_norm(torch.ones(2, 2), dim=2)
