@@ -61,7 +61,10 @@ def main() -> None:
             row = measure(case, arguments.device, arguments.seconds)
             results["suites"].setdefault(suite, []).append(row)
             rate = f"{row['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""
-            print(f"{case.name:58} {describe_time(row):>14} {rate:>10}  {describe_peers(row)}")
+            print(
+                f"{case.name:58} {describe_time(row):>14} {rate:>10}  {describe_peers(row)}",
+                flush=True,
+            )
             if arguments.output:  # after every case, so that a time limit loses only the rest
                 arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,47 @@ def rotating(make: Callable[[], Inputs], size: int, device: torch.device) -> Cal
     """Hands out inputs of `size` bytes; on a GPU, several sets in turn, so the L2 stays cold."""
     sets = min(64, -(-_PAST_THE_L2 // size)) if device.type == "cuda" else 1
     return itertools.cycle([make() for _ in range(sets)]).__next__
+
+
+def on_inputs(
+    name: str,
+    functions: Mapping[str, Callable[..., Any]],
+    make: Callable[[], list[torch.Tensor]],
+    targets: Mapping[str, float] | None = None,
+    threads: int | None = None,
+) -> Case:
+    """A case of functions of the same tensors. It moves each input and each result once."""
+    sample = make()
+    result = functions["numguard"](*sample)
+    size = sum(
+        each.nbytes for each in (*sample, *(result if isinstance(result, tuple) else [result]))
+    )
+    inputs = rotating(make, size, sample[0].device)
+    calls = {peer: functools.partial(_call, each, inputs) for peer, each in functions.items()}
+    return Case(name, calls.pop("numguard"), dict(calls), size, dict(targets or {}), threads)
+
+
+def _call(function: Callable[..., Any], inputs: Callable[[], list[torch.Tensor]]) -> Any:
+    return function(*inputs())
+
+
+def with_backward(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """Also computes every required gradient, from a dense incoming one."""
+    incoming: list[torch.Tensor] = []
+
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        value = function(*inputs)
+        if not incoming:
+            incoming.append(torch.rand_like(value))
+        return value, *torch.autograd.grad(value, [x for x in inputs if x.requires_grad], incoming)
+
+    return run
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` at its best: for one shape, with no guards left from an earlier case."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
