@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import shutil
@@ -9,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -65,14 +65,25 @@ def find_tool(name: str) -> str:
     return found
 
 
+def find_pybind11() -> Path:
+    """Offline, the copy of its headers that torch ships will do."""
+    for package in ("pybind11", "torch"):
+        spec = importlib.util.find_spec(package)
+        if spec is not None and spec.origin is not None:
+            return Path(spec.origin).parent / "include"
+    raise SystemExit("building numguard needs pybind11: run `pip install pybind11`")
+
+
 class BuildWithCMake(build_ext):
     def build_extension(self, extension: Extension) -> None:
         folder = Path(self.build_temp).resolve()
+        if self.editable_mode:  # pip's folder is new each time, and this one makes rebuilds quick
+            folder = ROOT / "build" / f"editable-{sys.implementation.cache_tag}"
         cmake, nvcc = find_tool("cmake"), find_nvcc()
         settings = {
             "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
             "Python_EXECUTABLE": sys.executable,
-            "PYBIND11_INCLUDE": pybind11.get_include(),
+            "PYBIND11_INCLUDE": find_pybind11(),
             "NUMGUARD_NVCC": nvcc,
             "NUMGUARD_CUDA_ARCHS": ";".join(cuda_archs()) if nvcc else "",
         }

@@ -15,7 +15,7 @@ import torch
 
 import numguard
 from benchmarks import suites
-from benchmarks.harness import describe_peers, describe_time, measure
+from benchmarks.harness import copy_bandwidth, describe_peers, describe_time, measure
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
@@ -34,6 +34,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "cpu_isa": numguard.build_info()["cpu_isa"],
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "copy_bytes_per_second": copy_bandwidth(device),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "numguard": numguard.__version__,
@@ -47,6 +48,7 @@ def main() -> None:
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
     parser.add_argument("--match", default="", help="only cases whose name contains this")
     parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each case")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--output", type=Path, help="write the results to this JSON file")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
@@ -58,6 +60,8 @@ def main() -> None:
         for case in importlib.import_module(f"benchmarks.suites.{suite}").cases(arguments.device):
             if arguments.match not in case.name:
                 continue
+            if arguments.no_compile:
+                case.peers.pop("compile", None)
             row = measure(case, arguments.device, arguments.seconds)
             results["suites"].setdefault(suite, []).append(row)
             rate = f"{row['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""

@@ -98,6 +98,13 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
     }
 
 
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written, a second: the ceiling of a streaming kernel."""
+    source, target = torch.rand(2, 2**26, device=device)
+    timing = compare({"copy": lambda: target.copy_(source)}, device, 0.5)["copy"]
+    return _rounded(2 * source.nbytes / timing.median)
+
+
 def describe_time(row: dict[str, Any]) -> str:
     low, median, high = row["seconds"]
     return f"{format_seconds(median)} ±{(high - low) / 2 / median:.0%}"

@@ -33,6 +33,12 @@ class ForeignArray(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.ops.aten.new_empty.default:
+            return func(
+                torch.empty(0, dtype=args[0].dtype, device="cpu"), *args[1:], **kwargs or {}
+            )
+        if func is torch.ops.aten.empty_like.default:
+            return args[0].new_empty(args[0].shape, dtype=(kwargs or {}).get("dtype"))
         plain_args, plain_kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
         if func._schema.is_mutable and isinstance(args[0], cls):

@@ -39,7 +39,7 @@ def _packed_lookup(coords: Tensor, queries: Tensor) -> Tensor:
     return where(keys[places] == wanted, order[places], -1)
 
 
-def _neighbours(count: int, device: torch.device) -> Case:
+def neighbours(count: int, device: torch.device) -> Case:
     side = round((4 * count) ** (1 / 3))  # a quarter of the grid is occupied
     cells = torch.randperm(side**3, device=device)[:count]
     coords = torch.stack([0 * cells, cells // side**2, cells // side % side, cells % side], 1).int()
@@ -155,4 +155,4 @@ def cases(device: torch.device) -> Iterator[Case]:
         ],
         {"unchecked": level["unchecked"]},
     )
-    yield _neighbours(1_000_000, device)
+    yield neighbours(1_000_000, device)

@@ -90,6 +90,12 @@ py::object move_rows(py::handle where, int move, py::handle table_tensor, py::ha
                           (table.dtype >= DType::kInt64 && table.dtype <= DType::kBool);
   if (!copies && (!computable || (table.parts == 2 && job.move != Move::kSum))) throw_unreadable();
 
+  // The reference reads everything before it writes, so it can take operands that overlap.
+  const auto meets_table = [&](const View& other) { return table.may_overlap(other); };
+  if (!reads && (table.may_overlap_itself() || meets_table(flat) ||
+                 std::any_of(views.begin(), views.end(), meets_table)))
+    throw_unreadable();
+
   IndexPlan plan;
   for (int i = 0; i < index_end; ++i) plan.add(flat.shape[i]);
   for (int k = 0; k < job.indices; ++k) {

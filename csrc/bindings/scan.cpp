@@ -39,7 +39,6 @@ class Tensors {
   void add(const View& view, int place, bool writes) {
     ScanTensor tensor = {
         view.data, view.count, place, -1, view.dtype, static_cast<uint8_t>(view.parts), true};
-    std::pair<char*, char*> span = {view.data, view.data + view.count * view.item_size};
     if (!view.is_contiguous()) {
       Plan<2> plan;
       for (int dim = 0; dim < view.ndim; ++dim) plan.add(view.shape[dim]);
@@ -50,16 +49,10 @@ class Tensors {
       const ScanLoop& loop = loops_.emplace_back(plan.loop());
       tensor.loop = loops_.size() - 1;
       tensor.dense = loop.is_linear(0, view.item_size);
-      span.second = view.data + view.item_size;
-      for (int dim = 0; dim < loop.ndim; ++dim) {
-        const int64_t stride = loop.stride[dim][0];
-        if (writes && std::abs(stride) < span.second - span.first)
-          throw_unreadable();  // overlaps itself
-        (stride < 0 ? span.first : span.second) += stride * (loop.extent[dim].size - 1);
-      }
     }
     tensors_.push_back(tensor);
-    if (writes) spans_.push_back(span);
+    if (writes && view.may_overlap_itself()) throw_unreadable();
+    if (writes) spans_.push_back(view.span());
     elements_ += view.count;
   }
 

@@ -142,6 +142,31 @@ bool View::has_shape_of(const View& other) const {
   return ndim == other.ndim && std::equal(shape, shape + ndim, other.shape);
 }
 
+bool View::may_overlap_itself() const {
+  if (is_contiguous()) return false;
+  for (int dim = 0; dim < ndim; ++dim) {
+    int64_t inner_reach = item_size;
+    for (int other = 0; other < ndim; ++other) {
+      const int64_t step = std::abs(stride[other]);
+      if (other != dim && step <= std::abs(stride[dim])) inner_reach += step * (shape[other] - 1);
+    }
+    if (shape[dim] > 1 && std::abs(stride[dim]) < inner_reach) return true;
+  }
+  return false;
+}
+
+bool View::may_overlap(const View& other) const {
+  return count && other.count && span().first < other.span().second &&
+         other.span().first < span().second;
+}
+
+std::pair<char*, char*> View::span() const {
+  std::pair<char*, char*> ends = {data, data + item_size};
+  for (int dim = 0; dim < ndim; ++dim)
+    (stride[dim] < 0 ? ends.first : ends.second) += stride[dim] * (shape[dim] - 1);
+  return ends;
+}
+
 View raw_view(py::handle tensor) {
   // The table exports wrapper subclasses and fake tensors without complaint, so allow, not deny.
   const py::handle type = py::type::handle_of(tensor);

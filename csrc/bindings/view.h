@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <initializer_list>
+#include <utility>
 
 #include "bindings/dlpack.h"
 #include "core/dtype.h"
@@ -28,6 +28,11 @@ struct View {
 
   bool is_contiguous() const;
   bool has_shape_of(const View& other) const;
+  // These two may err towards "yes".
+  bool may_overlap_itself() const;
+  bool may_overlap(const View& other) const;
+  // The lowest byte, and one past the highest.
+  std::pair<char*, char*> span() const;
   template <class T>
   T* as() const {
     return reinterpret_cast<T*>(data);

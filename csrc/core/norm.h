@@ -25,6 +25,7 @@ template <class V>
 struct Measure {
   V scale, length;
   Mask<V> finite, nonzero;
+  bool plain;  // the scale is 1
 
   template <class Row>
   NG_INLINE explicit Measure(Row& row) : scale(1) {
@@ -33,7 +34,8 @@ struct Measure {
     const V tiny(C(kDouble ? 0x1p-900 : 0x1p-80));
     V squares = row.sum([](V x, V) NG_LAMBDA { return x * x; });
     const Mask<V> in_range = squares > tiny && is_finite(squares);
-    if (!NG_LIKELY(all(in_range))) {
+    plain = all(in_range);
+    if (!NG_LIKELY(plain)) {
       const V grow(C(kDouble ? 0x1p600 : 0x1p100)), shrink(C(kDouble ? 0x1p-600 : 0x1p-90));
       const V factor = scale = select(in_range, V(1), select(squares <= tiny, grow, shrink));
       squares = row.sum([&](V x, V) NG_LAMBDA { return (x * factor) * (x * factor); });
@@ -51,7 +53,7 @@ template <class V, class Row, class Tally>
 NG_INLINE V apply_norm(const NormJob& job, Row& row, Mask<V>& genuine, Tally& tally) {
   const Range<Scalar<V>> range = range_of<Scalar<V>>(job.dtype);
   const Measure<V> measure(row);
-  const V norm = measure.length / measure.scale;
+  const V norm = NG_LIKELY(measure.plain) ? measure.length : measure.length / measure.scale;
   const Mask<V> fits = norm < V(range.limit);
   const Mask<V> smooth = job.normalize ? measure.nonzero : measure.nonzero && fits;
   genuine = job.normalize ? smooth : fits;

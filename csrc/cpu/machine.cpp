@@ -52,7 +52,7 @@ void use_isa(const std::string& name) {
 void prepare_fresh_memory([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  if (bytes < int64_t{2 * kHugePage}) return;
+  if (bytes < 32 << 20) return;  // below this, malloc mostly reuses memory that is already mapped
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1),
                   end = (address + bytes) & ~(kHugePage - 1);

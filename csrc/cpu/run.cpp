@@ -107,9 +107,8 @@ Counts scatter(const IndexJob& job, int threads) {
   }
   // Otherwise each thread reads every index and writes its own part of the table. That pays only
   // if a row costs much more than an index.
-  const int owners = job.row_bytes >= 32 && job.table_stride[0] > 0
-                         ? std::min<int64_t>(shares, job.row_bytes / 16)
-                         : 1;
+  const int owners =
+      job.table_stride[0] > 0 ? std::clamp<int64_t>(job.row_bytes / 32, 1, shares) : 1;
   return count_over_shares(owners, threads, [&](int owner, Counts& counts) {
     const Span rows = share_of(job.size[0], owner, owners);
     const Span owned = {owner == 0 ? INT64_MIN : rows.begin * job.table_stride[0],
@@ -154,7 +153,8 @@ Counts run(const ProjectJob& job, int threads) {
     return spread(isa().project_cameras, job, job.cameras, 64 * job.points + 64, threads);
   }
   // Few cameras are cut into pieces, whose gradients are then added in order.
-  const int shares = shares_for(job.cameras * job.points, 24, threads);
+  const int shares = shares_for(job.cameras * job.points,
+                                job.backward || job.form.lens != Lens::kNone ? 32 : 8, threads);
   const int pieces = job.cameras % shares == 0 || job.cameras >= 8 * shares ? 1 : shares;
   using Sums = std::array<double, kSlots>;
   std::vector<Sums> partial(pieces > 1 ? job.cameras * pieces : 0);

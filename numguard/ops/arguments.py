@@ -29,6 +29,12 @@ def wants_numpy(*values: Any) -> bool:
     return any(isinstance(value, ARRAYS) for value in values)
 
 
+def is_dense_float(value: Any) -> bool:
+    """The common argument, which needs no conversion and no closer look."""
+    plain = type(value) is Tensor or type(value) is torch.nn.Parameter
+    return plain and value.dtype in FLOATS and value.layout is torch.strided and not value.is_nested
+
+
 def as_tensor(op: str, argument: str, value: Any) -> Tensor:
     """A dense tensor, which shares its memory with a tensor or an array."""
     if isinstance(value, Tensor):
@@ -60,6 +66,8 @@ def require_real(op: str, argument: str, tensor: Tensor) -> None:
 
 def as_floats(op: str, argument: str, value: Any, numpy: bool) -> Tensor:
     """A tensor of floats. Integers become the default float type of torch, or of NumPy."""
+    if is_dense_float(value):
+        return value
     tensor = as_tensor(op, argument, value)
     if tensor.dtype in FLOATS and isinstance(value, (Tensor, *ARRAYS)):
         return tensor
@@ -69,6 +77,8 @@ def as_floats(op: str, argument: str, value: Any, numpy: bool) -> Tensor:
 
 def as_integers(op: str, argument: str, value: Any) -> Tensor:
     """A tensor of int32 or int64. Narrower integers are widened."""
+    if type(value) is Tensor and value.dtype is torch.int64 and value.layout is torch.strided:
+        return value
     if isinstance(value, (list, tuple, range)):
         value = torch.tensor(value, device="cpu", dtype=None if len(value) else torch.int64)
     tensor = as_tensor(op, argument, value)
@@ -96,6 +106,8 @@ def as_int(op: str, argument: str, value: Any) -> int:
 
 def as_dim(op: str, dim: Any, ndim: int) -> int:
     """From 0. As in torch, a 0-dim tensor counts as having one dimension."""
+    if type(dim) is int and 0 <= dim < ndim:
+        return dim
     dim, ndim = as_int(op, "dim", dim), max(ndim, 1)
     if not -ndim <= dim < ndim:
         raise ValueError(f"{op}: dim={dim} is not a dimension of a {ndim}-dim input")

@@ -29,10 +29,11 @@ def read_parts(
         if camera is None:
             raise ValueError(f"{OP}: princpt needs a focal length, as the second argument")
         focal, centre = _tensor("camera", camera, dtype), _tensor("princpt", princpt, dtype)
-        focal = focal if focal.ndim else focal[None]
-        _require_shape("the focal length", focal, ((1,), (2,)))
-        _require_shape("princpt", centre, ((2,),))
-        if focal.shape == (2,) and centre.ndim > 1 and centre.shape[0] == 2:
+        if not focal.shape == centre.shape == (2,):
+            focal = focal if focal.ndim else focal[None]
+            _require_shape("the focal length", focal, ((1,), (2,)))
+            _require_shape("princpt", centre, ((2,),))
+        if centre.ndim > 1 and focal.shape == (2,) and centre.shape[0] == 2:
             raise ValueError(
                 f"{OP}: a focal length of shape (2,) beside two cameras is ambiguous. Pass (1, 2) "
                 "for one fx and fy, or (2, 1) for a focal length for each camera."
@@ -71,7 +72,7 @@ def batch_of(part: Tensor, place: int, ndim: int = 0) -> tuple[int, ...]:
 
 def line_up(points: Tensor, parts: Parts) -> tuple[tuple[int, ...], int]:
     """The result's shape but for its last dimension, and how many leading ones count cameras."""
-    shape, batch_dims = tuple(points.shape[:-1]), 0
+    shape, batch_dims = tuple(points.shape)[:-1], 0
     for place, part in enumerate(parts):
         if part is None or part.ndim == OWN_DIMS[place]:
             continue
@@ -93,6 +94,14 @@ def for_kernel(
     part: Tensor, place: int, cameras: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Contiguous, with one row for all cameras or a row for each."""
+    if (
+        part.ndim == 1
+        and part.dtype is dtype
+        and part.device == device
+        and part.numel() > 1
+        and type(part) is Tensor
+    ):
+        return part.contiguous()
     if part.device != device:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -121,7 +130,7 @@ def require_intrinsics(matrix: Tensor) -> None:
 
 
 def _tensor(argument: str, value: Any, dtype: torch.dtype) -> Tensor:
-    if type(value) is Tensor and value.dtype is dtype and value.layout is torch.strided:
+    if arguments.is_dense_float(value):
         return value
     if isinstance(value, (list, tuple)):
         if all(isinstance(item, (int, float)) for item in value):
@@ -140,7 +149,7 @@ def _tensor(argument: str, value: Any, dtype: torch.dtype) -> Tensor:
 def _require_shape(
     argument: str, tensor: Tensor, endings: Sequence[tuple[int, ...]], hint: str = ""
 ) -> None:
-    if tuple(tensor.shape[-len(endings[0]) :]) not in endings:
+    if tuple(tensor.shape)[-len(endings[0]) :] not in endings:
         forms = " or ".join(f"(..., {', '.join(map(str, ending))})" for ending in endings)
         raise ValueError(
             f"{OP}: {argument} must have shape {forms}, not {tuple(tensor.shape)}.{hint}"

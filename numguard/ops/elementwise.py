@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from numguard import native
-from numguard.arrays import ForeignArray, torch_dtype
+from numguard.arrays import torch_dtype
 from numguard.ledger import Counts
 from numguard.ops import arguments, gradients
-from numguard.ops.arguments import FLOATS
+from numguard.ops.arguments import FLOATS, is_dense_float
 from numguard.ops.guarded import Call, GuardedOp, Inputs
 from numguard.ops.policy import choose
 from numguard.reference.outcome import Outcome, arithmetic_type
-
-_SAME = (Tensor, torch.nn.Parameter)
 
 
 class ElementwiseOp(GuardedOp):
@@ -46,24 +44,18 @@ class ElementwiseOp(GuardedOp):
     def operands(self, values: Sequence[Any]) -> tuple[Sequence[Tensor], torch.dtype, bool]:
         """The values as tensors, the result's dtype, and whether the result is to be NumPy's."""
         first, last = values[0], values[-1]
-        if (
-            type(first) in _SAME
-            and first.dtype in FLOATS
-            and first.layout is torch.strided
-            and not first.is_nested
-            and (
-                last is first
-                or (
-                    type(last) in _SAME
-                    and last.dtype is first.dtype
-                    and last.layout is torch.strided
-                    and not last.is_nested
-                    and last.shape == first.shape
-                    and ((first.is_cpu and last.is_cpu) or last.device == first.device)
-                )
-            )
-        ):
-            return values, first.dtype, False
+        if is_dense_float(first):  # the common calls, in a tenth of the time
+            if last is first:
+                return values, first.dtype, False
+            if type(last) is float or type(last) is int:
+                return (first, arguments.number_tensor(last)), first.dtype, False
+            if (
+                is_dense_float(last)
+                and last.dtype is first.dtype
+                and last.shape == first.shape
+                and last.device == first.device
+            ):
+                return values, first.dtype, False
         numpy = arguments.wants_numpy(*values)
         tensors = [
             arguments.as_tensor(self.name, *each) for each in zip(self.shown, values, strict=True)
@@ -184,7 +176,7 @@ def empty_result(inputs: Inputs, dtype: torch.dtype) -> Tensor:
         like = first if first.shape == shape else last if last.shape == shape else None
         if not shape:
             like = None
-    if like is None or type(like) is ForeignArray:
+    if like is None:
         return torch.empty(shape, dtype=dtype, device=_device(inputs))
     return torch.empty_like(like) if like.dtype is dtype else torch.empty_like(like, dtype=dtype)
 

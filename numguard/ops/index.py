@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numguard import native, torch_internals
+from numguard import torch_internals
 from numguard.ledger import Policy
 from numguard.ops import arguments, leaves, moves
 from numguard.ops.policy import choose
@@ -247,6 +247,8 @@ class _Call:
             self.policy = Policy(op, self.policy.label, "raise")
 
     def _index(self, value: Any) -> Tensor:
+        if type(value) is Tensor and value.is_cpu and self.table.is_cpu:
+            return arguments.as_integers(self.op, "index", value)
         if type(value) is int:
             return torch.full(
                 (), arguments.as_int(self.op, "index", value), device=self.table.device
@@ -254,8 +256,7 @@ class _Call:
         index = arguments.as_integers(self.op, "index", value)
         if isinstance(value, (list, tuple, range)):
             return index.to(self.table.device, non_blocking=True)
-        if not (index.is_cpu and self.table.is_cpu):
-            arguments.require_same_device(self.op, input=self.table, index=index)
+        arguments.require_same_device(self.op, input=self.table, index=index)
         return index
 
     def _broadcast_indices(self) -> None:
@@ -314,13 +315,8 @@ class _Call:
         table, eager = self.table, torch_internals.is_plain_eager()
         if eager or not isinstance(original, Tensor):
             leaves.require_writable(original, f"{self.op}: input")
-        if eager and type(table) in native.PLAIN_TYPES and not table.is_meta:
+        if eager and not (type(table) is Tensor and table.is_contiguous()):
             leaves.require_distinct_elements(table, f"{self.op}: input")
-            for other in (source, *self.indices):
-                if type(other) in native.PLAIN_TYPES and leaves.share_memory(table, other):
-                    raise ValueError(
-                        f"{self.op}: input shares memory with the index or the source. Clone that first."
-                    )
         if source.requires_grad and torch.is_grad_enabled() and not isinstance(original, Tensor):
             raise TypeError(
                 f"{self.op}: input is an array, so it cannot take a source that requires grad"

@@ -121,13 +121,6 @@ def find_repeats(tensors: Sequence[Tensor], names: Sequence[str]) -> set[int]:
     return repeats
 
 
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    if first.numel() == 0 or second.numel() == 0:
-        return False
-    low, high = sorted((_Memory.of(first), _Memory.of(second)))
-    return high.starts_within(low) and high.meets(low)
-
-
 class _Memory(NamedTuple):
     """The bytes that a tensor covers. Equal for any two views of the same elements."""
 

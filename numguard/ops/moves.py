@@ -85,7 +85,8 @@ def gradient_of_read(
 
 def fill_on_host(fill: Any, dtype: torch.dtype) -> Tensor | None:
     """As the kernels take it: None for zero."""
-    return torch.full((), fill, dtype=dtype, device="cpu") if fill or str(fill) == "-0.0" else None
+    is_zero = not fill and (type(fill) is int or str(fill) == "0.0")
+    return None if is_zero else torch.full((), fill, dtype=dtype, device="cpu")
 
 
 def _fill_on_device(fill: Any, like: Tensor) -> Tensor:
@@ -117,7 +118,8 @@ def _settle(
 
 
 def _allocate(table: Tensor, indices: Indices, how: Addressing, with_mask: bool) -> Result:
-    value = torch.empty(how.flat_shape(table, indices), dtype=table.dtype, device=table.device)
+    shape = how.flat_shape(table, indices)
+    value = table.new_empty(*shape) if shape else table.new_empty(())  # unpacked, it parses faster
     return value, bounds.empty_mask(indices[0]) if with_mask else None
 
 

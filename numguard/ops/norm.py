@@ -20,13 +20,7 @@ Dims = int | Sequence[int] | None
 
 
 def one_per_row(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty((*x.shape[:dim], 1, *x.shape[dim + 1 :]), dtype=dtype, device=x.device)
-
-
-def _empty_like(x: Tensor) -> Tensor:
-    if type(x) is native.ForeignArray:  # which torch would copy to learn its layout
-        return torch.empty(x.shape, dtype=x.dtype, device="cpu")
-    return torch.empty_like(x)
+    return x.new_empty(*x.shape[:dim], 1, *x.shape[dim + 1 :], dtype=dtype)
 
 
 class _Norm(GuardedOp):
@@ -40,7 +34,7 @@ class _Norm(GuardedOp):
 
     def allocate(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         (x,), (dim,) = inputs, call.options
-        value = _empty_like(x) if self.normalizes else one_per_row(x, dim, x.dtype)
+        value = torch.empty_like(x) if self.normalizes else one_per_row(x, dim, x.dtype)
         return value, one_per_row(x, dim, torch.bool) if call.with_mask else None
 
     def forward(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None, Counts | None]:
@@ -50,7 +44,7 @@ class _Norm(GuardedOp):
     def backward(
         self, call: Call, gradient: Tensor, inputs: Inputs
     ) -> tuple[list[Any], Counts | None]:
-        result = _empty_like(inputs[0])
+        result = torch.empty_like(inputs[0])
         return [result], self._launch(call, inputs[0], gradient, result, None)
 
     def _launch(self, call: Call, x: Tensor, *tensors: Tensor | None) -> Counts | None:

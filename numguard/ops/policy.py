@@ -22,9 +22,9 @@ def choose(op: str, on_bad: str, name: str | None, modes: tuple[str, ...] = MATH
         )
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{op}: name must be a string, not {type(name).__name__}")
-    if on_bad == "raise" or ledger.is_strict():
-        return Policy(op, name or op, "raise")
-    return Policy(op, name or op, "warn" if on_bad == "warn" else "fill")
+    if ledger.is_strict():
+        on_bad = "raise"
+    return Policy(op, name or op, on_bad if on_bad in ("raise", "warn") else "fill")
 
 
 def settle(policy: Policy, counts: Counts, explain: Callable[[], NumguardError]) -> None:

@@ -69,7 +69,6 @@ def safe_project(
     parts = cameras.read_parts(
         camera, princpt, pose, distortion, fisheye, arithmetic_type(points.dtype)
     )
-    cameras.line_up(points, parts)
     options = (
         fisheye,
         arguments.as_eps(OP, eps),
@@ -89,9 +88,7 @@ class _Project(GuardedOp):
     def _allocate(
         self, call: Call, points: Tensor, shape: tuple[int, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        value = torch.empty(
-            (*shape, 3 if call.options[-1] else 2), dtype=points.dtype, device=points.device
-        )
+        value = points.new_empty(*shape, 3 if call.options[-1] else 2)
         return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
     def forward(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None, Counts | None]:

@@ -34,12 +34,9 @@ class Addressing(NamedTuple):
     def flat_shape(self, table: Tensor, indices: Sequence[Tensor]) -> tuple[int, ...]:
         """The shape of what is read, or of what is to be written."""
         if self.pointwise:
-            return tuple(indices[0].shape)
-        return (
-            *table.shape[: self.dim],
-            *indices[0].shape,
-            *table.shape[self.dim + len(indices) :],
-        )
+            return indices[0].shape
+        shape, dim = tuple(table.shape), self.dim
+        return (*shape[:dim], *indices[0].shape, *shape[dim + len(indices) :])
 
 
 class Resolved(NamedTuple):

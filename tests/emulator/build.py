@@ -11,7 +11,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pybind11
 import torch
 
 from numguard import native
@@ -26,6 +25,8 @@ def build(sanitized):
     folder = SOURCE.parents[1] / "build" / f"emulator-{sys.implementation.cache_tag}-{flavour}"
     if SANITIZED:  # the parent process has built it, and compilers should not run under ASan
         return folder
+    import pybind11  # only here, since a run on a real GPU builds no emulator
+
     folder.mkdir(parents=True, exist_ok=True)
     environment = dict(
         os.environ, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

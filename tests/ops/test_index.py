@@ -252,6 +252,11 @@ def test_a_write_that_raises_leaves_its_target_untouched(device, reduce):
     )
 
 
+def test_a_source_that_overlaps_its_target_is_read_first(device):
+    table = torch.tensor([1, 2, 4], device=device)
+    assert ng.safe_index_add_(table, 0, [1, 2], table[:2]).tolist() == [1, 3, 6]
+
+
 def test_nan_wins_an_extreme(device):
     for reduce in ("amax", "amin"):
         table = ng.safe_scatter_(
@@ -314,7 +319,6 @@ def test_bad_arguments():
             TypeError,
             "source is float64",
         ),
-        (lambda: ng.safe_index_add_(table, 0, index, table[:2]), ValueError, "shares memory"),
         (
             lambda: ng.safe_scatter_(table[0].expand(4, 2), 0, index[None], 1),
             ValueError,

@@ -169,7 +169,7 @@ NG_INLINE void store_mask(PackMask<C> mask, char* to, int64_t stride, int64_t co
 }
 
 // How far ahead the streaming loops ask for memory. Hardware prefetchers stop at each 4 KB page.
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 1024;
 
 NG_INLINE void prefetch(const void* address, int64_t ahead = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));

@@ -1,5 +1,5 @@
-// One loop serves every elementwise rule. An operand that is not contiguous in the type of the
-// arithmetic passes through a buffer in L1, so each rule is compiled for float and double only.
+// One loop serves every elementwise rule. Unless all operands are contiguous and of one dtype,
+// those that are not contiguous in the type of the arithmetic pass through buffers in L1.
 #include "core/rules.h"
 #include "cpu/isa/access.h"
 #include "cpu/isa/loops.h"
@@ -8,34 +8,34 @@
 namespace numguard::cpu::NG_ISA {
 namespace {
 
-constexpr int64_t kBlock = 512;
+constexpr int64_t kBlock = 1024;
 constexpr int64_t kLongRow = 128;  // from here on, blocks end with rows so that rows need no buffer
 
-template <class C>
-using Pointers = C* [kElementwiseOperands];
+using Pointers = char* [kElementwiseOperands];
 
 template <class C>
-using BlockLoop = void (*)(const Pointers<C>&, int64_t, const Options<C>&, Counts&);
+using BlockLoop = void (*)(const Pointers&, int64_t, const Options<C>&, Counts&);
 
-// A `count` short of a whole pack means that every operand is in a buffer, which has room.
-template <class Rule, bool kBackward, class C>
-void run_block(const Pointers<C>& pointers, int64_t count, const Options<C>& shared,
+// Over contiguous operands of type T. A `count` short of a whole pack means that every operand is
+// in a buffer, which has room.
+template <class Rule, bool kBackward, class T>
+void run_block(const Pointers& pointers, int64_t count, const Options<Widened<T>>& shared,
                Counts& counts) {
-  using V = Pack<C>;
-  const Options<C> options = shared;
-  const C* const in[] = {pointers[kFirstIn], pointers[kSecondIn], pointers[kIncoming]};
-  C* const out[] = {pointers[kFirstOut], pointers[kSecondOut]};
+  using V = Pack<Widened<T>>;
+  const Options<Widened<T>> options = shared;
+  const char* const in[] = {pointers[kFirstIn], pointers[kSecondIn], pointers[kIncoming]};
+  char* const out[] = {pointers[kFirstOut], pointers[kSecondOut]};
   Tally tally;
   if (count < V::kLanes) tally.use_lanes(count);
-  for (int64_t i = 0; i < count; i += V::kLanes) {
+  for (size_t byte = 0; byte < count * sizeof(T); byte += V::kLanes * sizeof(T)) {
     V x[3] = {}, results[2] = {};
     NG_UNROLL
     for (int k = 0; k < 3; ++k) {
-      if (reads_input<Rule, kBackward>(k)) x[k] = load_vector<Vector<C>>(in[k] + i);
+      if (reads_input<Rule, kBackward>(k)) x[k] = load_pack<T>(in[k] + byte);
     }
     apply<Rule, kBackward>(x, results, options, tally);
-    if (!kBackward || out[0]) store_vector(out[0] + i, results[0].raw);
-    if (out[1]) store_vector(out[1] + i, results[1].raw);
+    if (!kBackward || out[0]) store_pack<T>(out[0] + byte, results[0]);
+    if (out[1]) store_pack<T>(out[1] + byte, results[1]);
   }
   tally.add_to(counts);
 }
@@ -65,15 +65,15 @@ class Blocks {
       const bool whole = count >= kLanes;
       if (whole) count -= count % kLanes;
 
-      Pointers<C> pointers;
+      Pointers pointers;
       bool is_run[kElementwiseOperands];
       for (int k = 0; k < kElementwiseOperands; ++k) {
         is_run[k] = linear_[k] || count <= left_in_row;
-        pointers[k] = k < kFirstIn && !job_.data[k] ? nullptr : buffer_[k];
+        pointers[k] = k < kFirstIn && !job_.data[k] ? nullptr : buffer(k);
         if (!job_.data[k]) continue;
         char* const start = job_.data[k] + offset[k];
         if (whole && is_run[k] && job_.stored[k] == kOwnType && step(k) == sizeof(C)) {
-          pointers[k] = reinterpret_cast<C*>(start);
+          pointers[k] = start;
         } else if (k >= kFirstIn) {
           read(k, is_run[k] ? start : nullptr, begin, count);
           for (int64_t i = count; i < kLanes; ++i) buffer_[k][i] = buffer_[k][0];
@@ -81,7 +81,7 @@ class Blocks {
       }
       block_loop(pointers, count, job_.options<C>(), counts);
       for (int k = 0; k < kFirstIn; ++k) {
-        if (pointers[k] == buffer_[k])
+        if (pointers[k] == buffer(k))
           write(k, is_run[k] ? job_.data[k] + offset[k] : nullptr, begin, count);
       }
     }
@@ -90,16 +90,32 @@ class Blocks {
  private:
   static constexpr DType kOwnType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
 
+  char* buffer(int k) { return reinterpret_cast<char*>(buffer_[k]); }
   int64_t step(int k) const { return linear_[k] ? size_[k] : loop_.stride[0][k]; }
 
   // `start` is set if the block is one evenly spaced run.
   void read(int k, const char* start, int64_t begin, int64_t count) {
     if (start) return read_run(start, job_.stored[k], step(k), count, buffer_[k]);
-    loop_.for_each_run(begin, begin + count,
-                       [&](const int64_t* offset, int64_t first, int64_t length) NG_LAMBDA {
-                         read_run(job_.data[k] + offset[k], job_.stored[k], loop_.stride[0][k],
-                                  length, buffer_[k] + (first - begin));
-                       });
+    const char* const data = job_.data[k];
+    const int64_t stride = loop_.stride[0][k], row = loop_.extent[0].size;
+    // Short rows, as in (N, 3) / (N, 1), are read a column at a time.
+    if (row < Pack<C>::kLanes && loop_.ndim == 2) {
+      const int64_t down = loop_.stride[1][k], first_row = loop_.extent[0].quotient(begin);
+      return with_float_type(job_.stored[k], [&](auto stored) NG_LAMBDA {
+        for (int64_t column = 0; column < row; ++column) {
+          const int64_t wraps = first_row * row + column < begin;
+          const char* from = data + (first_row + wraps) * down + column * stride;
+          for (int64_t i = (first_row + wraps) * row + column - begin; i < count;
+               i += row, from += down) {
+            buffer_[k][i] = static_cast<C>(widen(at<decltype(stored)>(from)));
+          }
+        }
+      });
+    }
+    loop_.for_each_run(
+        begin, begin + count, [&](const int64_t* offset, int64_t first, int64_t length) NG_LAMBDA {
+          read_run(data + offset[k], job_.stored[k], stride, length, buffer_[k] + (first - begin));
+        });
   }
 
   void write(int k, char* start, int64_t begin, int64_t count) {
@@ -115,24 +131,52 @@ class Blocks {
   const Loop<kElementwiseOperands>& loop_;
   int64_t size_[kElementwiseOperands];
   bool linear_[kElementwiseOperands];
-  alignas(64) C buffer_[kElementwiseOperands][kBlock];
+  // The padding keeps the buffers from lying a multiple of 4 KB apart, which confuses the CPU.
+  alignas(64) C buffer_[kElementwiseOperands][kBlock + 80];
 };
 
-template <class C>
-void run(const ElementwiseJob& job, Span span, Counts& counts) {
-  BlockLoop<C> block_loop = nullptr;
+template <class T>
+BlockLoop<Widened<T>> loop_of(const ElementwiseJob& job, int& inputs) {
+  BlockLoop<Widened<T>> found = nullptr;
   Rules::for_each([&](auto rule, int place) {
     using Rule = decltype(rule);
-    if (place == job.rule)
-      block_loop = job.backward ? run_block<Rule, true, C> : run_block<Rule, false, C>;
+    if (place != job.rule) return;
+    found = job.backward ? run_block<Rule, true, T> : run_block<Rule, false, T>;
+    inputs = Rule::kInputs;
   });
-  Blocks<C>(job).run(block_loop, span, counts);
+  return found;
+}
+
+// Whether all operands are contiguous arrays of the job's own dtype.
+bool is_uniform(const ElementwiseJob& job, int inputs) {
+  for (int k = 0; k < kElementwiseOperands; ++k) {
+    const bool is_read =
+        k >= kFirstIn && (k < kFirstIn + inputs || (k == kIncoming && job.backward));
+    if (!job.data[k] && !is_read) continue;
+    if (!job.data[k] || job.stored[k] != job.dtype || !job.loop.is_linear(k, float_size(job.dtype)))
+      return false;
+  }
+  return true;
 }
 
 }  // namespace
 
 void elementwise(const ElementwiseJob& job, Span span, Counts& counts) {
-  job.dtype == DType::kFloat64 ? run<double>(job, span, counts) : run<float>(job, span, counts);
+  with_float_type(job.dtype, [&](auto stored) NG_LAMBDA {
+    using C = Widened<decltype(stored)>;
+    int inputs = 0;
+    const BlockLoop<C> direct = loop_of<decltype(stored)>(job, inputs);
+    if (is_uniform(job, inputs)) {
+      const int64_t count = (span.end - span.begin) / Pack<C>::kLanes * Pack<C>::kLanes;
+      Pointers pointers;
+      for (int k = 0; k < kElementwiseOperands; ++k) {
+        pointers[k] = job.data[k] ? job.data[k] + span.begin * sizeof stored : nullptr;
+      }
+      direct(pointers, count, job.options<C>(), counts);
+      span.begin += count;
+    }
+    if (span.begin < span.end) Blocks<C>(job).run(loop_of<C>(job, inputs), span, counts);
+  });
 }
 
 }  // namespace numguard::cpu::NG_ISA

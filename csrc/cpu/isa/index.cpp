@@ -7,7 +7,9 @@ namespace numguard::cpu::NG_ISA {
 namespace {
 
 constexpr int kBlock = 256;
-constexpr int kRowsAhead = 16;
+constexpr int kRowsAhead = 16, kElementsAhead = 32;
+// Prefetching from a smaller table only costs instructions.
+constexpr uint64_t kCachedBytes = 1 << 20, kFirstLevelBytes = 1 << 15;
 
 struct Block {
   int count = 0;
@@ -22,6 +24,9 @@ struct Run {
   int64_t count;
 };
 
+// Padding that is also a valid index needs the whole rule at every position.
+bool pads_inside(const IndexJob& job) { return job.rule.has_padding && job.rule.padding >= 0; }
+
 struct Mover {
   void (*rows)(const IndexJob&, const Block&);
   // Stops before the first index that is not plainly valid. Returns how many it did.
@@ -34,13 +39,25 @@ NG_INLINE int64_t move_while_valid(const IndexJob& job, Run run, Step&& step) {
   const int64_t table_step = stride[kTable], flat_step = stride[kFlat], index_step = stride[kIndex];
   const int64_t table_stride = job.table_stride[0];
   const uint64_t size = job.size[0];
-  _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count; ++i) {
-    const int64_t value = at<Index>(run.index);
-    if (!NG_LIKELY(static_cast<uint64_t>(value) < size)) return i;
-    step(run.table + value * table_stride, run.flat);
-    run.table += table_step, run.flat += flat_step, run.index += index_step;
-  }
-  return run.count;
+  int64_t left = run.count;
+  const auto move_until = [&](int64_t stop, auto prefetches) NG_LAMBDA {
+    _Pragma("GCC unroll 2") for (; left > stop; --left) {
+      const uint64_t value = at<Index>(run.index);
+      if (!NG_LIKELY(value < size)) return;
+      if constexpr (prefetches) {
+        prefetch(run.table,
+                 static_cast<uint64_t>(at<Index>(run.index + kElementsAhead * index_step)) *
+                     table_stride);
+      }
+      step(run.table + value * table_stride, run.flat);
+      run.table += table_step, run.flat += flat_step, run.index += index_step;
+    }
+  };
+  // Stores leave the core in order, so without a prefetch each waits for the miss before it.
+  if (size * table_stride > (job.move == Move::kGather ? kCachedBytes : kFirstLevelBytes))
+    move_until(kElementsAhead, std::true_type{});
+  move_until(0, std::false_type{});
+  return run.count - left;
 }
 
 template <class T, Move kMove>
@@ -78,6 +95,7 @@ void move_rows(const IndexJob& job, const Block& block) {
   const int count = block.count;
   const FillRow fill(job.fill, kMove == Move::kGather ? bytes : 0);
   if (bytes == sizeof(T)) {
+    for (int i = 0; i < count; ++i) prefetch(block.table[i]);
     for (int i = 0; i < count; ++i) {
       char* const table = block.table[i];
       move_element<T, kMove>(
@@ -85,11 +103,13 @@ void move_rows(const IndexJob& job, const Block& block) {
     }
     return;
   }
-  for (int i = 0; i < smaller(count, kRowsAhead); ++i)
+  const bool prefetches = job.size[0] * static_cast<uint64_t>(job.table_stride[0]) > kCachedBytes;
+  for (int i = 0; prefetches && i < smaller(count, kRowsAhead); ++i) {
     prefetch_row(block.table[i] ? block.table[i] : fill.bytes, bytes);
+  }
   for (int i = 0; i < count; ++i) {
     const char* const ahead = block.table[i + kRowsAhead];
-    prefetch_row(ahead ? ahead : fill.bytes, bytes);
+    if (prefetches) prefetch_row(ahead ? ahead : fill.bytes, bytes);
     if constexpr (kMove == Move::kGather) {
       fill.copy(block.flat[i], block.table[i], bytes);
     } else if constexpr (kMove == Move::kAssign) {
@@ -102,10 +122,7 @@ void move_rows(const IndexJob& job, const Block& block) {
 
 template <class T, Move kMove>
 Mover mover_of(const IndexJob& job) {
-  // The tight loop does not look for padding, which it could mistake for a valid index.
-  const bool pads_inside =
-      job.rule.has_padding && job.rule.padding >= 0 && job.rule.padding < job.size[0];
-  const bool single = job.row_bytes == sizeof(T) && job.indices == 1 && !pads_inside;
+  const bool single = job.row_bytes == sizeof(T) && job.indices == 1 && !pads_inside(job);
   return {move_rows<T, kMove>, single ? move_elements<T, kMove> : nullptr};
 }
 
@@ -134,17 +151,37 @@ int64_t resolve_run(const IndexJob& shared, const int64_t* start, int64_t first,
   int64_t offset[N], step[N], bad = 0;
   for (int k = 0; k < N; ++k)
     step[k] = job.loop.stride[0][k], offset[k] = start[k] + first * step[k];
-  const bool fills = job.move == Move::kGather;
-  int place = block.count;
-  for (; count > 0; --count) {
-    const Resolved found = job.resolve(offset);
-    const bool moves = found.moves & (found.offset >= owned.begin) & (found.offset < owned.end);
-    const uintptr_t address = reinterpret_cast<uintptr_t>(job.data[kTable]) + found.offset;
-    block.table[place] = reinterpret_cast<char*>(address & -uintptr_t{moves});
-    block.flat[place] = job.data[kFlat] + offset[kFlat];
-    place += moves | fills, bad += found.bad;
+  const uintptr_t table = reinterpret_cast<uintptr_t>(job.data[kTable]);
+  char* const flat = job.data[kFlat];
+  const uint64_t owned_begin = owned.begin, owned_size = owned.end - owned_begin;
+  int64_t place = block.count;
+  const auto advance = [&]() NG_LAMBDA {
     NG_UNROLL
     for (int k = 0; k < N; ++k) offset[k] += step[k];
+  };
+  // The short way, until an index is not plainly valid.
+  for (const bool plain = !pads_inside(job); plain && count > 0; --count) {
+    uint64_t found = offset[kTable];
+    bool inside = true;
+    NG_UNROLL
+    for (int k = 0; k < N - kIndex; ++k) {
+      const uint64_t value = job.index(k, offset[kIndex + k]);
+      inside &= value < static_cast<uint64_t>(job.size[k]);
+      found += value * job.table_stride[k];
+    }
+    if (!NG_LIKELY(inside)) break;
+    block.table[place] = reinterpret_cast<char*>(table + found);
+    block.flat[place] = flat + offset[kFlat];
+    place += found - owned_begin < owned_size;
+    advance();
+  }
+  for (const bool fills = job.move == Move::kGather; count > 0; --count) {
+    const Resolved found = job.resolve(offset);
+    const bool moves = found.moves & (found.offset - owned_begin < owned_size);
+    block.table[place] = reinterpret_cast<char*>((table + found.offset) & -uintptr_t{moves});
+    block.flat[place] = flat + offset[kFlat];
+    place += moves | fills, bad += found.bad;
+    advance();
   }
   block.count = place;
   return bad;
@@ -154,6 +191,7 @@ int64_t move(const IndexJob& job, Span span, Span owned) {
   const Mover mover = choose_mover(job);
   const auto resolve = job.indices == 1   ? resolve_run<kIndex + 1>
                        : job.indices == 2 ? resolve_run<kIndex + 2>
+                       : job.indices == 3 ? resolve_run<kIndex + 3>
                                           : resolve_run<kIndexOperands>;
   const int64_t* const stride = job.loop.stride[0];
   Block block;
@@ -201,11 +239,9 @@ template <int N>
 int64_t check(const IndexJob& shared, Span span) {
   const IndexJob job = shared;  // a copy that the mask's stores cannot alias
   const int64_t* const stride = job.loop.stride[0];
-  const bool pads_inside =
-      job.rule.has_padding && job.rule.padding >= 0 && job.rule.padding < job.size[0];
   const bool can_skim = job.indices == 1 && !job.data[kSizes] &&
                         stride[kIndex] == (job.is_int64[0] ? 8 : 4) &&
-                        !(job.data[kMask] && (pads_inside || stride[kMask] != 1));
+                        !(job.data[kMask] && (pads_inside(job) || stride[kMask] != 1));
   const auto skim = job.is_int64[0] ? all_inside<int64_t> : all_inside<int32_t>;
   int64_t bad = 0;
   job.loop.for_each_run(

@@ -6,6 +6,7 @@ namespace {
 
 // Sums restart this often, so that rounding does not build up along a long row.
 constexpr int64_t kSumBlock = 128;
+constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
 
 // With `kAcross`, each lane is a row of its own. Otherwise the lanes run along one row.
 template <class C, bool kAcross>
@@ -31,13 +32,41 @@ struct Row {
     return term(load(kNormIn), job.backward ? load(kNormIncoming) : V(0));
   }
 
+  // Whether the row is contiguous, and so is its gradient unless that is one number.
+  NG_INLINE bool is_packed(int64_t size) const {
+    return job.step[kNormIn] == size &&
+           (job.step[kNormIncoming] == size || job.step[kNormIncoming] == 0);
+  }
+
+  template <class T, class Term>
+  NG_INLINE V visit_packed(T, int64_t i, Term&& term) const {
+    const char* const incoming = start[kNormIncoming];
+    const V g = !job.backward             ? V(0)
+                : job.step[kNormIncoming] ? load_pack<T>(incoming + i * sizeof(T))
+                                          : V(widen(at<T>(incoming)));
+    return term(load_pack<T>(start[kNormIn] + i * sizeof(T)), g);
+  }
+
   template <class Term>
   NG_INLINE V sum(Term&& term) const {
     V total(0), lost(0);
     for (int64_t begin = 0; begin < job.length; begin += kSumBlock * kAdvance) {
       V block(0);
       const int64_t end = smaller(job.length, begin + kSumBlock * kAdvance);
-      for (int64_t i = begin; i < end; i += kAdvance) {
+      int64_t i = begin;
+      if constexpr (!kAcross) {
+        with_storage<C>(job.dtype, [&](auto stored) NG_LAMBDA {
+          if (!is_packed(sizeof stored)) return;
+          V chains[kChains] = {};
+          for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
+            NG_UNROLL
+            for (int k = 0; k < kChains; ++k)
+              chains[k] = chains[k] + visit_packed(stored, i + k * kLanes, term);
+          }
+          block = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+        });
+      }
+      for (; i < end; i += kAdvance) {
         const V value = visit(i, term);
         block = block +
                 (kAcross || i + kLanes <= end ? value : keep_if(V::Mask::first(end - i), value));
@@ -51,7 +80,18 @@ struct Row {
 
   template <class Value>
   NG_INLINE void write(Tally& tally, Value&& value) const {
-    for (int64_t i = 0; i < job.length; i += kAdvance) {
+    int64_t i = 0;
+    if constexpr (!kAcross) {
+      tally.use_lanes(kLanes);
+      with_storage<C>(job.dtype, [&](auto stored) NG_LAMBDA {
+        if (!is_packed(sizeof stored) || job.step[kNormOut] != sizeof stored) return;
+        for (; i + kLanes <= job.length; i += kLanes) {
+          store_pack<decltype(stored)>(start[kNormOut] + i * sizeof stored,
+                                       visit_packed(stored, i, value));
+        }
+      });
+    }
+    for (; i < job.length; i += kAdvance) {
       tally.use_lanes(lanes_at(i));
       char* const to = start[kNormOut] + i * job.step[kNormOut];
       store_lanes(visit(i, value), to, job.dtype, lane_stride(kNormOut), lanes_at(i));

@@ -48,11 +48,20 @@ NG_INLINE void store_vector(void* address, V vector) {
   memcpy(address, &vector, sizeof vector);
 }
 
+// Note [Copies]
+// GCC copies a trivial struct in 16-byte pieces, and the wide load that follows then stalls for
+// longer than a whole rule takes. With copies written out, each pack moves as one register.
+
 template <class T>
 struct PackMask {
   static constexpr int kLanes = kBytes / sizeof(T);
   using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
   Vector<Int> raw;
+
+  PackMask() = default;
+  NG_INLINE PackMask(Vector<Int> raw) : raw(raw) {}
+  NG_INLINE PackMask(const PackMask& other) : raw(other.raw) {}
+  NG_INLINE void operator=(const PackMask& other) { raw = other.raw; }
 
   NG_INLINE static PackMask first(int64_t lanes) {
     Vector<Int> places;
@@ -92,6 +101,8 @@ struct Pack {
 
   Pack() = default;
   NG_INLINE Pack(Vector<T> raw) : raw(raw) {}
+  NG_INLINE Pack(const Pack& other) : raw(other.raw) {}
+  NG_INLINE Pack& operator=(const Pack& other) { return raw = other.raw, *this; }
   // Subtracting 0 broadcasts, and unlike adding it keeps -0.
   NG_INLINE explicit Pack(T value) : raw(value - Vector<T>{}) {}
 
@@ -155,9 +166,13 @@ struct Pack {
   }
 
   NG_INLINE double total() const {
-    double sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += raw[lane];
-    return sum;
+    double sums[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = raw[lane];
+    NG_UNROLL
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+    }
+    return sums[0];
   }
 };
 

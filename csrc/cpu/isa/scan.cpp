@@ -6,6 +6,9 @@ namespace {
 
 // A piece is still in L1 when it is read again to be classified, or just after it was scaled.
 constexpr int64_t kPieceBytes = 16384;
+// Dense data that is only read is first skimmed in stretches of this size, as four streams.
+constexpr int64_t kSkimBytes = 1 << 20;
+constexpr int kStreams = 4;
 
 // Calls `body(address, stride, first, count)` for evenly spaced pieces of a span of elements.
 template <class Body>
@@ -34,14 +37,17 @@ bool bytes_are_finite(const char* bytes, int64_t size, const BitTest& test) {
     return !bad;
   }
   Words borrows = words.borrows(load_vector<Words>(bytes + size - kBytes));  // covers the tail
-  int64_t i = 0;
-  for (; i + 128 <= size; i += 128) {
-    prefetch(bytes + i, kPrefetchBytes), prefetch(bytes + i, kPrefetchBytes + 64);
-    Words line{};
+  // Several streams keep more cache misses in flight than one with prefetches does.
+  const int64_t stream = size / (kStreams * 64) * 64;
+  for (int64_t i = 0; i < stream; i += 64) {
+    Words lines{};
     NG_UNROLL
-    for (int j = 0; j < 128; j += kBytes) line |= words.borrows(load_vector<Words>(bytes + i + j));
-    borrows |= line;
+    for (int j = 0; j < kStreams * 64; j += kBytes) {
+      lines |= words.borrows(load_vector<Words>(bytes + j / 64 * stream + i + j % 64));
+    }
+    borrows |= lines;
   }
+  int64_t i = kStreams * stream;
   for (; i + kBytes <= size; i += kBytes) borrows |= words.borrows(load_vector<Words>(bytes + i));
   uint64_t joined = 0;
   for (int lane = 0; lane < kBytes / 8; ++lane) joined |= borrows[lane];
@@ -186,6 +192,11 @@ void scan(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& ef
           Finding& finding) {
   const BitTest test = BitTest::of(tensor.dtype);
   const double factor = effects.scale();
+  for (const int64_t item = tensor.item_size(); tensor.dense && factor == 1;) {
+    const int64_t count = smaller(kSkimBytes >> __builtin_ctzll(item), span.end - span.begin);
+    if (!bytes_are_finite(tensor.data + span.begin * item, count * item, test)) break;
+    if ((span.begin += count) == span.end) return;
+  }
   for_each_piece(tensor, loops, span,
                  [&](char* address, int64_t stride, int64_t first, int64_t count) NG_LAMBDA {
                    bool finite = true;

@@ -1,0 +1,95 @@
+"""`python -m benchmarks.report`: redraw the docs' tables and chart from benchmarks/results."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import describe_peers, describe_time
+
+ROOT = Path(__file__).parents[1]
+RESULTS, PAGE, CHART = (
+    ROOT / "benchmarks/results",
+    ROOT / "docs/benchmarks.md",
+    ROOT / "docs/speed.svg",
+)
+MARKER = "<!-- Everything below is written by `python -m benchmarks.report`. -->\n"
+# The chart's bars: a case, and the peer that it is held against.
+HEADLINES = [
+    ("check_finite_, 160 tensors, 25M in all", "isfinite loop"),
+    ("check_finite_, 160 tensors, 25M in all", "AMP kernel"),
+    ("safe_project, 1M points", "unguarded"),
+    ("safe_project, 1M points", "compile"),
+    ("safe_project, 1M, pose and lens, forward and backward", "unguarded"),
+    ("safe_div, 4M", "hand-guarded"),
+    ("safe_div, 4M", "unguarded"),
+    ("safe_index_select, 200,000 rows of 32", "unchecked"),
+    ("safe_scatter_ sum, 1,000,000 elements", "unchecked"),
+    ("CoordinateMap, build 1M and look up 27 neighbours", "sort and searchsorted"),
+]
+
+
+def tables(name: str, results: dict[str, Any]) -> list[str]:
+    where = results["environment"]
+    hardware = where["gpu"] or f"{where['cpu']}, {where['threads']} threads, {where['cpu_isa']}"
+    ceiling = where["copy_bytes_per_second"]
+    lines = [
+        f"\n## {hardware}\n",
+        f"From `benchmarks/results/{name}`: torch {where['torch']}, Python {where['python']}, commit "
+        f"{where['commit']}. A large `copy_` moves {ceiling / 1e9:.3g} GB/s here.",
+    ]
+    for suite, rows in results["suites"].items():
+        lines += [
+            f"\n### {suite}\n",
+            "| Case | numguard | GB/s | Of copy | Peer's time over numguard's |",
+            "|---|--:|--:|--:|---|",
+        ]
+        for row in rows:
+            rate = row["bytes_per_second"]
+            rates = f"{rate / 1e9:.3g} | {rate / ceiling:.0%}" if rate >= 1e8 else " | "
+            lines.append(
+                f"| {row['name']} | {describe_time(row)} | {rates} | {describe_peers(row)} |"
+            )
+    return lines
+
+
+def page() -> str:
+    lines = [PAGE.read_text().split(MARKER)[0] + MARKER.rstrip()]
+    for path in sorted(RESULTS.glob("*.json")):
+        lines += tables(path.name, json.loads(path.read_text()))
+    if not any(RESULTS.glob("cuda-*.json")):
+        lines.append("\n## CUDA\n\nNot measured.")
+    return "\n".join(lines) + "\n"
+
+
+def draw_chart(results: dict[str, Any]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = {row["name"]: row for suite in results["suites"].values() for row in suite}
+    ratios = [rows[case]["peers"][peer]["ratio"] for case, peer in HEADLINES]
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{case}\nagainst {peer}" for case, peer in HEADLINES]
+    bars = axes.barh(
+        labels, ratios, color=["#2a7ab0" if ratio >= 1 else "#c8742b" for ratio in ratios]
+    )
+    axes.bar_label(
+        bars, [f"{ratio:.2f}x" if ratio < 3 else f"{ratio:.1f}x" for ratio in ratios], padding=3
+    )
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    where = results["environment"]
+    axes.set_xlabel(
+        f"Peer's time over numguard's ({where['cpu']}, {where['threads']} threads, {where['cpu_isa']})"
+    )
+    with matplotlib.rc_context({"svg.hashsalt": "numguard", "svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    draw_chart(json.loads((RESULTS / "cpu.json").read_text()))
