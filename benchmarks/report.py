@@ -36,7 +36,8 @@ def tables(name: str, results: dict[str, Any]) -> list[str]:
     ceiling = where["copy_bytes_per_second"]
     lines = [
         f"\n## {hardware}\n",
-        f"From `benchmarks/results/{name}`: torch {where['torch']}, Python {where['python']}, commit "
+        f"From `benchmarks/results/{name}`: torch {where['torch']}, Python {where['python']}, "
+        "commit "
         f"{where['commit']}. A large `copy_` moves {ceiling / 1e9:.3g} GB/s here.",
     ]
     for suite, rows in results["suites"].items():
@@ -84,7 +85,8 @@ def draw_chart(results: dict[str, Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     where = results["environment"]
     axes.set_xlabel(
-        f"Peer's time over numguard's ({where['cpu']}, {where['threads']} threads, {where['cpu_isa']})"
+        f"Peer's time over numguard's ({where['cpu']}, {where['threads']} threads, "
+        f"{where['cpu_isa']})"
     )
     with matplotlib.rc_context({"svg.hashsalt": "numguard", "svg.fonttype": "none"}):
         figure.savefig(CHART, metadata={"Date": None})

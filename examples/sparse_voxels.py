@@ -45,7 +45,8 @@ def main() -> None:
         )
     features.square().mean().backward()
     print(
-        f"{len(voxels)} voxels grew to {len(coords)}; gradients: {numguard.check_finite_([colours.grad, weight.grad])}"
+        f"{len(voxels)} voxels grew to {len(coords)}; gradients: "
+        f"{numguard.check_finite_([colours.grad, weight.grad])}"
     )
     print(numguard.events())
 

@@ -51,7 +51,9 @@ def events(*, reset: bool = False) -> dict[tuple[str, str], int]:
     `reset` empties it, after which a swallowed NaN warns again.
     """
     with _lock:
-        found = [(policy, counts.tolist()) for (policy, _), counts in _waiting.items()]
+        found: list[tuple[Policy, Counts]] = [
+            (policy, counts.tolist()) for (policy, _), counts in _waiting.items()
+        ]
         _waiting.clear()
         for drain in _device_ledgers:
             found.extend(drain())

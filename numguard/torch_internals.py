@@ -29,7 +29,7 @@ def _has_dual_level() -> bool:
 # What torch.compiler.assume_constant_result does, without its slow import of the compiler.
 _has_dual_level._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
-# Dispatch keys that are off inside a mode's handler. Without the first, reading a lazy zero crashes.
+# Dispatch keys that are off inside a mode. Without the first, reading a lazy zero crashes.
 LAZY_KEYS = ("ZeroTensor", "Negative", "Conjugate")
 _TRANSFORM_KEYS = (
     "FuncTorchDynamicLayerFrontMode",
@@ -79,7 +79,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def wrapper_tensor(cls: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A CPU tensor of class `cls` that has a shape and a dtype and no storage."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def softmax_backward(gradient: torch.Tensor, output: torch.Tensor, dim: int) -> torch.Tensor:

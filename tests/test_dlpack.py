@@ -47,7 +47,8 @@ def test_layout_equals_torchs_header():
     for (ours, theirs), fields in FIELDS.items():
         claims.append(f"sizeof({ours}) == sizeof({theirs})")
         claims += [f"offsetof({ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields.items()]
-    source = '#include <ATen/dlpack.h>\n#include "bindings/dlpack.h"\nusing namespace numguard::dlpack;\n'
+    source = '#include <ATen/dlpack.h>\n#include "bindings/dlpack.h"\n'
+    source += "using namespace numguard::dlpack;\n"
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     includes = [
         f"-I{Path(torch.__file__).parent / 'include'}",

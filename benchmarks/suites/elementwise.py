@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,15 +55,15 @@ def cases(device: torch.device) -> Iterator[Case]:
     for op, (count, *_) in OPS.items():
         targets = {"unguarded": 0.9, "hand-guarded": 9} if op == "safe_div" else {"unguarded": 0.8}
         yield on_inputs(
-            f"{op}, 4M", _functions(op), lambda count=count: draw(count), targets if on_cpu else {}
-        )  # type: ignore[misc]
+            f"{op}, 4M", _functions(op), partial(draw, count), targets if on_cpu else {}
+        )
     for op, (count, *_) in OPS.items():
         yield on_inputs(
             f"{op}, 8 elements",
             _functions(op, False),
-            lambda count=count: draw(count, 8),
+            partial(draw, count, 8),
             {"hand-guarded": 1} if on_cpu else {},
-        )  # type: ignore[misc]
+        )
 
     def both_ways(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
         return {name: with_backward(function) for name, function in functions.items()}
@@ -94,13 +95,13 @@ def cases(device: torch.device) -> Iterator[Case]:
 
     for shape in ((M, 3), (16384, 256)):
         norms = {"numguard": numguard.safe_norm, "unguarded": lambda x: x.norm(dim=-1)}
-        yield on_inputs(f"safe_norm, {shape}", norms, lambda shape=shape: draw(1, *shape))  # type: ignore[misc]
+        yield on_inputs(f"safe_norm, {shape}", norms, partial(draw, 1, *shape))
         units = {
             "numguard": numguard.safe_normalize,
             "F.normalize": unit,
             "compile": compiled(unit),
         }
-        yield on_inputs(f"safe_normalize, {shape}", units, lambda shape=shape: draw(1, *shape))  # type: ignore[misc]
+        yield on_inputs(f"safe_normalize, {shape}", units, partial(draw, 1, *shape))
     softmaxes = {
         "numguard": lambda x: numguard.safe_softmax(x, 1),
         "unguarded": lambda x: x.softmax(1),
@@ -111,9 +112,9 @@ def cases(device: torch.device) -> Iterator[Case]:
         both_ways(softmaxes),
         lambda: [draw(1, 16384, 256)[0].requires_grad_()],
     )
-    samplers = {
+    samplers: dict[str, Any] = {
         "numguard": numguard.safe_grid_sample,
-        "unguarded": lambda *x: torch.nn.functional.grid_sample(*x, align_corners=False),
+        "unguarded": partial(torch.nn.functional.grid_sample, align_corners=False),
     }
     yield on_inputs(
         "safe_grid_sample, (4, 16, 128, 128)",

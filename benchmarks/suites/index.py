@@ -142,7 +142,7 @@ def cases(device: torch.device) -> Iterator[Case]:
                 partial(draw, count, writes=True),
                 level,
             )
-    pairs = {
+    pairs: dict[str, Any] = {
         "numguard": partial(numguard.safe_index, on_bad=read),
         "unchecked": lambda x, i, j: x[i, j],
     }

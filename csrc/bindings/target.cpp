@@ -16,6 +16,12 @@ constexpr bool kGpuIsHost = false;
 
 std::map<int, cuda::Counter*> ledgers;  // by device; guarded by the GIL
 
+[[maybe_unused]] cuda::Counter* counters(const View& view) {
+  require(view.dtype == DType::kInt64 && view.count == kReasons && view.is_contiguous(),
+          "a counter for each reason");
+  return view.as<cuda::Counter>();
+}
+
 }  // namespace
 
 Target::Target(py::handle where) {
@@ -35,9 +41,7 @@ Target::Target(py::handle where) {
     require(slot >= 0 && slot < kLedgerSlots, "a slot of the ledger");
     launch_.counts = ledgers.at(device) + slot * kReasons;
   } else if (!sink.is_none()) {
-    const View counts = input(sink);
-    require(counts.dtype == DType::kInt64 && counts.count == kReasons, "a counter for each reason");
-    launch_.counts = counts.as<cuda::Counter>();
+    launch_.counts = counters(input(sink));
   }
 #endif
 }
@@ -92,6 +96,10 @@ void define_devices(py::module_& module) {
   module.def("cuda_prepare", [](int device) {
     cuda::use_device(device);
     ledgers[device] = cuda::prepare_device();
+  });
+  module.def("add_counts", [](py::handle where, py::handle counts) {
+    const Target target(where);
+    cuda::add_counts(counters(target.input(counts)), target.launch());
   });
   module.def("cuda_read_ledger", [](int device) {
     cuda::use_device(device);

@@ -48,20 +48,21 @@ struct Tile {
     const int packets = (bytes - head) / 16, tail = head + 16 * packets;
     if (thread * size < head) on_number(start + thread * size);
     if (tail + thread * size < bytes) on_number(start + tail + thread * size);
+    using P = Packet<uint64_t>;
+    int next = thread;
     NG_NO_UNROLL
-    for (int first = thread; first < packets; first += kPacketsInFlight * kThreads) {
-      Packet<uint64_t> loaded[kPacketsInFlight] = {};
-      char* const address = start + head + 16 * first;
+    for (; next + (kPacketsInFlight - 1) * kThreads < packets;
+         next += kPacketsInFlight * kThreads) {
+      P loaded[kPacketsInFlight];
+      char* const address = start + head + 16 * next;
       NG_UNROLL
-      for (int i = 0; i < kPacketsInFlight; ++i) {
-        if (first + i * kThreads < packets)
-          loaded[i] = load<Packet<uint64_t>>(address + 16 * i * kThreads);
-      }
+      for (int i = 0; i < kPacketsInFlight; ++i) loaded[i] = load<P>(address + 16 * i * kThreads);
       NG_UNROLL
-      for (int i = 0; i < kPacketsInFlight; ++i) {
-        if (first + i * kThreads < packets) on_packet(address + 16 * i * kThreads, loaded[i]);
-      }
+      for (int i = 0; i < kPacketsInFlight; ++i) on_packet(address + 16 * i * kThreads, loaded[i]);
     }
+    NG_NO_UNROLL
+    for (; next < packets; next += kThreads)
+      on_packet(start + head + 16 * next, load<P>(start + head + 16 * next));
   }
 };
 

@@ -25,6 +25,8 @@ void use_device(int device);
 // Throws unless this build and the driver can run kernels on the current device.
 Counter* prepare_device();
 std::vector<Counter> read_ledger(const Counter* ledger);
+// Adds kReasons counts that plain torch ops made, so that a graph's replay counts them too.
+void add_counts(const Counter* counts, const Launch& launch);
 
 void run(const ElementwiseJob& job, const Launch& launch);
 void run(const NormJob& job, const Launch& launch);

@@ -7,6 +7,15 @@ __device__ Counter ledger[kLedgerSlots * kReasons];
 
 __global__ void probe() {}
 
+__global__ void add_to_ledger(const Counter* counts, Counter* slot) {
+  const int reason = thread_index();
+  if (reason < kReasons && counts[reason]) atomic_add(slot + reason, counts[reason]);
+}
+
+void add_counts(const Counter* counts, const Launch& launch) {
+  if (launch.counts) start(add_to_ledger, 1, kWarp, launch, counts, launch.counts);
+}
+
 void use_device(int device) { check(cudaSetDevice(device), "to select the tensor's GPU"); }
 
 Counter* prepare_device() {

@@ -44,7 +44,7 @@ def as_tensor(op: str, argument: str, value: Any) -> Tensor:
     if isinstance(value, ARRAYS):
         return from_array(value, f"{op}: {argument}")
     if isinstance(value, (int, torch.SymInt)) and -(2**63) <= value < 2**63:
-        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
     if isinstance(value, NUMBERS):
         return number_tensor(value)
     raise TypeError(

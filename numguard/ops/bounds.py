@@ -30,7 +30,7 @@ def check_index(
     op = "check_index"
     tensor = arguments.as_integers(op, "index", index)
     sizes: Sizes
-    if isinstance(size, (Tensor, list, tuple)) or getattr(size, "ndim", 0):
+    if isinstance(size, (Tensor, list, tuple)) or getattr(size, "ndim", 0) > 0:
         sizes = arguments.as_integers(op, "size", size).long()
         if arguments.broadcast(tensor.shape, sizes.shape) != tuple(tensor.shape):
             raise ValueError(
@@ -110,7 +110,7 @@ def error(
     value, bound = int(indices[axis][position]), bounds[axis]
     size = int(bound.expand(bad.shape)[position]) if isinstance(bound, Tensor) else bound
     if value in (-(2**63), -(2**31)):
-        hint = "This is what a NaN or inf becomes when it is cast to an integer: convert with numguard.to_index."
+        hint = "A NaN or inf that is cast to an integer becomes this: use numguard.to_index."
     elif value < 0 and not wrap:
         hint = (
             "A negative index usually means padding or a failed lookup. Name it in padding_idx or "
@@ -124,7 +124,8 @@ def error(
         )
     which = f" of index {axis}" if len(indices) > 1 else ""
     return IndexOutOfBoundsError(
-        f"{label}: index {value} at position {list(position)}{which} is out of bounds for size {size} "
+        f"{label}: index {value} at position {list(position)}{which} is out of bounds for size "
+        f"{size} "
         f"({count} of {bad.numel()} are)\n{hint}",
         value=value,
         position=position,
@@ -178,7 +179,8 @@ def _check_vmap(
 
 
 _check_op = library.define(
-    "check_indices(Tensor[] indices, SymInt[] sizes, Tensor? own_sizes, bool wrap, SymInt? padding, "
+    "check_indices(Tensor[] indices, SymInt[] sizes, Tensor? own_sizes, bool wrap, SymInt? "
+    "padding, "
     "bool with_mask, str op, str label, str on_bad) -> Tensor",
     _check_kernel,
     _check_fake,

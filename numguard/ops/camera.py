@@ -82,8 +82,10 @@ def line_up(points: Tensor, parts: Parts) -> tuple[tuple[int, ...], int]:
         )
         if joint is None:
             raise ValueError(
-                f"{OP}: {PARTS[place]} has batch shape {batch}, which does not line up with the leading "
-                f"dimensions of points {tuple(points.shape)} and the other camera arguments. To see "
+                f"{OP}: {PARTS[place]} has batch shape {batch}, which does not line up with the "
+                "leading "
+                f"dimensions of points {tuple(points.shape)} and the other camera arguments. To "
+                "see "
                 "all points from every camera, pass points[None]."
             )
         shape, batch_dims = joint + shape[len(batch) :], max(batch_dims, len(batch))
@@ -105,7 +107,8 @@ def for_kernel(
     if part.device != device:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                f"{OP}: a CUDA graph cannot capture the copy of {PARTS[place]} to {device}. Pass a tensor there."
+                f"{OP}: a CUDA graph cannot capture the copy of {PARTS[place]} to {device}. Pass "
+                "a tensor there."
             )
         # From pageable memory this returns once the data is staged, without waiting for the GPU.
         part = part.to(device, non_blocking=part.is_cpu and not part.is_pinned())
@@ -125,7 +128,8 @@ def require_intrinsics(matrix: Tensor) -> None:
     for row in matrix[..., 2, :].reshape(-1, 3).tolist():
         if row != [0, 0, 1] and all(map(math.isfinite, row)):
             raise ValueError(
-                f"{OP}: with a lens, camera must hold intrinsics, whose last row is [0, 0, 1], not {row}"
+                f"{OP}: with a lens, camera must hold intrinsics, whose last row is [0, 0, 1], "
+                f"not {row}"
             )
 
 

@@ -13,6 +13,7 @@ import torch
 
 Leaf = torch.Tensor | np.ndarray | np.generic | float | complex
 
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # no values yet
 _NUMBERS = (float, complex, np.inexact)
 _NO_FLOATS = (str, bytes, bytearray, int, range, os.PathLike, np.generic, torch.dtype, torch.device)
 
@@ -30,7 +31,7 @@ class Walk:
 
     def _visit(self, name: str, item: Any) -> None:
         if isinstance(item, (torch.Tensor, *_NUMBERS)):
-            if not isinstance(item, torch.nn.parameter.UninitializedTensorMixin):
+            if not isinstance(item, _LAZY):
                 self._add(name, item)
         elif isinstance(item, np.ndarray) and item.dtype.kind not in "OV":
             if item.dtype.kind in "fc":

@@ -37,7 +37,8 @@ class CoordinateMap:
         coords = arguments.as_integers(_OP, "coords", coords)
         if coords.ndim != 2 or not 1 <= coords.shape[1] <= _WIDEST:
             raise ValueError(
-                f"{_OP}: coords must have shape (N, D) with 1 <= D <= {_WIDEST}, not {tuple(coords.shape)}"
+                f"{_OP}: coords must have shape (N, D) with 1 <= D <= {_WIDEST}, not "
+                f"{tuple(coords.shape)}"
             )
         self._coords, self._slots = _build_op(coords)
 
@@ -45,7 +46,7 @@ class CoordinateMap:
         return self._coords.shape[0]
 
     def __repr__(self) -> str:
-        return f"CoordinateMap({len(self)} coordinates of {self._coords.shape[1]}, on {self._coords.device})"
+        return f"CoordinateMap(shape={tuple(self._coords.shape)}, device={self._coords.device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The table's layout is not a stored format.
@@ -63,7 +64,7 @@ class CoordinateMap:
         return_mask: bool = False,
         name: str | None = None,
     ) -> Any:
-        """The int64 row of each coordinate in `query` `(..., D)`. "fill" and "warn" give -1 for a miss."""
+        """The int64 row of each coordinate in `query` `(..., D)`, or -1 for a repaired miss."""
         policy = choose(f"{_OP}.lookup", on_bad, name, _MODES)
         rows = self._rows(self._query(policy.op, query), policy)
         return arguments.deliver(rows, rows >= 0 if return_mask else None, self._gives_numpy(query))
@@ -88,8 +89,10 @@ class CoordinateMap:
         arguments.require_same_device(policy.op, map=self._coords, features=table)
         if table.ndim == 0 or table.shape[0] != len(self._coords):
             raise ValueError(
-                f"{policy.op}: features has shape {tuple(table.shape)}, but the map has {len(self)} rows. "
-                "The map is stale: build it again from the coordinates that belong to these features."
+                f"{policy.op}: features has shape {tuple(table.shape)}, but the map has "
+                f"{len(self)} rows. "
+                "The map is stale: build it again from the coordinates that belong to these "
+                "features."
             )
         fill = as_element(policy.op, "fill", fill, table.dtype)
         if not self._is_direct(query) or type(table) not in native.PLAIN_TYPES:
@@ -113,7 +116,8 @@ class CoordinateMap:
         arguments.require_same_device(op, map=self._coords, query=query)
         if query.ndim == 0 or query.shape[-1] != self._coords.shape[1]:
             raise ValueError(
-                f"{op}: query must have shape (..., {self._coords.shape[1]}), not {tuple(query.shape)}"
+                f"{op}: query must have shape (..., {self._coords.shape[1]}), not "
+                f"{tuple(query.shape)}"
             )
         return query
 
@@ -164,7 +168,7 @@ class _Gather(torch.autograd.Function):
         return value, rows
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
         return moves.gradient_of_read(gradient, ctx.shape, ctx.saved_tensors, _ROWS), *[None] * 4
 
 
@@ -187,11 +191,13 @@ def sparse_add(coords_a: Any, features_a: Any, coords_b: Any, features_b: Any) -
     for side, coords, features in (("a", at_a, a), ("b", at_b, b)):
         if coords.ndim != 2 or features.ndim == 0 or features.shape[0] != coords.shape[0]:
             raise ValueError(
-                f"{op}: coords_{side} {tuple(coords.shape)} and features_{side} {tuple(features.shape)} must be (N, D) and (N, ...)"
+                f"{op}: coords_{side} {tuple(coords.shape)} and features_{side} "
+                f"{tuple(features.shape)} must be (N, D) and (N, ...)"
             )
     if at_a.shape[1] != at_b.shape[1] or a.shape[1:] != b.shape[1:]:
         raise ValueError(
-            f"{op}: coords_a {tuple(at_a.shape)} and coords_b {tuple(at_b.shape)}, and features_a {tuple(a.shape)} "
+            f"{op}: coords_a {tuple(at_a.shape)} and coords_b {tuple(at_b.shape)}, and features_a "
+            f"{tuple(a.shape)} "
             f"and features_b {tuple(b.shape)}, may differ only in their first dimension"
         )
     CoordinateMap(at_b)  # refuses duplicates, which would otherwise become two rows
@@ -242,9 +248,11 @@ def _miss(label: str, coords: Tensor, query: Tensor, rows: Tensor) -> IndexOutOf
     position, count = messages.first_index(rows < 0), int((rows < 0).sum())
     value = tuple(query[position].tolist())
     return IndexOutOfBoundsError(
-        f"{label}: coordinate {value} at position {list(position)} is not among the map's {len(coords)} "
+        f"{label}: coordinate {value} at position {list(position)} is not among the map's "
+        f"{len(coords)} "
         f"({count} of {rows.numel()} are missing)\n"
-        'If the coordinates have changed, the map is stale: build it again. If misses are expected, pass on_bad="fill".',
+        "If the coordinates have changed, the map is stale: build it again. If misses are "
+        'expected, pass on_bad="fill".',
         value=value,
         position=position,
         size=len(coords),
@@ -269,7 +277,8 @@ def _build(given: Tensor) -> tuple[Tensor, Tensor]:
         if lowest < -(2**31) or highest >= 2**31:
             row = messages.first_index(coords != given)[0]
             raise ValueError(
-                f"{_OP}: coordinate {tuple(given[row].tolist())} in row {row} is outside the int32 range"
+                f"{_OP}: coordinate {tuple(given[row].tolist())} in row {row} is outside the "
+                "int32 range"
             )
     try:
         if (
@@ -284,8 +293,10 @@ def _build(given: Tensor) -> tuple[Tensor, Tensor]:
     if count := int(repeated.sum()):
         (row,) = messages.first_index(repeated)
         raise ValueError(
-            f"{_OP}: coordinate {tuple(coords[row].tolist())} is a duplicate, in rows {int(first[row])} and {row} "
-            f"({count} in all). Merge them first, with torch.unique(coords, dim=0, return_inverse=True)."
+            f"{_OP}: coordinate {tuple(coords[row].tolist())} is a duplicate, in rows "
+            f"{int(first[row])} and {row} "
+            f"({count} in all). Merge them first, with torch.unique(coords, dim=0, "
+            "return_inverse=True)."
         )
     return coords, slots
 
@@ -303,7 +314,7 @@ _build_op = library.define(
     checks=True,
     vmap=_refuse_vmap,
 )
-_lookup_op = library.define(
+_lookup_op: Any = library.define(
     "lookup(Tensor coords, Tensor slots, Tensor query, str op, str label, str on_bad) -> Tensor",
     _lookup,
     lambda coords, slots, query, *_: _empty_rows(query),

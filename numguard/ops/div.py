@@ -39,7 +39,8 @@ _DIV = _Div(
     "div",
     ("a", "b"),
     div,
-    'If such denominators are expected, on_bad="fill" replaces the quotient, and return_mask=True says where.',
+    'If such denominators are expected, on_bad="fill" replaces the quotient, and return_mask=True '
+    "says where.",
     ", float eps, float fill",
 )
 

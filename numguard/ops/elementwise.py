@@ -75,7 +75,8 @@ class ElementwiseOp(GuardedOp):
         first, last = tensors[0], tensors[-1]
         if first.ndim and last.ndim and arguments.broadcast(first.shape, last.shape) is None:
             raise ValueError(
-                f"{self.name}: {self.shown[0]} has shape {tuple(first.shape)} and {self.shown[1]} has "
+                f"{self.name}: {self.shown[0]} has shape {tuple(first.shape)} and {self.shown[1]} "
+                "has "
                 f"{tuple(last.shape)}, which do not broadcast"
             )
         if not (is_host_number(first) or is_host_number(last)):

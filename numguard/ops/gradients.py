@@ -22,7 +22,8 @@ _HEADROOM = 2.0**64  # more than any tensor has elements
 
 def saturation_error(policy: Policy, count: int) -> NonFiniteError:
     return NonFiniteError(
-        f"{policy.label}: {count} gradient(s) overflowed in backward, from finite inputs and finite "
+        f"{policy.label}: {count} gradient(s) overflowed in backward, from finite inputs and "
+        "finite "
         "incoming gradients. An input is very close to a singular point. Raise eps, rescale the "
         'inputs, or use on_bad="fill" outside strict() to saturate them.'
     )

@@ -111,7 +111,8 @@ def safe_grid_sample(
         or grid.shape[0] != image.shape[0]
     ):
         raise ValueError(
-            f"{_OP}: input {tuple(image.shape)} and grid {tuple(grid.shape)} must be (N, C, H, W) and "
+            f"{_OP}: input {tuple(image.shape)} and grid {tuple(grid.shape)} must be (N, C, H, W) "
+            "and "
             "(N, h, w, 2), or (N, C, D, H, W) and (N, d, h, w, 3)"
         )
     if mode not in _MODES or padding_mode not in _PADDINGS:

@@ -174,7 +174,7 @@ class GuardedOp:
         self, call: Call, gradient: Tensor, inputs: Inputs, functional: bool
     ) -> list[Any]:
         """`functional` where plain autograd is switched off: in a transform, or inside an op."""
-        # Under a transform `wanted` may miss an outer level, so every float input gets its gradient.
+        # Under a transform `wanted` may miss an outer level, so every float input takes part.
         everything = torch_internals.in_func_transform()
         places = [
             place
@@ -191,7 +191,7 @@ class GuardedOp:
         else:
             create_graph = torch.is_grad_enabled()
             with torch.enable_grad():
-                # Aliases keep apart the paths to an input that is used twice, or depends on another.
+                # Aliases keep apart inputs that are the same, or depend on one another.
                 aliases = [inputs[place].view_as(inputs[place]) for place in places]
                 found = torch.autograd.grad(
                     value(*aliases), aliases, gradient, create_graph=create_graph
@@ -261,7 +261,7 @@ class _Eager(torch.autograd.Function):
         return call.op._compute(call, inputs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Any, ...]:
         if gradient is None:
             return (None,) * (1 + ctx.call.op.arity)
         return (None, *ctx.call.op.gradients(ctx.call, gradient, ctx.saved_tensors))
@@ -271,7 +271,7 @@ class _Transformable(torch.autograd.Function):
     """The reference, with gradients that saturate, in the form that `torch.func` accepts."""
 
     generate_vmap_rule = True
-    backward = staticmethod(_Eager.backward)  # type: ignore[assignment]
+    backward = staticmethod(_Eager.backward)
 
     @staticmethod
     def forward(call: Call, *inputs: Any) -> tuple[Tensor, Tensor]:

@@ -135,7 +135,8 @@ def safe_index_add_(
     slices, shape = call.source("source", source), call.how.flat_shape(call.table, call.indices)
     if slices.shape != shape:
         raise ValueError(
-            f"{call.op}: source must have shape {shape}, a slice of input for each index, not {tuple(slices.shape)}"
+            f"{call.op}: source must have shape {shape}, a slice of input for each index, not "
+            f"{tuple(slices.shape)}"
         )
     scaled = slices if alpha == 1 else slices * as_element(call.op, "alpha", alpha, slices.dtype)
     return call.write_(input, scaled, "sum", return_mask)
@@ -154,7 +155,7 @@ def safe_scatter_(
     return_mask: bool = False,
     name: str | None = None,
 ) -> Any:
-    """`input.scatter_`, or `scatter_reduce_` with "sum", "mean", "amax" or "amin". Returns `input`."""
+    """`input.scatter_`, or `scatter_reduce_` with "sum", "mean", "amax" or "amin"."""
     call = _Call(
         "safe_scatter_",
         _WRITE_MODES,
@@ -285,7 +286,8 @@ class _Call:
             size > limit[k] for k, size in enumerate(shape) if k != self.how.dim
         ):
             raise ValueError(
-                f"{self.op}: index {tuple(shape)} must have as many dimensions as input {tuple(limit)}, "
+                f"{self.op}: index {tuple(shape)} must have as many dimensions as input "
+                f"{tuple(limit)}, "
                 f"and be no larger except in dim {self.how.dim}"
             )
 
@@ -294,7 +296,8 @@ class _Call:
         arguments.require_same_device(self.op, input=self.table, **{argument: source})
         if source.dtype is not self.table.dtype:
             raise TypeError(
-                f"{self.op}: input is {dtype_name(self.table.dtype)}, but {argument} is {dtype_name(source.dtype)}"
+                f"{self.op}: input is {dtype_name(self.table.dtype)}, but {argument} is "
+                f"{dtype_name(source.dtype)}"
             )
         return source if source.ndim else source[None]
 

@@ -178,4 +178,4 @@ class _Memory(NamedTuple):
         for span in (self, lower):
             strides, shape = zip(*span.steps, strict=True)
             views.append(as_strided(addresses[span.start - lower.start :], shape, strides))
-        return bool(np.shares_memory(*views))
+        return bool(np.shares_memory(views[0], views[1]))

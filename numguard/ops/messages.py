@@ -35,7 +35,8 @@ def describe(
     index = first_index(codes != 0)
     values = ", ".join(f"{name} = {show(tensor[index])}" for name, tensor in operands)
     lines = [
-        f"{label}: {sum(counts)} of {codes.numel()} {unit}s {'is' if sum(counts) == 1 else 'are'} invalid ({causes})",
+        f"{label}: {sum(counts)} of {codes.numel()} {unit}s {'is' if sum(counts) == 1 else 'are'} "
+        f"invalid ({causes})",
         f"  first at {list(index)}: {values}",
     ]
     if counts[NONFINITE_INPUT - 1]:

@@ -232,7 +232,7 @@ class _Read(torch.autograd.Function):
         return _read_now(table, indices, *settings)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
         indices = ctx.saved_tensors
         return gradient_of_read(gradient, ctx.shape, indices, ctx.how), None, *[None] * len(indices)
 
@@ -249,14 +249,17 @@ class _Write(torch.autograd.Function):
         return table
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         indices = ctx.saved_tensors
         found = _gradients_of_write(gradient, indices, ctx.how, ctx.reduce, ctx.needs_input_grad)
         return *found, None, *[None] * len(indices)
 
 
-# The registered ops. After their tensors come the addressing, one setting, `with_mask` and the policy.
-_SETTINGS = "int dim, bool pointwise, bool wrap, bool clip, SymInt? padding, {}, bool with_mask, str op, str label, str on_bad"
+# What follows the tensors of a registered op: addressing, one setting, `with_mask` and the policy.
+_SETTINGS = (
+    "int dim, bool pointwise, bool wrap, bool clip, SymInt? padding, {}, bool with_mask, "
+    "str op, str label, str on_bad"
+)
 
 
 def _unpack(settings: Sequence[Any]) -> tuple[Addressing, Any, Policy | None, bool]:

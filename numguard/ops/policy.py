@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -48,10 +49,15 @@ def settle_tensor(
     policy: Policy, counts: torch.Tensor, explain: Callable[[], NumguardError]
 ) -> None:
     """`settle` for counts in a tensor. It waits for a device only to raise or warn."""
-    if policy.mode == "fill" and not counts.is_cpu:
-        if not ledger.switches.muted:
-            ledger.record_later(policy, counts)
-        return
+    if policy.mode == "fill":
+        with contextlib.suppress(native.Unreadable):
+            if not (kernels := native.kernels_for(counts)).on_host:
+                kernels.run("add_counts", policy, counts)
+                return
+        if not counts.is_cpu:
+            if not ledger.switches.muted:
+                ledger.record_later(policy, counts)
+            return
     native.refuse_capture(policy, counts.device)
     if any(numbers := counts.tolist()):
         settle(policy, numbers, explain)

@@ -206,13 +206,14 @@ class _Project(GuardedOp):
     def explain(self, label: str, codes: Tensor, context: Sequence[Tensor]) -> NumguardError:
         depth = context[1]
         ahead, on, behind = int((depth > 0).sum()), int((depth == 0).sum()), int((depth < 0).sum())
-        hint = f"  {ahead} points lie in front of the camera (z > 0), {on} on its plane and {behind} behind it\n"
+        hint = f"  {ahead} points lie in front of the camera (z > 0), {on} on its plane "
+        hint += f"and {behind} behind it\n"
         if (codes == FOLD_BACK).any():
-            hint += "Rays beyond the radius where the distortion stops rising would fold back into the image. "
+            hint += "Rays past the peak of the distortion would fold back into the image. "
         if ahead and behind:
-            hint += "The cloud straddles the camera plane, which usually means wrong or outdated extrinsics."
+            hint += "The cloud straddles the camera plane, which usually means wrong extrinsics."
         else:
-            hint += 'If such points are expected, use on_bad="fill", and leave them out with return_mask=True.'
+            hint += 'If such points are expected, use on_bad="fill" with return_mask=True.'
         operands = [("point", context[0]), ("z", depth)]
         return NonFiniteError(messages.describe(label, self.unit, codes, operands, hint))
 
@@ -241,7 +242,7 @@ def _fold_limits(distortion: Tensor, fisheye: bool) -> Tensor:
     return limits
 
 
-_fold_limits_op = library.define(
+_fold_limits_op: Any = library.define(
     "fold_limits(Tensor distortion, bool fisheye) -> Tensor",
     _fold_limits,
     _empty_limits,
@@ -252,7 +253,8 @@ _fold_limits_op = library.define(
 )
 _PROJECT = _Project(
     "project",
-    "Tensor points, Tensor? focal, Tensor? princpt, Tensor? matrix, Tensor? pose, Tensor? distortion",
+    "Tensor points, Tensor? focal, Tensor? princpt, Tensor? matrix, Tensor? pose, Tensor? "
+    "distortion",
     "bool fisheye, float eps, float near, float fill, bool keep_depth",
     ["point", "z"],
 )

@@ -62,7 +62,7 @@ def safe_sqrt(
 def safe_log(
     input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
 ) -> Any:
-    """`torch.log`, but the log of the smallest subnormal where `input <= 0`, and 0 for NaN or inf."""
+    """`torch.log`, but the log of the smallest subnormal for `input <= 0`; 0 if not finite."""
     return _LOG.run((autocast_to_float32(input),), on_bad, return_mask, name)
 
 

@@ -51,7 +51,8 @@ _TO_INDEX = _ToIndex(
     _OP,
     ("x", "size"),
     reference.to_index,
-    'These lie outside [0, size), or beyond int64. on_bad="fill" marks them with -1, for padding_idx=-1.',
+    'These lie outside [0, size), or beyond int64. on_bad="fill" marks them with -1, for '
+    "padding_idx=-1.",
     ", int fill, bool clip",
     public=_OP,
 )

@@ -9,7 +9,7 @@ from torch.nn import functional
 from numguard.reasons import NONFINITE_INPUT, OVERFLOW
 from numguard.reference.outcome import Outcome, arithmetic_type, first_reason, fits
 
-# In units of half the image. Farther out, torch's pixel arithmetic can overflow and then index wildly.
+# In half images. Farther out, torch's pixel arithmetic can overflow and then index wildly.
 FARTHEST = 2.0**24
 
 

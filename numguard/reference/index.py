@@ -97,7 +97,7 @@ def read(table: Tensor, indices: Sequence[Tensor], how: Addressing, fill: Tensor
 def written(
     table: Tensor, indices: Sequence[Tensor], source: Tensor, how: Addressing, reduce: str
 ) -> Tensor:
-    """A copy of the table after the write. What is dropped lands in a slice that is then cut off."""
+    """A copy of the table after the write. What is dropped lands in a spare slice."""
     if table.dtype in _AS_BITS and (
         reduce == "assign" or (reduce == "sum" and not table.is_floating_point())
     ):

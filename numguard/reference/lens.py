@@ -20,7 +20,7 @@ def _series(s: Tensor, coefficients: Sequence[Tensor | float]) -> Tensor:
 def distort(
     x: Tensor, y: Tensor, k: Tensor, fisheye: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The bent ray, the squared radius that the model works on, and a number that must be finite."""
+    """The bent ray, the model's squared radius, and a number that must be finite."""
     r2 = x * x + y * y
     if fisheye:
         # Near the axis a series stands in for atan(r) / r, whose derivatives are 0 / 0 there.
@@ -42,7 +42,7 @@ def distort(
 
 
 def fold_limits(k: Tensor, fisheye: bool) -> Tensor:
-    """For each camera, the squared radius at which the distorted radius stops rising: `(..., 1)`."""
+    """The squared radius at which the distorted radius stops rising: `(..., 1)`."""
     wide = torch.nn.functional.pad(
         k.double().nan_to_num(0.0, 0.0, 0.0), (0, 8 - k.shape[-1])
     ).unbind(-1)
@@ -58,7 +58,7 @@ def fold_limits(k: Tensor, fisheye: bool) -> Tensor:
 
 
 def _first_root(coefficients: list[Tensor]) -> Tensor:
-    """Of 1 + c[0] s + ...: its reverse is monic, and that one's companion matrix has roots 1 / s."""
+    """Of 1 + c[0] s + ...: the companion matrix of its reverse has the eigenvalues 1 / s."""
     degree = len(coefficients)
     top = -torch.stack(coefficients, -1)[..., None, :].nan_to_num(0.0)
     shift = torch.eye(degree, dtype=top.dtype, device=top.device)[:-1]

@@ -10,7 +10,7 @@ from numguard.reference.outcome import Outcome, arithmetic_type, first_reason, f
 
 
 def _measure(x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Whether each vector is finite and not zero; a unit; the vector and its length in that unit."""
+    """Whether each vector is finite, and not zero; a unit; the vector and its length in it."""
     x = x.to(arithmetic_type(x.dtype))
     finite = x.isfinite().all(dim, keepdim=True)
     nonzero = finite & (x != 0).any(dim, keepdim=True)

@@ -16,7 +16,6 @@ from torch import Tensor, UntypedStorage
 from numguard import ledger
 from numguard.ops.leaves import dense_values
 from numguard.reference.finite import has_floats, is_bad
-from numguard.tracing import internals
 from numguard.tracing.elements import Geometry, numbers_of
 from numguard.tracing.operators import Operator, map_call
 from numguard.tracing.sites import Context
@@ -146,8 +145,7 @@ class Event:
             with ledger.muted(), warnings.catch_warnings(), self._same_randomness():
                 warnings.simplefilter("ignore")
                 args, kwargs = map_call(prepare, self.args, self.kwargs)
-                with internals.as_outside_a_mode() if self.operator.is_guard else _AS_IS:
-                    result = self.operator.op(*args, **kwargs)
+                result = self.operator.op(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             raise ReplayError from error
         return [numbers_of(each) for each in self.operator.outputs(args, kwargs, result)]

@@ -60,7 +60,7 @@ def assert_within_ulps(actual, exact, ulps):
 
 
 def layouts(tensor):
-    """The same values in different memory: misaligned, with gaps, and with the dimensions reversed."""
+    """The same values in different memory: misaligned, with gaps, and transposed."""
     yield tensor
     yield tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
     yield tensor.new_empty(*tensor.shape, 2)[..., 0].copy_(tensor)

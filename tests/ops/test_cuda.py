@@ -65,9 +65,10 @@ def test_a_graph_replays_on_new_data_and_counts(cuda_device, name):
     with torch.cuda.graph(graph):
         value, finite = entry.call(x, on_bad=entry.repair), ng.all_finite([x] * 100)
     x.copy_(bad)
-    graph.replay()
-    torch.testing.assert_close(value, expected)
-    assert not finite and ng.events() == counted
+    for _ in range(2):
+        graph.replay()
+        torch.testing.assert_close(value, expected)
+        assert not finite and ng.events(reset=True) == counted
 
 
 def test_raising_cannot_be_captured(cuda_device):
@@ -96,5 +97,6 @@ def test_autocast_gives_the_plain_ops_dtype(cuda_device, name):
 
 
 def test_importing_creates_no_context(cuda_device):
-    code = "import numguard, torch; numguard.build_info(); numguard.events(); assert not torch._C._cuda_hasPrimaryContext(0)"
+    code = "import numguard, torch; numguard.build_info(); numguard.events()\n"
+    code += "assert not torch._C._cuda_hasPrimaryContext(0)"
     subprocess.run([sys.executable, "-c", code], check=True)

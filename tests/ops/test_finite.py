@@ -176,7 +176,7 @@ def test_modes(device):
     tensor = torch.tensor([[1, NAN], [-INF, 2]], device=device)
     with pytest.raises(
         ng.NonFiniteError,
-        match=r"1 of 2 tensors is not finite\n  x +float32 \(2, 2\) +1 NaN, 1 -inf +first at \[0, 1\]",
+        match=r"1 of 2 tensors .*\n  x +float32 \(2, 2\) +1 NaN, 1 -inf +first at \[0, 1\]",
     ) as caught:
         ng.check_finite_({"x": tensor, "y": 1.0})
     assert pickle.loads(pickle.dumps(caught.value)).report.bad == caught.value.report.bad

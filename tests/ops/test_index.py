@@ -207,7 +207,7 @@ def test_a_token_one_past_the_table(device):
 
 
 def test_the_error_names_the_axis(device):
-    with pytest.raises(ng.IndexOutOfBoundsError, match="index 2 .* of index 1 .* size 2"):
+    with pytest.raises(ng.IndexOutOfBoundsError, match=r"index 2 .* of index 1 .* size 2"):
         ng.safe_index(torch.ones(5, 2, device=device), [1, 4], [0, 2])
 
 

@@ -56,13 +56,16 @@ def test_the_kernels_really_run(device, backend, name, monkeypatch):
     class Unexpected(Exception):
         pass
 
-    def run(kernels, *arguments, original=type(native.kernels_for(healthy(device=device))).run):
+    gateway = type(native.kernels_for(healthy(device=device)))
+    original = gateway.run
+
+    def run(kernels, *arguments):
         try:
             return original(kernels, *arguments)
         except native.Unreadable:
             raise Unexpected(arguments[0]) from None
 
-    monkeypatch.setattr(type(native.kernels_for(healthy(device=device))), "run", run)
+    monkeypatch.setattr(gateway, "run", run)
     x = faulty(device=device).requires_grad_()
     CATALOGUE[name].call(x, on_bad=CATALOGUE[name].repair).sum().backward()
     assert ng.events()
@@ -134,3 +137,10 @@ import numguard as ng
 print(ng.build_info()['native'], ng.safe_div(1, 0).item(), ng.safe_sqrt(4).item())"""
     result = python(code)
     assert result.stdout == "False 0.0 2.0\n" and result.stderr.count("To rebuild") == 1
+
+
+def test_counts_left_on_a_device_without_kernels_are_collected():
+    policy, counts = ledger.Policy("safe_div", "mine", "fill"), torch.tensor([0, 2] + [0] * 7)
+    ledger.record_later(policy, counts)
+    ledger.record_later(policy, counts)
+    assert ng.events() == ng.events() == {("mine", "zero_denominator"): 4}

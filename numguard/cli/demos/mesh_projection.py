@@ -13,8 +13,8 @@ import numguard
 TITLE = "One vertex with z = 0 turns every weight into NaN"
 
 _VERTICES, _SAMPLES, _BAD_SAMPLE, _BAD_VERTEX = 6890, 32, 17, 4794
-_FOCAL, _CENTRE = np.float32([1500, 1500]), np.float32([500, 500])
-_TO_CROP = np.float32([[1e-3, 0], [0, 1e-3]])
+_FOCAL, _CENTRE = np.full(2, 1500, np.float32), np.full(2, 500, np.float32)
+_TO_CROP = np.eye(2, dtype=np.float32) / 1000
 
 Sample = dict[str, np.ndarray]
 

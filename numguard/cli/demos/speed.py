@@ -60,5 +60,6 @@ def run() -> None:
         timings = compare({"ours": ours, "theirs": theirs}, device, seconds=0.4)
         own, other = timings["ours"].median, timings["theirs"].median
         print(
-            f"{job:32}{format_seconds(own):>10}{format_seconds(other):>10}{other / own:7.1f}x {peer}"
+            f"{job:32}{format_seconds(own):>10}{format_seconds(other):>10}{other / own:7.1f}x "
+            f"{peer}"
         )
