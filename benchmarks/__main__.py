@@ -57,12 +57,14 @@ def main() -> None:
     results: dict[str, Any] = {"environment": environment(arguments.device), "suites": {}}
     for suite in arguments.suite or SUITES:
         torch.manual_seed(0)
-        for case in importlib.import_module(f"benchmarks.suites.{suite}").cases(arguments.device):
+        module = importlib.import_module(f"benchmarks.suites.{suite}")
+        seconds = arguments.seconds * getattr(module, "PATIENCE", 1)
+        for case in module.cases(arguments.device):
             if arguments.match not in case.name:
                 continue
             if arguments.no_compile:
                 case.peers.pop("compile", None)
-            row = measure(case, arguments.device, arguments.seconds)
+            row = measure(case, arguments.device, seconds)
             results["suites"].setdefault(suite, []).append(row)
             rate = f"{row['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""
             print(

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 import numguard
 from benchmarks.harness import Case
 
+PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
+
 _TARGET = 1 / 1.25
 
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from benchmarks.harness import Case
 from numguard.training import StepGuard
 
+PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
+
 _CLASSES = 1000
 _TARGETS = {"unguarded": 0.98}
 

@@ -42,6 +42,8 @@ def as_tensor(op: str, argument: str, value: Any) -> Tensor:
             raise TypeError(f"{op}: {argument} must be a dense tensor")
         return value
     if isinstance(value, ARRAYS):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{op}: {argument} is a masked array, whose mask would be lost")
         return from_array(value, f"{op}: {argument}")
     if isinstance(value, (int, torch.SymInt)) and -(2**63) <= value < 2**63:
         return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
@@ -79,6 +81,8 @@ def as_integers(op: str, argument: str, value: Any) -> Tensor:
     """A tensor of int32 or int64. Narrower integers are widened."""
     if type(value) is Tensor and value.dtype is torch.int64 and value.layout is torch.strided:
         return value
+    if isinstance(value, bool):  # torch would read it as a mask
+        raise TypeError(f"{op}: {argument} must be int32 or int64, not bool")
     if isinstance(value, (list, tuple, range)):
         value = torch.tensor(value, device="cpu", dtype=None if len(value) else torch.int64)
     tensor = as_tensor(op, argument, value)

@@ -306,6 +306,7 @@ def test_bad_arguments():
         (lambda: ng.safe_index_select(table, 0, index[None]), ValueError, "one dimension"),
         (lambda: ng.safe_index_select(table.int(), 0, index, fill=0.5), ValueError, "fill=0.5"),
         (lambda: ng.safe_index_select(table, 0, index.to("meta")), ValueError, "index is on meta"),
+        (lambda: ng.safe_index(table, True), TypeError, "not bool"),
         (lambda: ng.safe_index(table, index.bool()), TypeError, "not bool"),
         (lambda: ng.safe_index(table, index, index, index), ValueError, "3 indices"),
         (lambda: ng.safe_gather(table, 0, index), ValueError, "as many dimensions"),

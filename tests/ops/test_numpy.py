@@ -94,3 +94,10 @@ def test_inside_a_forked_loader_worker():
     assert next(batches)[0, 0].tolist() == [3, 3, 1]
     with pytest.raises(ng.NonFiniteError, match=r"first at \[4794\]"):
         next(batches)
+
+
+def test_a_mask_is_never_dropped():
+    masked = np.ma.array([1, np.nan], mask=[False, True])
+    assert ng.check_finite_(masked)
+    with pytest.raises(TypeError, match="masked"):
+        ng.safe_div(masked, 2)

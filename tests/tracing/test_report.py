@@ -32,8 +32,9 @@ def error(monkeypatch):
 
 
 def test_whole_report(error):
-    line, call = error.origin.lineno, error.origin.stack[0].lineno
-    assert str(error).splitlines() == [
+    line, call = error.origin.lineno, error.origin.stack[-2].lineno
+    # A pytest-xdist worker starts as `python -c`, which is rightly shown as the user's code.
+    assert [each for each in str(error).splitlines() if 'File "<string>"' not in each] == [
         "div made +inf in the forward pass",
         f'  File "{__file__}", line {call}, in error',
         "    code = model.encoder(leaf([1.0, 2.0], [3.0, 4.0]), torch.tensor([[1.0], [0.0]]))",
