@@ -81,6 +81,7 @@ def draw_chart(results: dict[str, Any]) -> None:
     )
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.invert_yaxis()
+    axes.margins(x=0.1)
     axes.tick_params(axis="y", labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     where = results["environment"]

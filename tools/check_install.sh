@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 borrowed=$("$root/.venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-export NUMGUARD_CUDA=0 PIP_DISABLE_PIP_VERSION_CHECK=1
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 cd "$work"
 "$root/.venv/bin/python" -m venv environment
@@ -17,7 +17,8 @@ environment/bin/python -m build --outdir dist checkout > build.log || { cat buil
 
 for source in dist/*.whl dist/*.tar.gz "git+file://$work/checkout"; do
   rm -rf site
-  "$pip" install --quiet --no-deps --no-cache-dir --target site "$source"
+  # The wheel has CUDA if there is an nvcc. The other two show that the build works without.
+  NUMGUARD_CUDA=0 "$pip" install --quiet --no-deps --no-cache-dir --target site "$source"
   export PYTHONPATH="$work/site:$borrowed"
   environment/bin/python -c "import numguard as n; assert n.build_info()['native'] and n.__file__.startswith('$work')"
   site/bin/numguard demo > demo.log
