@@ -101,3 +101,14 @@ def test_adding_twice_in_a_row_equals_the_dense_sum(device):
     )
     with pytest.raises(ValueError, match="duplicate"):
         ng.sparse_add(cells[:1], total[:1], cells[[1, 1]], total[:2])
+
+
+def test_queries_can_be_mapped_over_but_coordinates_cannot():
+    coords = torch.arange(4).reshape(2, 2, 1)
+    table = ng.CoordinateMap(coords[0])
+    assert torch.vmap(lambda query: table.lookup(query, "fill"))(coords).tolist() == [
+        [0, 1],
+        [-1, -1],
+    ]
+    with pytest.raises(RuntimeError, match="cannot be built under vmap"):
+        torch.vmap(lambda each: ng.CoordinateMap(each).lookup(each))(coords)
