@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 is_compiling = torch.compiler.is_compiling
@@ -64,6 +65,11 @@ def is_observed() -> bool:
 def is_plain_eager() -> bool:
     """Whether nothing is watching or transforming ops."""
     return not (is_observed() or in_func_transform() or in_forward_ad())
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for a meta or fake tensor. Other subclasses hold real numbers."""
+    return not (tensor.is_meta or is_fake(tensor))
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

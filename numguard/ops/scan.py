@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from numguard import native
+from numguard import native, torch_internals
 from numguard.ledger import Policy
 from numguard.ops.policy import counts_of, settle, settle_tensor
 from numguard.reasons import NONFINITE_INPUT, REASONS
@@ -37,13 +37,13 @@ class Rows:
         self.places = places
         # The reader may be on another stream.
         self._stream = None
-        if not torch.compiler.is_compiling() and type(rows) is Tensor and rows.is_cuda:
+        if not torch.compiler.is_compiling() and rows.is_cuda and torch_internals.has_values(rows):
             self._stream = torch.cuda.current_stream(rows.device)
 
     def read(self) -> list[Finding]:
         if self._stream is not None:
             self._stream.synchronize()
-        if type(self.rows) is not Tensor or self.rows.is_meta:  # fake and meta hold no values
+        if not torch_internals.has_values(self.rows):
             return []
         return [
             (place, nan, posinf, neginf, reference.LAST_INDEX - first)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import numguard as ng
+from numguard.ops.finite import is_clean
 from tests.ops.support import (
     FLOATS,
     INF,
@@ -252,3 +253,16 @@ def test_more_than_2_to_the_31_elements(device, backend):
     tensor = torch.zeros(2**31 + 1000, dtype=torch.uint8, device=device)
     tensor[2**31 + 500] = tensor[-1] = 0x7C
     assert findings(tensor.view(torch.float8_e5m2)) == [("tensor", 0, 2, 0, (2**31 + 500,))]
+
+
+def test_a_tensor_subclass_is_not_passed_over(device):
+    class Image(torch.Tensor):
+        pass
+
+    image = torch.tensor([1, NAN], device=device).as_subclass(Image)
+    assert findings({"image": image}) == [("image", 1, 0, 0, (1,))]
+    assert not ng.all_finite(image) and not is_clean(image)
+    with pytest.raises(ng.NonFiniteError):
+        ng.check_finite_(image)
+    assert findings(image, on_bad="fill") == [("tensor", 1, 0, 0, (1,))]
+    assert image.tolist() == [1, 0]
