@@ -62,9 +62,14 @@ def is_observed() -> bool:
     return is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing()
 
 
+def is_transformed() -> bool:
+    """Whether forward AD or `torch.func` is active, which only the reference can follow."""
+    return in_func_transform() or in_forward_ad()
+
+
 def is_plain_eager() -> bool:
     """Whether nothing is watching or transforming ops."""
-    return not (is_observed() or in_func_transform() or in_forward_ad())
+    return not (is_observed() or is_transformed())
 
 
 def has_values(tensor: torch.Tensor) -> bool:

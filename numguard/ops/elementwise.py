@@ -44,7 +44,7 @@ class ElementwiseOp(GuardedOp):
     def operands(self, values: Sequence[Any]) -> tuple[Sequence[Tensor], torch.dtype, bool]:
         """The values as tensors, the result's dtype, and whether the result is to be NumPy's."""
         first, last = values[0], values[-1]
-        if is_dense_float(first):  # the common calls, in a tenth of the time
+        if is_dense_float(first):  # the common calls need no promotion and no closer look
             if last is first:
                 return values, first.dtype, False
             if type(last) is float or type(last) is int:

@@ -101,7 +101,7 @@ class GuardedOp:
     def __call__(
         self, inputs: Inputs, options: tuple[Any, ...], policy: Policy, with_mask: bool
     ) -> tuple[Tensor, Tensor | None]:
-        transformed = torch_internals.in_func_transform() or torch_internals.in_forward_ad()
+        transformed = torch_internals.is_transformed()
         wanted = 0
         if transformed or torch.is_grad_enabled():
             for place, x in enumerate(inputs):

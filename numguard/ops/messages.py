@@ -10,6 +10,7 @@ from torch import Tensor
 from numguard.ops.report import unravel
 from numguard.reasons import NONFINITE_INPUT, REASONS
 
+HOW_TO_REPAIR = 'If that is expected, on_bad="fill" repairs it, and return_mask=True says where.'
 _LONGEST_VECTOR = 8
 
 

@@ -33,7 +33,7 @@ def read(
     policy: Policy | None = None,
     with_mask: bool = False,
 ) -> Result:
-    if _is_transformed():
+    if torch_internals.is_transformed():
         mask = bounds.check(
             indices, _sizes(table, indices, how), how.wrap, how.padding, policy, with_mask
         )
@@ -55,7 +55,7 @@ def write_(
     with_mask: bool = False,
 ) -> Result:
     """`reduce` is "assign", "sum", "amax" or "amin". `source` has the addressing's flat shape."""
-    if _is_transformed():
+    if torch_internals.is_transformed():
         mask = bounds.check(
             indices, _sizes(table, indices, how), how.wrap, how.padding, policy, with_mask
         )
@@ -91,10 +91,6 @@ def fill_on_host(fill: Any, dtype: torch.dtype) -> Tensor | None:
 
 def _fill_on_device(fill: Any, like: Tensor) -> Tensor:
     return torch.full((), fill, dtype=like.dtype, device=like.device)
-
-
-def _is_transformed() -> bool:
-    return torch_internals.in_func_transform() or torch_internals.in_forward_ad()
 
 
 def _needs_dispatch(table: Tensor) -> bool:

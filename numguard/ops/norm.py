@@ -12,6 +12,7 @@ from numguard import native
 from numguard.ledger import Counts
 from numguard.ops import arguments
 from numguard.ops.guarded import Call, GuardedOp, Inputs
+from numguard.ops.messages import HOW_TO_REPAIR
 from numguard.ops.policy import choose
 from numguard.reference import norm as reference
 from numguard.reference.outcome import Outcome
@@ -90,9 +91,8 @@ class _Norm(GuardedOp):
         return arguments.deliver(value, mask, numpy)
 
 
-_REPAIR = 'If that is expected, on_bad="fill" repairs it, and return_mask=True says where.'
-_NORM = _Norm("norm", f"The norm overflows, or is 0, where it has no gradient. {_REPAIR}")
-_NORMALIZE = _Norm("normalize", f"A zero vector has no direction. {_REPAIR}")
+_NORM = _Norm("norm", f"The norm overflows, or is 0, where it has no gradient. {HOW_TO_REPAIR}")
+_NORMALIZE = _Norm("normalize", f"A zero vector has no direction. {HOW_TO_REPAIR}")
 
 
 def safe_norm(

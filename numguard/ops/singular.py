@@ -13,10 +13,9 @@ from numguard.ops import arguments
 from numguard.ops.arguments import autocast_to_float32
 from numguard.ops.elementwise import ElementwiseOp, is_host_number
 from numguard.ops.guarded import Call, Inputs
+from numguard.ops.messages import HOW_TO_REPAIR
 from numguard.ops.policy import choose
 from numguard.reference import singular as reference
-
-_REPAIR = 'If that is expected, on_bad="fill" repairs it, and return_mask=True says where.'
 
 
 class _Log(ElementwiseOp):
@@ -34,22 +33,24 @@ class _Pow(ElementwiseOp):
 
 
 _SQRT = ElementwiseOp(
-    "sqrt", ["x"], reference.sqrt, f"sqrt needs x >= 0, and its gradient x > 0. {_REPAIR}"
+    "sqrt", ["x"], reference.sqrt, f"sqrt needs x >= 0, and its gradient x > 0. {HOW_TO_REPAIR}"
 )
-_LOG = _Log("log", ["x"], reference.log, f"log needs x > 0. {_REPAIR}")
+_LOG = _Log("log", ["x"], reference.log, f"log needs x > 0. {HOW_TO_REPAIR}")
 _ACOS = ElementwiseOp(
-    "acos", ["x"], reference.acos, f"acos needs |x| <= 1, and its gradient |x| < 1. {_REPAIR}"
+    "acos", ["x"], reference.acos, f"acos needs |x| <= 1, and its gradient |x| < 1. {HOW_TO_REPAIR}"
 )
 _ASIN = ElementwiseOp(
-    "asin", ["x"], reference.asin, f"asin needs |x| <= 1, and its gradient |x| < 1. {_REPAIR}"
+    "asin", ["x"], reference.asin, f"asin needs |x| <= 1, and its gradient |x| < 1. {HOW_TO_REPAIR}"
 )
 _POW = _Pow(
     "pow",
     ["base", "exponent"],
     reference.pow,
-    f"The power, or a derivative of it, is not finite there. {_REPAIR}",
+    f"The power, or a derivative of it, is not finite there. {HOW_TO_REPAIR}",
 )
-_ATAN2 = ElementwiseOp("atan2", ["y", "x"], reference.atan2, f"The origin has no angle. {_REPAIR}")
+_ATAN2 = ElementwiseOp(
+    "atan2", ["y", "x"], reference.atan2, f"The origin has no angle. {HOW_TO_REPAIR}"
+)
 
 
 def safe_sqrt(
