@@ -1,5 +1,11 @@
 """Fused guards against NaN, division by zero, bad indices and broken resumes in PyTorch."""
 
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from numguard._core.gateway import build_info
+from numguard._moved import MovedModules
 from numguard.errors import (
     IndexOutOfBoundsError,
     MissingGradientError,
@@ -11,40 +17,50 @@ from numguard.errors import (
     TrainingStalledError,
 )
 from numguard.ledger import events, strict
-from numguard.native import build_info
-from numguard.ops.bounds import check_index
-from numguard.ops.clip import clip_grad_norm_
-from numguard.ops.coordinates import CoordinateMap, sparse_add
-from numguard.ops.div import safe_div
-from numguard.ops.finite import all_finite, check_finite_
-from numguard.ops.grid_sample import safe_grid_sample
-from numguard.ops.index import (
+from numguard.ops.finite.check import all_finite, check_finite_
+from numguard.ops.finite.clip import clip_grad_norm_
+from numguard.ops.finite.report import BadTensor, FiniteReport
+from numguard.ops.geometry.grid_sample import safe_grid_sample
+from numguard.ops.geometry.project import safe_project
+from numguard.ops.index.access import (
     safe_gather,
     safe_index,
     safe_index_add_,
     safe_index_select,
     safe_scatter_,
 )
-from numguard.ops.norm import safe_norm, safe_normalize
-from numguard.ops.project import safe_project
-from numguard.ops.report import BadTensor, FiniteReport
-from numguard.ops.singular import safe_acos, safe_asin, safe_atan2, safe_log, safe_pow, safe_sqrt
-from numguard.ops.softmax import safe_softmax
-from numguard.ops.sparse import check_sparse
-from numguard.ops.to_index import to_index
-from numguard.tracing import Origin, Trace, trace
-from numguard.training import (
-    CheckedDataset,
-    LoadReport,
-    MissingGrad,
-    StepGuard,
-    StepResult,
-    check_optimizer_state,
-    load_optimizer_state,
-    missing_grads,
-    optimizer_state_dict,
-    remap_optimizer_rows,
+from numguard.ops.index.bounds import check_index
+from numguard.ops.index.coordinates import CoordinateMap, sparse_add
+from numguard.ops.index.sparse import check_sparse
+from numguard.ops.index.to_index import to_index
+from numguard.ops.math.div import safe_div
+from numguard.ops.math.norm import safe_norm, safe_normalize
+from numguard.ops.math.singular import (
+    safe_acos,
+    safe_asin,
+    safe_atan2,
+    safe_log,
+    safe_pow,
+    safe_sqrt,
 )
+from numguard.ops.math.softmax import safe_softmax
+
+if TYPE_CHECKING:
+    from numguard.tracing import Origin, Trace, trace
+    from numguard.training import (
+        CheckedDataset,
+        LoadReport,
+        MissingGrad,
+        StepGuard,
+        StepResult,
+        check_optimizer_state,
+        load_optimizer_state,
+        missing_grads,
+        optimizer_state_dict,
+        remap_optimizer_rows,
+    )
+
+sys.meta_path.append(MovedModules())
 
 __version__ = "0.1.0"
 
@@ -101,3 +117,17 @@ __all__ = [
     "to_index",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The tools lean on more of torch's private parts, where a rename must not break the ops.
+    if name in ("tracing", "training"):
+        return importlib.import_module(f"numguard.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'numguard' has no attribute {name!r}")
+    home = "tracing" if name in ("Origin", "Trace", "trace") else "training"
+    return globals().setdefault(name, getattr(__getattr__(home), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

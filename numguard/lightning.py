@@ -10,18 +10,18 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numguard.training import internals
-from numguard.training.guard import StepGuard
-from numguard.training.names import without_wrappers
-from numguard.training.optimizer_state import (
+from numguard._torch import for_training as internals
+from numguard.optimizer_state.names import without_wrappers
+from numguard.optimizer_state.parameters import parameters_of
+from numguard.optimizer_state.resume import (
     LoadReport,
     load_optimizer_state,
     optimizer_state_dict,
 )
-from numguard.training.parameters import parameters_of
-from numguard.training.skip_log import logger
-from numguard.training.step import StepResult
-from numguard.training.stored import read_saved_parameters
+from numguard.optimizer_state.saved import read_saved_parameters
+from numguard.training.guard.skip_log import logger
+from numguard.training.guard.step import StepResult
+from numguard.training.guard.step_guard import StepGuard
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import numguard
-from numguard import native
+from numguard._core import gateway
 from tests.emulator import build as emulator
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def gpu(config):
     if not torch.cuda.is_available():
         (pytest.fail if config.getoption("require_gpu") else pytest.skip)("needs a GPU")
     device = torch.device("cuda", 0)
-    assert isinstance(native.kernels_for(torch.empty(0, device=device)), native.CudaKernels)
+    assert isinstance(gateway.kernels_for(torch.empty(0, device=device)), gateway.CudaKernels)
     return device
 
 
@@ -50,21 +50,21 @@ def backend(request):
 
 @pytest.fixture
 def device(backend, request, monkeypatch):
-    assert native.extension is not None, "the extension is not built: run `make build`"
-    default_isa = native.extension.cpu_isa()
+    assert gateway.extension is not None, "the extension is not built: run `make build`"
+    default_isa = gateway.extension.cpu_isa()
     if backend in ISAS:
-        if backend not in native.extension.cpu_isas():
+        if backend not in gateway.extension.cpu_isas():
             pytest.skip(f"this CPU has no {backend}")
-        native.extension.set_cpu_isa(backend)
+        gateway.extension.set_cpu_isa(backend)
     elif backend == "reference":
-        monkeypatch.setattr(native, "cpu", None)
-        monkeypatch.setitem(native._by_device, CPU, None)
+        monkeypatch.setattr(gateway, "cpu", None)
+        monkeypatch.setitem(gateway._by_device, CPU, None)
     elif backend == "wide":
-        monkeypatch.setattr(native, "cpu", native.Kernels(emulator.load()))
+        monkeypatch.setattr(gateway, "cpu", gateway.Kernels(emulator.load()))
     elif backend == "emulated":
-        monkeypatch.setattr(native, "cpu", emulator.emulated())
+        monkeypatch.setattr(gateway, "cpu", emulator.emulated())
     yield gpu(request.config) if backend == "cuda" else CPU
-    native.extension.set_cpu_isa(default_isa)
+    gateway.extension.set_cpu_isa(default_isa)
 
 
 @pytest.fixture(autouse=True)

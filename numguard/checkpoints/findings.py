@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from numguard.ops.report import BadTensor
+from numguard.ops.finite.report import BadTensor
 
 EXIT_CODES = {"clean": 0, "skipped": 0, "faults": 1, "unreadable": 2}
 

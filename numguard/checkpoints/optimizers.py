@@ -12,10 +12,10 @@ from numguard.checkpoints.errors import MALFORMED
 from numguard.checkpoints.findings import Finding
 from numguard.checkpoints.tree import Node, Place, fields_of, walk
 from numguard.errors import OptimizerStateError
-from numguard.training.names import without_wrappers
-from numguard.training.shapes import shape_of
-from numguard.training.stored import SavedParameter, is_optimizer_state, read_saved_parameters
-from numguard.training.weights_fit import WeightsFit, compare_with_weights
+from numguard.optimizer_state.names import without_wrappers
+from numguard.optimizer_state.saved import SavedParameter, is_optimizer_state, read_saved_parameters
+from numguard.optimizer_state.shapes import shape_of
+from numguard.optimizer_state.weights_fit import WeightsFit, compare_with_weights
 
 Weights = dict[str, Any]
 

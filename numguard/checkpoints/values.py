@@ -7,11 +7,10 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from numguard.checkpoints.stored import StoredTensor
-from numguard.ops.finite import check_finite_
-from numguard.ops.report import BadTensor
+from numguard.ops.finite.check import check_finite_
+from numguard.ops.finite.report import BadTensor
+from numguard.reference import finite
 
 # A few bytes of strides can describe a view with more elements than any scan could visit.
 _MOST_OVERLAP_BYTES = 1 << 30
@@ -61,9 +60,6 @@ def count_bad_float(value: float) -> BadTensor | None:
 
 def is_mask(tensor: StoredTensor, bad: BadTensor) -> bool:
     """Whether it holds both 0 and -inf, and nothing else."""
-    if bad.nan or bad.posinf or bad.neginf == math.prod(tensor.shape):
+    if bad.nan or bad.posinf or bad.dtype.startswith("complex"):
         return False
-    if bad.dtype.startswith("complex"):
-        return False
-    pieces = (piece.load() for _, piece in tensor.without_repeats().pieces())
-    return all(bool(((piece == 0) | (piece == -torch.inf)).all()) for piece in pieces)
+    return bool(finite.is_mask(piece.load() for _, piece in tensor.without_repeats().pieces()))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 import numguard
-from numguard import native
+from numguard._core import gateway
 
 SUMMARY = "show versions, and which kernels this machine uses"
 
 
 def main(argv: list[str]) -> int:
     argparse.ArgumentParser(prog="numguard info", description=SUMMARY).parse_args(argv)
-    build = native.build_info()
+    build = gateway.build_info()
     rows = {
         "numguard": numguard.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     rows["CUDA kernels"] = ", ".join(build["cuda_archs"]) or "not built"
     complete = build["native"] and bool(build["cuda_archs"])
     for index in range(torch.cuda.device_count()):
-        usable = native.device_kernels(torch.device("cuda", index)) is not None
+        usable = gateway.device_kernels(torch.device("cuda", index)) is not None
         major, minor = torch.cuda.get_device_capability(index)
         path = "numguard's kernels" if usable else "plain torch"
         rows[f"GPU {index}"] = (
@@ -44,5 +44,5 @@ def main(argv: list[str]) -> int:
     for name, value in rows.items():
         print(f"{name:14}{value}")
     if not complete:
-        print(f"\n{native.REBUILD}")
+        print(f"\n{gateway.REBUILD}")
     return 0

@@ -13,7 +13,7 @@ import time
 import types
 from collections.abc import Callable
 
-from numguard.tracing import Origin, Trace, report
+from numguard.tracing import Origin, Trace, terminal
 
 SUMMARY = "run a script, and name the line behind the first NaN or inf that does harm"
 
@@ -137,7 +137,7 @@ def _exit_status(program: Callable[[], None], traced: Trace) -> int:
 
 def _print(origin: Origin, lead: str = "") -> None:
     rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    text = origin.format(color=report.wants_color(sys.stderr))
+    text = origin.format(color=terminal.wants_color(sys.stderr))
     sys.stdout.flush()
     # One write, so that the reports of several ranks do not interleave.
     sys.stderr.write(f"\nnumguard{rank}: {lead}{text}\n")

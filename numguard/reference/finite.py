@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,17 @@ def classify(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def is_bad(tensor: Tensor) -> Tensor:
     return ~_widened(tensor.detach()).isfinite()
+
+
+def is_mask(pieces: Iterable[Tensor]) -> Tensor:
+    """Whether the pieces of a real tensor hold zeros, and nothing else but -inf. Never waits."""
+    has_zero: Any = False
+    nothing_else: Any = True
+    for piece in pieces:
+        zero = piece == 0
+        has_zero = zero.any() | has_zero
+        nothing_else = (zero | (piece == -math.inf)).all() & nothing_else
+    return has_zero & nothing_else
 
 
 def findings(tensor: Tensor) -> Tensor:

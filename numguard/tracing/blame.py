@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numguard.ops.report import dtype_name, unravel
-from numguard.tracing import hints, report
+from numguard.ops.finite.report import dtype_name, unravel
+from numguard.reference.finite import is_mask
+from numguard.tracing import hints
 from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at
 from numguard.tracing.events import Event, Operand, ReplayError, Source
 from numguard.tracing.models import Models
-from numguard.tracing.origin import Cause, Origin, Phase, Step
+from numguard.tracing.origin import Cause, Origin, Phase, Step, number, short_place
 from numguard.tracing.sites import Context, Site
 
 _MOST_OPERANDS = 6
@@ -26,8 +27,7 @@ def looks_like_a_mask(values: Tensor) -> bool:
         return False
     if values.dim() == 0:
         return bool(values.isinf())
-    zeros = values == 0
-    return bool(zeros.any() and (zeros | values.isneginf()).all())
+    return bool(is_mask([values]))
 
 
 def step_at(models: Models, context: Context, value: Any, became_nan: bool = False) -> Step:
@@ -56,10 +56,10 @@ def blame_op(
     if context.phase == "backward" and event.operator.name != context.op:
         notes.insert(0, ("kernel", f"{event.operator.name}, in the gradient of {context.op}"))
     if context.backward_code is not None:
-        notes.append(("backward", report.short_place(*context.backward_code.line)))
+        notes.append(("backward", short_place(*context.backward_code.line)))
     if mask is not None:
-        place = report.short_place(mask.filename, mask.lineno)
-        notes.append(("mask", f"{report.number(mask.value)} from {mask.op} at {place}"))
+        place = short_place(mask.filename, mask.lineno)
+        notes.append(("mask", f"{number(mask.value)} from {mask.op} at {place}"))
     # A linear layer folds the batch into the rows of its product, and unfolds them in a view.
     if event.operator.name in _MATRIX_PRODUCTS and _is_unfolded(written, reader):
         written = reader
@@ -75,16 +75,16 @@ def blame_input(
     value = value_at(values, position)
     storage = source.storage()
     address = source.geometry.address(position)
-    geometry, notes, is_mask = source.whole, [], looks_like_a_mask(values)
+    geometry, notes, masks = source.whole, [], looks_like_a_mask(values)
     for state in () if storage is None else models.state_in(storage):
         if Geometry.of(state.values).position(address) is not None:
             geometry = Geometry.of(state.values)
             notes = [("tensor", models.name_of_state(state))]
-            is_mask |= state.is_buffer and models.held_from_the_start(state, kind_of(value) or "")
+            masks |= state.is_buffer and models.held_from_the_start(state, kind_of(value) or "")
     there = geometry.position(address)
     if there is None:
         geometry, there = source.geometry, position
-    cause: Cause = "constant" if is_mask and kind_of(value) != "NaN" else "input"
+    cause: Cause = "constant" if masks and kind_of(value) != "NaN" else "input"
     step = step_at(models, Context(site, "input", "input"), value)
     return _origin(step, site, geometry, there, cause, (value,), notes)
 
@@ -143,14 +143,14 @@ def _is_unfolded(written: Geometry, reader: Geometry) -> bool:
 def _operands_at(event: Event, shape: tuple[int, ...], position: int) -> Iterator[tuple[Any, str]]:
     """Each operand's number at the element, and a line about it."""
     if event.context.numerator is not None and event.operator.name == "reciprocal":
-        yield event.context.numerator, f"numerator = {report.number(event.context.numerator)}"
+        yield event.context.numerator, f"numerator = {number(event.context.numerator)}"
     is_elementwise = event.operator.is_elementwise
     for name, argument in zip(event.operator.arguments, event.args, strict=False):
         for item in argument if isinstance(argument, list) else [argument]:
             if isinstance(item, Operand):
                 yield _operand_at(name, item, shape, position, is_elementwise)
             elif type(item) is float or (is_elementwise and type(item) in (int, complex)):
-                yield item, f"{name} = {report.number(item)}"
+                yield item, f"{name} = {number(item)}"
 
 
 def _operand_at(
@@ -162,9 +162,9 @@ def _operand_at(
     matching = broadcast_position(position, shape, values.shape)
     if is_elementwise and matching is not None:
         value = value_at(values, matching)
-        return value, f"{name} = {report.number(value)}"
+        return value, f"{name} = {number(value)}"
     text = f"{name}: {dtype_name(values.dtype)} {tuple(values.shape)}"
     if values.numel() and not values.is_complex() and values.dtype is not torch.bool:
         low, high = torch.aminmax(values.float() if values.element_size() < 4 else values)
-        text += f" from {report.number(low.item())} to {report.number(high.item())}"
+        text += f" from {number(low.item())} to {number(high.item())}"
     return None, text

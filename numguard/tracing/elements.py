@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from numguard.ops.leaves import dense_values
-from numguard.ops.report import unravel
+from numguard._torch import for_tracing as internals
+from numguard.ops.finite.leaves import dense_values
+from numguard.ops.finite.report import unravel
 from numguard.reference.finite import classify, has_floats
-from numguard.tracing import internals
 
 KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
 

@@ -8,20 +8,18 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from numguard import ledger
-from numguard.ops.leaves import dense_values
+from numguard.ops.finite.leaves import dense_values
 from numguard.reference.finite import has_floats, is_bad
+from numguard.tracing.ancestry import Summary
 from numguard.tracing.elements import Geometry, numbers_of
 from numguard.tracing.operators import Operator, map_call
 from numguard.tracing.sites import Context
-
-if TYPE_CHECKING:
-    from numguard.tracing.summaries import Summary
 
 STAND_IN = 0.5  # for a bad element in a replay: inside the domain of nearly every op
 

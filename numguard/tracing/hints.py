@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from numguard.ops.report import dtype_name
-
-if TYPE_CHECKING:
-    from numguard.tracing.origin import Cause, Phase
+from numguard.ops.finite.report import dtype_name
+from numguard.tracing.origin import Cause, Phase
 
 _SINGULAR_POINTS = {
     ("div", "reciprocal", "addcdiv", "floor_divide"): (

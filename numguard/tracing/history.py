@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from numguard.ops.finite import is_clean
-from numguard.tracing import internals
+from numguard._torch import for_tracing as internals
+from numguard.ops.finite.check import is_clean
 from numguard.tracing.elements import Geometry, numbers_of
 from numguard.tracing.events import Event, Operand, Source, Write
 

@@ -10,16 +10,18 @@ from typing import Any
 
 from torch import Tensor
 
+from numguard._torch import for_tracing as internals
 from numguard.errors import NonFiniteError
-from numguard.ops.finite import is_clean
-from numguard.ops.report import dtype_name
-from numguard.tracing import internals, report
+from numguard.ops.finite.check import is_clean
+from numguard.ops.finite.report import dtype_name
+from numguard.tracing import terminal
+from numguard.tracing.ancestry import Lineage
 from numguard.tracing.elements import first_of_each_kind, kind_of, numbers_of
 from numguard.tracing.events import Event
 from numguard.tracing.history import History
-from numguard.tracing.lineage import Genealogist, Lineage, most_to_blame
+from numguard.tracing.lineage import Genealogist, most_to_blame
 from numguard.tracing.models import Models, State
-from numguard.tracing.origin import Origin
+from numguard.tracing.origin import Origin, number, short_place
 from numguard.tracing.overflow import forgiven_in
 from numguard.tracing.sites import Sites
 
@@ -92,7 +94,7 @@ class Judge:
                     self._guards_seen.add((site.line, guard, kind))
                     lineage = self.lineage(values, position)
                     if not lineage.is_mask:
-                        note = ("ended in", f"{guard} at {report.short_place(*site.line)}")
+                        note = ("ended in", f"{guard} at {short_place(*site.line)}")
                         notes = (*lineage.origin.notes, note)
                         self.swallowed.append(dataclasses.replace(lineage.origin, notes=notes))
 
@@ -104,7 +106,7 @@ class Judge:
             advice_taken = "numguard.trace("
             lines = [line for line in str(error).splitlines() if advice_taken not in line]
             error.args = ("\n".join([*lines, str(error.origin)]),)
-            report.color_uncaught_errors()
+            terminal.color_uncaught_errors()
 
     def around_backward(
         self, run: Callable[[], Any], roots: Any, create_graph: bool, accumulates: bool
@@ -159,8 +161,8 @@ class Judge:
             self._convict(most_to_blame(faults), f"the {noun} {self._models.name_of_state(state)}")
 
     def _convict(self, lineage: Lineage, what: str) -> None:
-        value = report.number(lineage.origin.path[-1].value)
-        place = report.short_place(*self._sites.here().line)
+        value = number(lineage.origin.path[-1].value)
+        place = short_place(*self._sites.here().line)
         harm = f"{value} reached {what}" + (f", at {place}" if place else "")
         if self._on_harm is not None:
             self._on_harm(dataclasses.replace(lineage.origin, harm=harm))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from numguard.tracing import hints
+from numguard.tracing.ancestry import Lineage
 from numguard.tracing.blame import blame_input, blame_op, step_at
 from numguard.tracing.culprits import find_culprits
 from numguard.tracing.elements import Geometry, kind_of, value_at
@@ -22,16 +23,6 @@ from numguard.tracing.summaries import summarise
 _LONGEST_PATH = 512
 _LEFT_OUT = ("note", f"the path had more than {_LONGEST_PATH} steps; its middle is left out")
 _SUMMARISED = ("note", "older ops were summarised, so the element may be another from the same op")
-
-
-class Lineage(NamedTuple):
-    origin: Origin
-    serial: int  # of the event at the origin; -1 for an input
-
-    @property
-    def is_mask(self) -> bool:
-        """Whether the value is a constant infinity, still."""
-        return self.origin.cause == "constant" and kind_of(self.origin.path[-1].value) != "NaN"
 
 
 class _Reading(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numguard.ops.finite import is_clean
-from numguard.tracing import internals
+from numguard._torch import for_tracing as internals
+from numguard.ops.finite.check import is_clean
 from numguard.tracing.elements import first_of_each_kind, numbers_of
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numguard.tracing import internals
+from numguard._torch import for_tracing as internals
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]

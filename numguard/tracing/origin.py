@@ -1,16 +1,28 @@
-"""What tracing finds: plain data that holds no tensor and survives pickling."""
+"""What tracing finds, as plain data that survives pickling, and as text."""
 
 from __future__ import annotations
 
 import dataclasses
+import linecache
+import os
+import textwrap
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from numguard.tracing import report
+from numguard.ops.finite.report import dtype_name
+from numguard.tracing.elements import kind_of
+from numguard.tracing.terminal import wants_color
 
 Phase = Literal["forward", "backward", "input"]
 Cause = Literal["singular", "overflow", "constant", "mask", "uninitialised", "input", "rank"]
+Paint = Callable[[str, str], str]
+
+_RED, _BOLD, _DIM, _GREEN, _YELLOW = "1;31", "1", "2", "32", "33"
+_LABEL_WIDTH = 10
+_TEXT_WIDTH = 86
+_STEPS_AT_EACH_END = 6
 
 
 class Frame(NamedTuple):
@@ -32,7 +44,7 @@ class Step:
     became_nan: bool = False  # it took an infinity and gave NaN
 
     def __str__(self) -> str:
-        return "  ".join(cell for cell in report.step_cells(self) if cell)
+        return "  ".join(cell for cell in step_cells(self) if cell)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +86,94 @@ class Origin:
 
     def format(self, *, color: bool | None = None) -> str:
         """The report. By default it is in colour if standard output is a terminal."""
-        return report.render(self, report.wants_color() if color is None else color)
+        return render(self, wants_color() if color is None else color)
 
     def __str__(self) -> str:
         return self.format(color=False)
+
+
+def number(value: Any) -> str:
+    if isinstance(value, float):
+        return kind_of(value) or f"{value:.6g}"
+    return str(value)
+
+
+def short_place(filename: str | None, lineno: int | None) -> str:
+    return "" if filename is None else f"{os.path.basename(filename)}:{lineno}"
+
+
+def step_cells(step: Step) -> tuple[str, ...]:
+    return (
+        step.op + (" (backward)" if step.phase == "backward" else ""),
+        short_place(step.filename, step.lineno),
+        step.module or "",
+        number(step.value),
+        "<- inf became NaN" if step.became_nan else "",
+    )
+
+
+def render(origin: Origin, color: bool) -> str:
+    def paint(text: str, style: str) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if color and text else text
+
+    lines = [paint(_headline(origin), _RED)]
+    for frame in origin.stack:
+        is_blamed = frame[:2] == (origin.filename, origin.lineno)
+        place = f'  File "{frame.filename}", line {frame.lineno}, in {frame.function}'
+        lines.append(place if is_blamed else paint(place, _DIM))
+        if source := linecache.getline(frame.filename, frame.lineno).strip():
+            lines.append("    " + paint(source, _BOLD if is_blamed else _DIM))
+    sections = [
+        ("module", [origin.module] if origin.module else []),
+        ("element", [_element(origin)]),
+        *((label, [text]) for label, text in origin.notes),
+        ("path", _path(origin.path, paint) if len(origin.path) > 1 else []),
+        ("harm", [origin.harm] if origin.harm else []),
+        ("try", [paint(line, _GREEN) for line in textwrap.wrap(origin.hint, _TEXT_WIDTH)]),
+    ]
+    previous = None
+    for label, texts in sections:
+        for text in texts:
+            heading = "" if label == previous else label
+            lines.append(f"  {paint(heading.ljust(_LABEL_WIDTH), _BOLD)}{text}")
+            previous = label
+    return "\n".join(lines)
+
+
+def _headline(origin: Origin) -> str:
+    value = number(origin.value)
+    if origin.cause == "rank":
+        return f"{value} came from another rank, through {origin.op}"
+    if origin.phase == "input":
+        return f"{value} came in with the data: no traced op computed it"
+    if origin.cause == "uninitialised":
+        return f"{value} was left in memory that {origin.op} handed out and nothing wrote"
+    verb = "overflowed to" if origin.cause == "overflow" else "made"
+    return f"{origin.op} {verb} {value} in the {origin.phase} pass"
+
+
+def _element(origin: Origin) -> str:
+    dtype = dtype_name(origin.dtype)
+    if not origin.index:
+        return f"a {dtype} scalar"
+    row = f", batch row {origin.index[0]}" if len(origin.index) > 1 else ""
+    return f"{list(origin.index)} of {dtype} {origin.shape}{row}"
+
+
+def _path(path: tuple[Step, ...], paint: Paint) -> list[str]:
+    shown = {
+        place: step_cells(step)
+        for place, step in enumerate(path)
+        if step.became_nan or min(place, len(path) - 1 - place) < _STEPS_AT_EACH_END
+    }
+    widths = [max(map(len, column)) for column in zip(*shown.values(), strict=True)]
+    lines = []
+    expected = 0
+    for place, cells in shown.items():
+        if place > expected:
+            lines.append(paint(f"... {place - expected} more", _DIM))
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
+        line = "  ".join(padded).rstrip()
+        lines.append(paint(line, _YELLOW) if path[place].became_nan else line)
+        expected = place + 1
+    return lines

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numguard._torch import for_tracing as internals
+from numguard._torch.for_tracing import next_node_number
 from numguard.errors import NonFiniteError
-from numguard.ops.finite import is_clean
-from numguard.ops.report import dtype_name
+from numguard.ops.finite.check import is_clean
+from numguard.ops.finite.report import dtype_name
 from numguard.reference.finite import has_floats
-from numguard.tracing import internals
 from numguard.tracing.blame import looks_like_a_mask
 from numguard.tracing.elements import Geometry, kind_of, numbers_of
 from numguard.tracing.events import Event, Operand
 from numguard.tracing.history import History
-from numguard.tracing.internals import next_node_number
 from numguard.tracing.judge import Judge
 from numguard.tracing.operators import (
     Args,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numguard._torch import for_tracing as internals
 from numguard.errors import NonFiniteError
-from numguard.tracing import internals, report
+from numguard.tracing import terminal
 from numguard.tracing.elements import kind_of, numbers_of, value_at
 from numguard.tracing.history import History
 from numguard.tracing.judge import Judge
@@ -147,7 +148,7 @@ class Trace:
 
 
 def _raise_error(origin: Origin) -> None:
-    report.color_uncaught_errors()
+    terminal.color_uncaught_errors()
     raise NonFiniteError(str(origin), origin=origin)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from numguard.tracing import internals
+from numguard._torch import for_tracing as internals
 from numguard.tracing.models import Models
 from numguard.tracing.operators import familiar_name
 from numguard.tracing.origin import Frame, Phase

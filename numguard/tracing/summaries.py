@@ -6,31 +6,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from numguard.reference.finite import classify, is_bad
+from numguard.tracing.ancestry import Lineage, Summary
 from numguard.tracing.elements import first_of_each_kind, kind_of, value_at
 from numguard.tracing.events import Event, Operand, ReplayError, Write
 
-if TYPE_CHECKING:
-    from numguard.tracing.lineage import Lineage
-
 _MOST_GROUPS = 10
-
-
-class Summary(NamedTuple):
-    """For one output. Bad elements of one group and kind have the same origin."""
-
-    groups: Tensor | None  # None if there is only group 0
-    lineages: dict[tuple[int, str], Lineage]
-
-    def lineage(self, position: int, value: Any) -> Lineage | None:
-        group = 0 if self.groups is None else value_at(self.groups, position)
-        in_group = {kind: each for (at, kind), each in self.lineages.items() if at == group}
-        return in_group.get(kind_of(value) or "") or next(iter(in_group.values()), None)
 
 
 def summarise(event: Event, output: int, explain: Callable[[int, Any], Lineage | None]) -> Summary:

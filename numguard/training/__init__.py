@@ -1,16 +1,16 @@
 """Guards for the training loop: the step, the data and the optimizer's state."""
 
-from numguard.training.dataset import CheckedDataset
-from numguard.training.guard import StepGuard
-from numguard.training.live_state import check_optimizer_state
-from numguard.training.missing import MissingGrad, missing_grads
-from numguard.training.optimizer_state import (
+from numguard.optimizer_state.live_state import check_optimizer_state
+from numguard.optimizer_state.remap import remap_optimizer_rows
+from numguard.optimizer_state.resume import (
     LoadReport,
     load_optimizer_state,
     optimizer_state_dict,
 )
-from numguard.training.remap import remap_optimizer_rows
-from numguard.training.step import StepResult
+from numguard.training.dataset import CheckedDataset
+from numguard.training.guard.step import StepResult
+from numguard.training.guard.step_guard import StepGuard
+from numguard.training.missing import MissingGrad, missing_grads
 
 __all__ = [
     "CheckedDataset",

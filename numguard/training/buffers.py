@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import operator
 import weakref
 from collections import defaultdict
@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numguard.ops.finite import check_finite_
-from numguard.ops.leaves import dense_values
-from numguard.ops.report import FiniteReport
-from numguard.torch_internals import is_dtensor
-from numguard.training import internals
-from numguard.training.names import NamePatterns, listing
-from numguard.training.skip_log import logger
+from numguard._torch import for_training as internals
+from numguard._torch.for_ops import is_dtensor
+from numguard.ops.finite.check import check_finite_
+from numguard.ops.finite.leaves import dense_values
+from numguard.ops.finite.report import FiniteReport
+from numguard.optimizer_state.names import NamePatterns, listing
+from numguard.reference.finite import is_mask
+
+logger = logging.getLogger("numguard")
 
 _NEVER_MASKS = ("running_mean", "running_var")
 
@@ -269,5 +271,4 @@ def _unless_mask(values: Tensor) -> Tensor:
     """`values`, or zeros if they hold both 0 and -inf and nothing else. Reads nothing back."""
     if not values.is_floating_point():
         return values
-    zero, masked = values == 0, values == -math.inf
-    return values.masked_fill((zero | masked).all() & zero.any(), 0)
+    return values.masked_fill(is_mask([values]), 0)

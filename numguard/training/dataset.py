@@ -12,9 +12,9 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from numguard import ledger
 from numguard.errors import NonFiniteError, NumguardError
-from numguard.ops.containers import named_leaves
-from numguard.ops.finite import check_finite_
-from numguard.training.names import MOST_LISTED, NamePatterns
+from numguard.ops.finite.check import check_finite_
+from numguard.ops.finite.containers import named_leaves
+from numguard.optimizer_state.names import MOST_LISTED, NamePatterns
 
 _MODES = ("raise", "warn", "skip")
 _REPEATED_PART = re.compile(r"(?<=.)\[\d+\]")

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from numguard.ops.containers import named_leaves
-from numguard.training.names import listing
-from numguard.training.parameters import Optimizers, as_optimizers, held_parameters
+from numguard.ops.finite.containers import named_leaves
+from numguard.optimizer_state.names import listing
+from numguard.optimizer_state.parameters import Optimizers, as_optimizers, held_parameters
 
 _ADVICE = {
     "frozen": "requires_grad is False. Call requires_grad_() on what should train.",

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from numguard import native
+from numguard._core import gateway
 
 SOURCE = Path(__file__).parent
 SANITIZED = os.environ.get("NUMGUARD_TEST_SANITIZED") == "1"
@@ -54,10 +54,10 @@ def load(variant="faithful"):
     spec = importlib.util.spec_from_file_location(f"{variant}._C", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return native.bind(module)
+    return gateway.bind(module)
 
 
-class EmulatedKernels(native.CudaKernels):
+class EmulatedKernels(gateway.CudaKernels):
     """The GPU's half of the gateway, on CPU tensors."""
 
     def selected(self):

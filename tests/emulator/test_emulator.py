@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard import native
+from numguard._core import gateway
 from tests.emulator.build import SOURCE, EmulatedKernels, build, emulated
 from tests.ops.support import FLOATS
 from tests.ops.test_finite import assert_every_edge_is_seen
@@ -16,7 +16,7 @@ from tests.ops.test_finite import assert_every_edge_is_seen
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(native, "cpu", emulated())
+    monkeypatch.setattr(gateway, "cpu", emulated())
     return emulated()
 
 
@@ -30,7 +30,7 @@ def gpu(monkeypatch):
 )
 def test_a_planted_bug_is_caught(gpu, monkeypatch, mutant, error, words):
     assert_every_edge_is_seen("cpu", torch.float32)
-    monkeypatch.setattr(native, "cpu", emulated(mutant))
+    monkeypatch.setattr(gateway, "cpu", emulated(mutant))
     with pytest.raises(error, match=words):
         assert_every_edge_is_seen("cpu", torch.float32)
 
@@ -69,7 +69,7 @@ def test_launch_counts(gpu):
 def test_labels_beyond_the_ledgers_slots_are_still_counted(monkeypatch):
     monkeypatch.setattr(ng.ledger, "_device_ledgers", [])
     kernels = EmulatedKernels(emulated("short_tail").module, torch.device("cpu"))
-    monkeypatch.setattr(native, "cpu", kernels)
+    monkeypatch.setattr(gateway, "cpu", kernels)
     for label in range(kernels.module.LEDGER_SLOTS + 9):
         ng.safe_div(torch.ones(1), 0, name=str(label))
     counted = ng.events()
@@ -112,11 +112,11 @@ def test_wild_indices_under_address_sanitizer():
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("kernels", ["build.emulated()", "ng.native.Kernels(build.load())"])
+@pytest.mark.parametrize("kernels", ["build.emulated()", "ng._core.gateway.Kernels(build.load())"])
 def test_address_sanitizer_sees_a_read_past_a_tensor(kernels):
     code = f"""
 import numpy as np, torch, numguard as ng
 from tests.emulator import build
-ng.native.cpu = {kernels}
+ng._core.gateway.cpu = {kernels}
 ng.safe_index(np.lib.stride_tricks.as_strided(torch.zeros(4).numpy(), (5,)), np.array([4]))"""
     assert "heap-buffer-overflow" in under_address_sanitizer("-c", code).stderr

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard.ops.finite import is_clean
+from numguard.ops.finite.check import is_clean
 from tests.ops.support import (
     FLOATS,
     INF,

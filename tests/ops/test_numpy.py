@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard.arrays import ForeignArray
+from numguard._core.arrays import ForeignArray
 
 
 def views(array):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard import ledger, native
+from numguard import ledger
+from numguard._core import gateway
 from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
 
 
@@ -56,16 +57,16 @@ def test_the_kernels_really_run(device, backend, name, monkeypatch):
     class Unexpected(Exception):
         pass
 
-    gateway = type(native.kernels_for(healthy(device=device)))
-    original = gateway.run
+    kind = type(gateway.kernels_for(healthy(device=device)))
+    original = kind.run
 
     def run(kernels, *arguments):
         try:
             return original(kernels, *arguments)
-        except native.Unreadable:
+        except gateway.Unreadable:
             raise Unexpected(arguments[0]) from None
 
-    monkeypatch.setattr(gateway, "run", run)
+    monkeypatch.setattr(kind, "run", run)
     x = faulty(device=device).requires_grad_()
     CATALOGUE[name].call(x, on_bad=CATALOGUE[name].repair).sum().backward()
     assert ng.events()

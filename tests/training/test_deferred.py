@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from numguard import MissingGradientError, StepGuard, TrainingStalledError
-from numguard.training.verdict import Verdict
+from numguard.training.guard.verdict import Verdict
 from tests.training.runs import backward, guarded_step, make_guard, make_model
 
 

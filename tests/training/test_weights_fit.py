@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from numguard import optimizer_state_dict
-from numguard.training.matching import _only_assignment
-from numguard.training.weights_fit import WeightsFit, compare_with_weights
+from numguard.optimizer_state.matching import _only_assignment
+from numguard.optimizer_state.weights_fit import WeightsFit, compare_with_weights
 from tests.training.matrices import EVERY_OPTIMIZER, build, make_optimizer, train
 
 

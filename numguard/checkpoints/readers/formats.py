@@ -15,7 +15,7 @@ from numguard.checkpoints.readers.archives import zip_members
 from numguard.checkpoints.readers.opcodes import parse_pickle
 from numguard.checkpoints.spans import Span, file_span
 from numguard.checkpoints.tree import walk
-from numguard.training.shapes import shape_of
+from numguard.optimizer_state.shapes import shape_of
 
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 

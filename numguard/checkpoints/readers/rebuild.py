@@ -8,7 +8,7 @@ from typing import Any
 from numguard.checkpoints.errors import MALFORMED, MAX_DEPTH, NestedTooDeeplyError, UnreadableError
 from numguard.checkpoints.readers.opcodes import DICT, Call, Reference, Symbol
 from numguard.checkpoints.tree import INLINE, Node
-from numguard.training.shapes import shape_of
+from numguard.optimizer_state.shapes import shape_of
 
 # Takes a call's arguments and its state, both already rebuilt.
 Builder = Callable[[list[Any], Any], Any]

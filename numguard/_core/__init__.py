@@ -1,0 +1,1 @@
+"""What all ops share: the gateway to the extension, arguments, policy and the router."""

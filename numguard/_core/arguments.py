@@ -1,0 +1,168 @@
+"""Turning what users pass into tensors, with errors that name the argument."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numguard._core.arrays import from_array
+from numguard.ops.finite.report import dtype_name
+
+# The dtypes that math ops work in, each with its largest value.
+FLOATS = {
+    dtype: torch.finfo(dtype).max
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+}
+ARRAYS = (np.ndarray, np.generic)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def wants_numpy(*values: Any) -> bool:
+    """NumPy in, and no tensor, gives NumPy out."""
+    if any(isinstance(value, Tensor) for value in values):
+        return False
+    return any(isinstance(value, ARRAYS) for value in values)
+
+
+def is_dense_float(value: Any) -> bool:
+    """The common argument, which needs no conversion and no closer look."""
+    plain = type(value) is Tensor or type(value) is torch.nn.Parameter
+    return plain and value.dtype in FLOATS and value.layout is torch.strided and not value.is_nested
+
+
+def as_tensor(op: str, argument: str, value: Any) -> Tensor:
+    """A dense tensor, which shares its memory with a tensor or an array."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{op}: {argument} must be a dense tensor")
+        return value
+    if isinstance(value, ARRAYS):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{op}: {argument} is a masked array, whose mask would be lost")
+        return from_array(value, f"{op}: {argument}")
+    if isinstance(value, (int, torch.SymInt)) and -(2**63) <= value < 2**63:
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
+    if isinstance(value, NUMBERS):
+        return number_tensor(value)
+    raise TypeError(
+        f"{op}: {argument} must be a tensor, an array or a number, not {type(value).__name__}"
+    )
+
+
+def number_tensor(value: Any) -> Tensor:
+    return torch.scalar_tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+def require_real(op: str, argument: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOATS and (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(
+            f"{op}: {argument} is {dtype_name(tensor.dtype)}; use float64, float32, float16, "
+            "bfloat16 or an integer type"
+        )
+
+
+def as_floats(op: str, argument: str, value: Any, numpy: bool) -> Tensor:
+    """A tensor of floats. Integers become the default float type of torch, or of NumPy."""
+    if is_dense_float(value):
+        return value
+    tensor = as_tensor(op, argument, value)
+    if tensor.dtype in FLOATS and isinstance(value, (Tensor, *ARRAYS)):
+        return tensor
+    require_real(op, argument, tensor)
+    return tensor.to(torch.float64 if numpy else torch.get_default_dtype())
+
+
+def as_integers(op: str, argument: str, value: Any) -> Tensor:
+    """A tensor of int32 or int64. Narrower integers are widened."""
+    if type(value) is Tensor and value.dtype is torch.int64 and value.layout is torch.strided:
+        return value
+    if isinstance(value, bool):  # torch would read it as a mask
+        raise TypeError(f"{op}: {argument} must be int32 or int64, not bool")
+    if isinstance(value, (list, tuple, range)):
+        value = torch.tensor(value, device="cpu", dtype=None if len(value) else torch.int64)
+    tensor = as_tensor(op, argument, value)
+    if tensor.dtype is torch.int64 or tensor.dtype is torch.int32:
+        return tensor
+    if tensor.dtype in (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32):
+        return tensor.long()
+    hint = "; numguard.to_index converts floats safely" if tensor.is_floating_point() else ""
+    raise TypeError(
+        f"{op}: {argument} must be int32 or int64, not {dtype_name(tensor.dtype)}{hint}"
+    )
+
+
+def as_int(op: str, argument: str, value: Any) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        number: Any = value
+    elif hasattr(value, "__index__"):
+        number = operator.index(value)
+    else:
+        raise TypeError(f"{op}: {argument} must be an integer, not {type(value).__name__}")
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        raise ValueError(f"{op}: {argument}={number} does not fit an int64")
+    return number
+
+
+def as_dim(op: str, dim: Any, ndim: int) -> int:
+    """From 0. As in torch, a 0-dim tensor counts as having one dimension."""
+    if type(dim) is int and 0 <= dim < ndim:
+        return dim
+    dim, ndim = as_int(op, "dim", dim), max(ndim, 1)
+    if not -ndim <= dim < ndim:
+        raise ValueError(f"{op}: dim={dim} is not a dimension of a {ndim}-dim input")
+    return dim % ndim
+
+
+def as_eps(op: str, eps: float) -> float:
+    if not float(eps) >= 0:
+        raise ValueError(f"{op}: eps must be 0 or more, not {eps}")
+    return float(eps)
+
+
+def as_finite_fill(op: str, fill: float, dtype: torch.dtype) -> float:
+    if not abs(float(fill)) <= FLOATS[dtype]:
+        raise ValueError(f"{op}: fill={fill} is not finite in {dtype_name(dtype)}")
+    return float(fill)
+
+
+def require_same_device(op: str, **tensors: Tensor) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{op}: {first_name} is on {first.device}, but {name} is on {tensor.device}"
+            )
+
+
+def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """The common shape, or None. `torch.broadcast_shapes` takes longer than a small op does."""
+    extra = len(first) - len(second)
+    first, second = (1,) * -extra + tuple(first), (1,) * extra + tuple(second)
+    if any(a != b and a != 1 and b != 1 for a, b in zip(first, second, strict=True)):
+        return None
+    return tuple(b if a == 1 else a for a, b in zip(first, second, strict=True))
+
+
+def autocast_to_float32(value: Any, devices: tuple[str, ...] = ("cuda",)) -> Any:
+    """What autocast does to the input of an op that it runs in float32 on these devices."""
+    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
+        device = value.device.type
+        if device in devices and torch.is_autocast_enabled(device):
+            return value.float()
+    return value
+
+
+def deliver(value: Tensor, mask: Tensor | None, numpy: bool) -> Any:
+    """The value, with the mask if there is one; as arrays, or NumPy scalars, if `numpy`."""
+    if not numpy:
+        return value if mask is None else (value, mask)
+    return _as_array(value) if mask is None else (_as_array(value), _as_array(mask))
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return tensor.numpy() if tensor.ndim else tensor.numpy()[()]

@@ -1,0 +1,1 @@
+"""Every private torch API, and every difference between its versions."""

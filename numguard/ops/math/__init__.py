@@ -1,0 +1,1 @@
+"""Elementwise ops, norms and softmax."""

@@ -1,0 +1,1 @@
+"""Saving, matching and checking optimizer state, for training and for checkpoints."""

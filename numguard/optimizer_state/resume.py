@@ -1,0 +1,294 @@
+"""Saving optimizer state with names, and loading it by name."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from numguard._torch.for_ops import is_dtensor
+from numguard.errors import OptimizerStateError
+from numguard.optimizer_state.group_options import (
+    differing_options,
+    options_of,
+    require_same_algorithm,
+)
+from numguard.optimizer_state.live_state import nonfinite_state
+from numguard.optimizer_state.matching import Match, SavedNames, Slot, match_parameters
+from numguard.optimizer_state.names import indented, listing, without_wrappers
+from numguard.optimizer_state.parameters import HeldParameter, held_parameters, parameters_of
+from numguard.optimizer_state.saved import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    SavedParameter,
+    is_flattened,
+    read_saved_parameters,
+)
+
+# NAdam and ASGD keep these in float32, but torch's loader casts them to the parameter's dtype.
+_OWN_DTYPE_KEYS = ("mu_product", "eta", "mu")
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_optimizer_state` did, or with `dry_run` would do.
+
+    Attributes:
+        verified: state was matched by recorded names, not inferred from order or shapes.
+        moved: parameters whose state was saved at another position.
+        reset: parameters that start afresh.
+        dropped: saved parameters whose state has no place to go.
+    """
+
+    verified: bool
+    moved: list[str] = field(default_factory=list)
+    reset: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        changes = {"moved": self.moved, "reset": self.reset, "dropped": self.dropped}
+        lines = [f"  {label}: {listing(names)}" for label, names in changes.items() if names]
+        basis = "by name" if self.verified else "by order and shape, unverified"
+        return "\n".join([f"optimizer state matched {basis}", *lines])
+
+
+def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """`optimizer.state_dict()` with the model's names as `param_names`, and a format version.
+
+    As with torch's, the tensors are the optimizer's own, not copies.
+    """
+    held = held_parameters(model, optimizer)
+    _require_names(held)
+    state = dict(optimizer.state_dict())
+    state["param_groups"] = [
+        {**group, "param_names": [each.name for each in held if each.group == index]}
+        for index, group in enumerate(state["param_groups"])
+    ]
+    return {**state, FORMAT_KEY: FORMAT_VERSION}
+
+
+def load_optimizer_state(
+    model: nn.Module,
+    optimizer: Optimizer,
+    state: Mapping[str, Any],
+    *,
+    saved_names: SavedNames | None = None,
+    rename: Mapping[str, str] | None = None,
+    on_mismatch: str = "raise",
+    dry_run: bool = False,
+) -> LoadReport:
+    """Give each parameter the state that was saved for it, or raise and change nothing.
+
+    Args:
+        state: an optimizer's `state_dict`. It is copied, never changed.
+        saved_names: for state without `param_names`: the old optimizer's parameter names in its
+            order, or the model's `state_dict` from the same checkpoint.
+        rename: old name prefixes to new ones, by whole dotted parts.
+        on_mismatch: "raise", or "reset" to start unmatched parameters afresh.
+        dry_run: report or raise as usual, but load nothing.
+    """
+    if on_mismatch not in ("raise", "reset"):
+        raise ValueError(f'on_mismatch must be "raise" or "reset", not {on_mismatch!r}')
+    held = list({id(each.tensor): each for each in held_parameters(model, optimizer)}.values())
+    saved = read_saved_parameters(state)
+    require_same_algorithm(optimizer, state["param_groups"], saved)
+    match = match_parameters(saved, _slots(held), saved_names, rename)
+    if not match.sources:
+        raise OptimizerStateError(
+            "no saved parameter matches any of the optimizer's.\n"
+            f"  saved: {listing([old.label for old in saved])}\n"
+            f"  here:  {listing([each.name for each in held])}\n"
+            'If modules were renamed, pass rename={"old.prefix": "new.prefix"}.'
+        )
+    if is_flattened(saved):
+        _require_same_layout(match, saved, held)
+    _reject_nonfinite(match)
+    options, conflicts = _choose_options(optimizer, state["param_groups"], match, held)
+
+    # A frozen parameter that was never saved loses nothing.
+    problems = [
+        f"{held[position].name}: {reason}"
+        for position, reason in sorted(match.unmatched.items())
+        if held[position].tensor.requires_grad or position in match.sources
+    ]
+    problems += [f"{old.label}: was saved, but is not in the optimizer" for old in match.dropped]
+    if on_mismatch == "raise" and (problems or conflicts):
+        raise OptimizerStateError(
+            "the saved state does not fit the optimizer, and nothing was loaded:\n"
+            f"{indented(problems + conflicts)}\n"
+            'Pass rename={"old.prefix": "new.prefix"} for what was renamed, or '
+            'on_mismatch="reset" to load the rest and start these afresh.'
+        )
+    loaded = {at: old for at, old in sorted(match.sources.items()) if at not in match.unmatched}
+    if not dry_run:
+        entries = {held[position].tensor: old.entry for position, old in loaded.items()}
+        _install(optimizer, state, entries, options)
+    was_at = {old.key: position for position, old in enumerate(saved)}
+    return LoadReport(
+        verified=match.verified,
+        moved=[held[at].name for at, old in loaded.items() if was_at[old.key] != at],
+        reset=[held[position].name for position in sorted(match.unmatched)],
+        dropped=[old.label for old in match.dropped],
+    )
+
+
+def _require_names(held: Sequence[HeldParameter]) -> None:
+    owner: dict[str, Tensor] = {}
+    nameless = [
+        f"{each.place}, of shape {tuple(each.tensor.shape)}"
+        for each in sorted(held, key=lambda each: not each.model_names)
+        if each.name == each.place or owner.setdefault(each.name, each.tensor) is not each.tensor
+    ]
+    if nameless:
+        raise OptimizerStateError(
+            "the optimizer holds parameters that are not in the model, so they have no name to be "
+            f"saved under:\n{indented(nameless)}\n"
+            "If they were replaced, rebuild the optimizer or use numguard.remap_optimizer_rows. "
+            "If they live elsewhere, pass an nn.ModuleDict that holds everything being trained."
+        )
+
+
+def _slots(held: Sequence[HeldParameter]) -> list[Slot]:
+    """A parameter also answers to the name that the optimizer was given, if no other does."""
+    uses = Counter(without_wrappers(name) for each in held for name in each.model_names)
+    uses.update(without_wrappers(each.given_name) for each in held if each.given_name)
+    slots = []
+    for each in held:
+        names = each.model_names
+        if each.given_name and uses[without_wrappers(each.given_name)] == 1:
+            names += (each.given_name,)
+        slots.append(Slot(names or (each.place,), tuple(each.tensor.shape), each.group))
+    return slots
+
+
+def _require_same_layout(
+    match: Match, saved: Sequence[SavedParameter], held: Sequence[HeldParameter]
+) -> None:
+    """LBFGS's vectors run through all parameters, so any change to the list spoils all of them."""
+    displaced = [
+        each.name
+        for position, each in enumerate(held)
+        if position >= len(saved) or match.sources.get(position) is not saved[position]
+    ] + [old.label for old in saved[len(held) :]]
+    length = sum(each.tensor.numel() * (1 + each.tensor.is_complex()) for each in held)
+    direction = saved[0].entry.get("d")
+    if displaced:
+        cause = f"these are new, gone or in another place: {listing(displaced)}"
+    elif direction is not None and direction.numel() != length:
+        cause = f"it spans {direction.numel()} elements, and the parameters have {length}"
+    else:
+        match.unmatched.clear()
+        return
+    raise OptimizerStateError(
+        f"LBFGS state cannot be reordered or loaded in part, and {cause}. Give the optimizer the "
+        "same parameters in the same order, or start it afresh."
+    )
+
+
+def _reject_nonfinite(match: Match) -> None:
+    for position, old in match.sources.items():
+        if position not in match.unmatched and (bad := nonfinite_state(old.entry).bad):
+            name, _, counts, _ = bad[0].columns()
+            match.unmatched[position] = f"its saved {name} is not finite ({counts})"
+
+
+def _choose_options(
+    optimizer: Optimizer,
+    saved_groups: Sequence[Mapping[str, Any]],
+    match: Match,
+    held: Sequence[HeldParameter],
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each group takes the options under which its members were saved, if those agree."""
+    options: list[dict[str, Any]] = []
+    conflicts = []
+    for index in range(len(optimizer.param_groups)):
+        members = {
+            old.group: held[at] for at, old in match.sources.items() if held[at].group == index
+        }
+        # A group with no members still carries options that a scheduler expects to find.
+        if not members and index < len(saved_groups) and not saved_groups[index]["params"]:
+            origins = [saved_groups[index]]
+        else:
+            origins = [saved_groups[group] for group in members]
+        if differing := differing_options(origins):
+            conflicts.append(
+                f"{listing([each.name for each in members.values()])}: share group {index} now, "
+                f"but were saved with different {listing(differing)}"
+            )
+        options.append(options_of(origins[0]) if origins and not differing else {})
+    return options, conflicts
+
+
+def _install(
+    optimizer: Optimizer,
+    state: Mapping[str, Any],
+    entries: Mapping[Tensor, Mapping[str, Any]],
+    options: Sequence[Mapping[str, Any]],
+) -> None:
+    """Load through the optimizer's own `load_state_dict`, so that its hooks and casts apply."""
+    keys = {parameter: key for key, parameter in enumerate(parameters_of(optimizer))}
+    groups = [
+        {**group, **saved_options, "params": [keys[parameter] for parameter in group["params"]]}
+        for group, saved_options in zip(optimizer.param_groups, options, strict=True)
+    ]
+    # Some optimizers keep state of their own under a string, beside that of their parameters.
+    listed = {key for group in state["param_groups"] for key in group["params"]}
+    packed = {
+        key: copy.deepcopy(value)
+        for key, value in state["state"].items()
+        if isinstance(key, str) and key not in listed
+    }
+    for parameter, entry in entries.items():
+        if entry:
+            packed[keys[parameter]] = {  # type: ignore[index]
+                key: _copy_for(parameter, value) for key, value in entry.items()
+            }
+    extras = {key: state[key] for key in state if key not in ("state", "param_groups", FORMAT_KEY)}
+
+    before = optimizer.state, optimizer.param_groups
+    try:
+        optimizer.load_state_dict(
+            {**copy.deepcopy(extras), "state": packed, "param_groups": groups}
+        )
+    except Exception as error:
+        optimizer.state, optimizer.param_groups = before
+        raise OptimizerStateError(
+            f"{type(optimizer).__name__} refused the state, and nothing was loaded: {error!r}"
+        ) from error
+    for parameter, entry in entries.items():
+        live = optimizer.state.get(parameter, {})
+        for key in _OWN_DTYPE_KEYS:
+            if key in live and isinstance(value := entry.get(key), Tensor) and value.ndim == 0:
+                live[key] = value.to(live[key].device, copy=True)
+    if isinstance(optimizer, torch.optim.Adagrad):
+        _refill_adagrad(optimizer)
+
+
+def _copy_for(parameter: Any, value: Any) -> Any:
+    """A copy of a saved value, since torch's loader would go on to update the original in place."""
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    value = value.detach().clone()
+    if is_dtensor(parameter) and not is_dtensor(value) and value.shape == parameter.shape:
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return distribute_tensor(value, mesh, placements, src_data_rank=None)
+    return value
+
+
+def _refill_adagrad(optimizer: torch.optim.Adagrad) -> None:
+    """Adagrad makes its state when it is built, and not every torch makes it again at a step."""
+    start = optimizer.defaults["initial_accumulator_value"]
+    for group in optimizer.param_groups:
+        fresh = [parameter for parameter in group["params"] if not optimizer.state.get(parameter)]
+        if fresh:
+            fused = group.get("fused")
+            maker = torch.optim.Adagrad(fresh, initial_accumulator_value=start, fused=fused)
+            optimizer.state.update(maker.state)

@@ -1,0 +1,61 @@
+"""How the package is laid out, and that what was stored under an older layout opens."""
+
+import ast
+import graphlib
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import numguard as ng
+from numguard._moved import _NOW_AT
+
+PACKAGE = Path(ng.__file__).parent
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module in MODULES:
+            for each in node.names:
+                whole = f"{node.module}.{each.name}"
+                yield whole if whole in MODULES else node.module
+
+
+def test_imports_form_no_circle():
+    graph = {name: set(imports_of(path)) for name, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_ops_load_without_the_tools():
+    code = """
+import sys, numguard
+numguard.safe_div(1, 2)
+print([name for name in sys.modules if name.startswith("numguard") and "tra" in name[:19]])
+print(numguard.trace.__name__, numguard.training.StepGuard is numguard.StepGuard)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\ntrace True\n"
+    assert set(ng.__all__) <= set(dir(ng)) and not hasattr(ng, "safe_nothing")
+
+
+@pytest.mark.parametrize("old", _NOW_AT)
+def test_a_moved_module_keeps_its_old_name(old):
+    assert importlib.import_module(f"numguard.{old}").__name__ == f"numguard.{_NOW_AT[old]}"
+
+
+def test_a_model_pickled_whole_in_format_1_opens():
+    model = torch.load(
+        Path(__file__).parent / "training/fixtures/format_1_model.pt", weights_only=False
+    )
+    assert len(model.names) == 51
+    assert all(each is getattr(ng, name) for name, each in model.names.items())
+    assert model.voxels.lookup(torch.tensor([[2, 3]])).tolist() == [1]
+    assert model.report.bad[0].first_index == (1,) and model.loaded.verified
+    assert (model.result.step, model.result.skipped) == (1, False)
+    model.load_state_dict(model.state_dict())
+    assert model[1].num_batches_tracked == 1
