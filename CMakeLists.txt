@@ -19,8 +19,6 @@ if(NUMGUARD_NVCC)
   set(CMAKE_CUDA_COMPILER "${NUMGUARD_NVCC}")
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
-  # No kernel needs a newer architecture's instructions. So the slow front end runs once, for the
-  # oldest, and its PTX is both assembled for each architecture and kept for any newer GPU.
   list(SORT NUMGUARD_CUDA_ARCHS COMPARE NATURAL)
   list(GET NUMGUARD_CUDA_ARCHS 0 oldest)
   list(TRANSFORM NUMGUARD_CUDA_ARCHS PREPEND "sm_" OUTPUT_VARIABLE codes)
@@ -30,8 +28,22 @@ if(NUMGUARD_NVCC)
   add_library(cuda_kernels OBJECT ${cuda_sources})
   # No fused multiply-add, so that formulas round as torch's separate ops do.
   target_compile_options(cuda_kernels PRIVATE --fmad=false -Xfatbin=-compress-all -Xcompiler=-fno-strict-aliasing)
-  foreach(code IN LISTS codes)
-    target_compile_options(cuda_kernels PRIVATE "-gencode=arch=compute_${oldest},code=${code}")
+  # The slow front end runs once for the oldest architecture, and again only from each one on which a
+  # file has use for a newer instruction: to round to bfloat16 (80), or to add it atomically (90).
+  # Each PTX is assembled for the architectures that it serves, and the last is kept for newer GPUs.
+  set(newer_elementwise 80)
+  set(newer_index 90)
+  set(newer_sample 90)
+  foreach(source IN LISTS cuda_sources)
+    get_filename_component(stem "${source}" NAME_WE)
+    set(ptx ${oldest})
+    foreach(arch IN LISTS NUMGUARD_CUDA_ARCHS)
+      if(DEFINED newer_${stem} AND ptx LESS newer_${stem} AND arch GREATER_EQUAL newer_${stem})
+        set(ptx ${arch})
+      endif()
+      set_property(SOURCE "${source}" APPEND PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_${ptx},code=sm_${arch}")
+    endforeach()
+    set_property(SOURCE "${source}" APPEND PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_${ptx},code=compute_${ptx}")
   endforeach()
   set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 

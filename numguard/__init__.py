@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from numguard._core.deferred import raise_deferred
 from numguard._core.gateway import build_info
 from numguard._moved import MovedModules
 from numguard.errors import (
@@ -94,6 +95,7 @@ __all__ = [
     "load_optimizer_state",
     "missing_grads",
     "optimizer_state_dict",
+    "raise_deferred",
     "remap_optimizer_rows",
     "safe_acos",
     "safe_asin",

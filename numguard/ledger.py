@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from numguard._torch import for_ops as internals
 from numguard.errors import NumguardWarning
 from numguard.reasons import REASONS
 
@@ -23,8 +24,12 @@ class Policy(NamedTuple):
     """What one call does about a fault, and under which label it is counted."""
 
     op: str
-    label: str
-    mode: str  # "fill", "warn" or "raise"
+    label: str  # empty if nothing is to be counted or raised, as for a gradient's own indexing
+    mode: str  # as `on_bad` has it
+
+    @property
+    def waits(self) -> bool:
+        return self.mode in ("raise", "warn")
 
 
 class _Switches(threading.local):
@@ -36,6 +41,9 @@ class _Switches(threading.local):
 
 switches = _Switches()
 _STRICT_PROCESS = os.environ.get("NUMGUARD_STRICT", "0") not in ("", "0")
+_STRICT_MARK = "numguard.strict"
+# Empty unless some thread is strict or muted, which is all that the extension need look at.
+switched: list[None] = [None] if _STRICT_PROCESS else []
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
 
 _lock = threading.RLock()
@@ -70,34 +78,41 @@ def events(*, reset: bool = False) -> dict[tuple[str, str], int]:
 
 
 @contextlib.contextmanager
-def strict() -> Iterator[None]:
-    """In this thread, every op that would repair and count raises instead."""
-    before, switches.strict = switches.strict, True
+def _switched_on(switch: str) -> Iterator[None]:
+    before = getattr(switches, switch)
+    setattr(switches, switch, True)
+    switched.append(None)
     try:
         yield
     finally:
-        switches.strict = before
+        switched.pop()
+        setattr(switches, switch, before)
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """In this thread, ops repair without counting, warning or raising: for replaying a call."""
-    before, switches.muted = switches.muted, True
-    try:
+def strict() -> Iterator[None]:
+    """In this thread, and in a backward pass that it starts, ops raise where they would repair."""
+    mark = contextlib.nullcontext() if internals.is_compiling() else internals.marked(_STRICT_MARK)
+    with _switched_on("strict"), mark:
         yield
-    finally:
-        switches.muted = before
+
+
+def muted() -> contextlib.AbstractContextManager[None]:
+    """In this thread, ops repair without counting, warning or raising: for replaying a call."""
+    return _switched_on("muted")
 
 
 def is_strict() -> bool:
-    return _STRICT_PROCESS or switches.strict
+    if _STRICT_PROCESS or switches.strict:
+        return True
+    return not internals.is_compiling() and internals.is_marked(_STRICT_MARK)
 
 
 def record(policy: Policy, counts: Counts) -> None:
     """Count repairs whose numbers are on the host."""
     with _lock:
         _add(policy, counts)
-    if policy.mode == "fill":
+    if policy.mode != "warn":
         _warn_if_swallowed(policy, counts)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import numguard
-from numguard._core import gateway
+from numguard._core import deferred, gateway
 from tests.emulator import build as emulator
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def gpu(config):
     if not torch.cuda.is_available():
         (pytest.fail if config.getoption("require_gpu") else pytest.skip)("needs a GPU")
     device = torch.device("cuda", 0)
-    assert isinstance(gateway.kernels_for(torch.empty(0, device=device)), gateway.CudaKernels)
+    assert gateway.kernels.open(0)
     return device
 
 
@@ -43,27 +43,30 @@ def cuda_device(request):
     return gpu(request.config)
 
 
+@pytest.fixture(name="gpu")
+def emulated_gpu():
+    """The emulator's kernels, whose `meters` count what a GPU would have done."""
+    with emulator.using(emulator.emulated(), as_gpu=True) as kernels:
+        yield kernels
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
 
 @pytest.fixture
-def device(backend, request, monkeypatch):
+def device(backend, request):
     assert gateway.extension is not None, "the extension is not built: run `make build`"
-    default_isa = gateway.extension.cpu_isa()
+    default_isa, kernels = gateway.extension.cpu_isa(), gateway.kernels
     if backend in ISAS:
         if backend not in gateway.extension.cpu_isas():
             pytest.skip(f"this CPU has no {backend}")
         gateway.extension.set_cpu_isa(backend)
-    elif backend == "reference":
-        monkeypatch.setattr(gateway, "cpu", None)
-        monkeypatch.setitem(gateway._by_device, CPU, None)
-    elif backend == "wide":
-        monkeypatch.setattr(gateway, "cpu", gateway.Kernels(emulator.load()))
-    elif backend == "emulated":
-        monkeypatch.setattr(gateway, "cpu", emulator.emulated())
-    yield gpu(request.config) if backend == "cuda" else CPU
+    elif backend != "cuda":
+        kernels = None if backend == "reference" else emulator.emulated()
+    with emulator.using(kernels, as_gpu=backend == "emulated"):
+        yield gpu(request.config) if backend == "cuda" else CPU
     gateway.extension.set_cpu_isa(default_isa)
 
 
@@ -74,3 +77,4 @@ def fresh_state():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", numguard.NumguardWarning)
         numguard.events(reset=True)
+    deferred.take()

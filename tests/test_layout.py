@@ -33,6 +33,13 @@ def test_imports_form_no_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_no_module_under_the_ops_imports_a_tool():
+    below = ("numguard._core", "numguard.ops", "numguard.reference")
+    tools = ("numguard.training", "numguard.tracing", "numguard.checkpoints", "numguard.cli")
+    for name in (name for name in MODULES if name.startswith(below)):
+        assert not [each for each in imports_of(MODULES[name]) if each.startswith(tools)], name
+
+
 def test_the_ops_load_without_the_tools():
     code = """
 import sys, numguard

@@ -17,11 +17,26 @@ STREAMING = {
     r"scan_tiles": [LOAD, STORE],
     r"sum_tiles": [LOAD],
     r"elementwise_stream": [LOAD, STORE],
-    r"norm_rows<[\w:]+, [248]>": [LOAD, STORE],
+    r"long_rows|short_rows": [LOAD],
+    r"_rows<[\w:]+, numguard::(Softmax|EuclideanNorm<true)": [STORE],
     r"project_points<(float|double)": [LOAD, STORE],
-    r"project_points<numguard::(Half|BFloat16)": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64"],
-    r"move_rows<numguard::cuda::Packet": [LOAD, STORE],
+    r"project_points<.*Tier\)0,": [LOAD, STORE],
+    r"project_points<numguard::(Half|BFloat16),.*Tier\)[1-3],": [
+        r"LDG\.E\S*\.64",
+        r"STG\.E\S*\.64",
+    ],
+    r"elementwise_stream<.*BFloat16": [r"F2FP\.BF16"],
+    r"move_rows<numguard::cuda::Packet<unsigned": [LOAD, STORE],
+    r"move_rows<numguard::cuda::Packet<numguard::(Half|BFloat16)": [r"REDG\.E\.ADD\.B?F16x2"],
     r"find_keys<\d, numguard::cuda::Packet": [LOAD, STORE],
+}
+# With 64 registers a thread, half of the GPU's threads are resident, which fills its memory bus.
+MOST_REGISTERS = {
+    r"scan_tiles|sum_tiles|move_rows": 64,
+    r"elementwise_stream<numguard::(Div|Sqrt), false": 64,
+    r"project_points<float,.*Tier\)[01],": 64,
+    r"_rows<(?!double)[\w:]+, numguard::EuclideanNorm<\w+, false": 64,
+    r"_rows<(?!double)[\w:]+, numguard::Softmax": 80,
 }
 # One thread for each camera finds roots here, in arrays that it indexes at run time.
 MAY_USE_LOCAL_MEMORY = "fold_limits"
@@ -65,10 +80,21 @@ def problems(kernels: dict[str, str], ptx: str) -> list[str]:
     return found
 
 
+def register_problems(usage: str) -> list[str]:
+    registers = re.findall(r"Function (.*):\n\s+REG:(\d+)", usage)
+    found = []
+    for pattern, most in MOST_REGISTERS.items():
+        matches = [(name, int(count)) for name, count in registers if re.search(pattern, name)]
+        found += [f"has {count} registers: {name}" for name, count in matches if count > most]
+        found += [] if matches else [f"no kernel matches {pattern}"]
+    return found
+
+
 def main() -> int:
     sections = dump("-sass", "-arch", "sm_90").split("Function : ")[1:]
     kernels = dict(section.split("\n", 1) for section in sections)
     found = problems(kernels, dump("-ptx"))
+    found += register_problems(dump("-res-usage", "-arch", "sm_90"))
     print(*found, f"{len(kernels)} kernels read, {len(found)} problems", sep="\n")
     return bool(found)
 

@@ -1,143 +1,314 @@
-#include <array>
-
-#include "bindings/plan.h"
+// Reads, writes and checks. Their options start with dim, wrap_negative and padding_idx.
+//
+//   read   then fill     inputs: the table and the indices
+//   write  then reduce   inputs: the table, the source and the indices
+//   check  dim is each index's size, or None if input 0 has one for each element; then the indices
 #include "bindings/target.h"
 
 namespace numguard::bindings {
 namespace {
 
+// A vector picks slices, as in index_select. With kPoints the one index has the shape of what is
+// moved, as in gather. With kSlices the indices' shape stands where the indexed dimensions were.
+enum Form { kVector, kPoints, kSlices };
+
 using IndexPlan = Plan<kIndexOperands>;
 
-IndexJob start_job(Move move, bool wrap, bool clip, py::handle padding, size_t indices) {
-  if (indices == 0 || indices > kMaxIndices) throw_unreadable();
+// Some indices, broadcast together, and the sizes that bound them.
+class Indices {
+ public:
+  Shape shape;
   IndexJob job = {};
-  job.move = move, job.indices = indices;
-  job.rule = {wrap, clip, !padding.is_none(), padding.is_none() ? 0 : padding.cast<int64_t>()};
-  return job;
-}
+  View views[kMaxIndices];  // with no data for a Python int
 
-// Lines index `k` up with the dimensions that the plan has so far.
-void attach_index(IndexJob& job, IndexPlan& plan, int k, const View& index) {
-  require(index.dtype == DType::kInt64 || index.dtype == DType::kInt32, "int32 or int64 indices");
-  job.data[kIndex + k] = index.data, job.is_int64[k] = index.dtype == DType::kInt64;
-  plan.broadcast(kIndex + k, index);
-}
-
-bool same_index_along(const IndexPlan::Dim& dim) {
-  return std::all_of(dim.stride.begin() + kIndex, dim.stride.end(),
-                     [](int64_t stride) { return stride == 0; });
-}
-
-// The job that counts bad indices, and writes `mask` if it has data. `job` brings the rule and the
-// sizes; `sizes`, if it has data, has one for each element instead.
-IndexJob check_job(IndexJob job, const View* indices, const View& sizes, const View& mask) {
-  IndexPlan plan;
-  for (int dim = 0; dim < indices[0].ndim; ++dim) plan.add(indices[0].shape[dim]);
-  for (int k = 0; k < job.indices; ++k) attach_index(job, plan, k, indices[k]);
-  require(!mask.data || mask.has_shape_of(indices[0]), "a mask of the index's shape");
-  require(!sizes.data || sizes.dtype == DType::kInt64, "int64 sizes");
-  plan.broadcast(kSizes, sizes), job.data[kSizes] = sizes.data;
-  plan.broadcast(kMask, mask), job.data[kMask] = mask.data;
-  job.move = Move::kCheck;
-  // An index that was expanded is read once, and counted as often as it stands.
-  job.weight = plan.take_innermost(
-      [](const IndexPlan::Dim& dim) { return dim.stride == decltype(dim.stride){}; });
-  job.loop = plan.loop();
-  return job;
-}
-
-std::array<View, kMaxIndices> index_views(const Target& target, const py::sequence& indices) {
-  std::array<View, kMaxIndices> views;
-  for (size_t k = 0; k < indices.size(); ++k) views[k] = target.input(indices[k]);
-  return views;
-}
-
-// `sizes` is a tuple with an int for each index, or a tensor with one for each element.
-py::object check_indices(py::handle where, const py::sequence& indices, py::handle sizes, bool wrap,
-                         py::handle padding, py::handle mask) {
-  const Target target(where);
-  IndexJob job = start_job(Move::kCheck, wrap, false, padding, indices.size());
-  const auto views = index_views(target, indices);
-  const bool per_element = !py::isinstance<py::tuple>(sizes);
-  for (int k = 0; !per_element && k < job.indices; ++k)
-    job.size[k] = std::max<int64_t>(sizes[py::int_(k)].cast<int64_t>(), 0);
-  if (views[0].count == 0) return py::none();
-  return target.run(
-      check_job(job, views.data(), per_element ? target.input(sizes) : View(), target.output(mask)),
-      views[0].count);
-}
-
-// Moves between `flat` and `table`, whose dimensions from `dim` on the indices replace. With
-// `pointwise` the one index has the shape of `flat`, as in gather; otherwise its dimensions stand
-// in `flat` where the indexed ones were, as in index_select.
-// With `counts`, each bad index is counted once.
-py::object move_rows(py::handle where, int move, py::handle table_tensor, py::handle flat_tensor,
-                     const py::sequence& indices, int dim, bool pointwise, bool wrap, bool clip,
-                     py::handle padding, py::handle fill, py::handle mask, bool counts) {
-  const Target target(where);
-  IndexJob job = start_job(static_cast<Move>(move), wrap, clip, padding, indices.size());
-  const bool reads = job.move == Move::kGather, copies = reads || job.move == Move::kAssign;
-  const View table = target.input(table_tensor),
-             flat = reads ? target.output(flat_tensor) : target.input(flat_tensor);
-  const auto views = index_views(target, indices);
-  const View &first = views[0], flags = target.output(mask);
-  const int index_end = pointwise ? flat.ndim : dim + first.ndim,
-            table_shift = pointwise ? 0 : job.indices - first.ndim;
-  require(dim >= 0 && dim + job.indices <= table.ndim && flat.ndim + table_shift == table.ndim,
-          "dimensions that match");
-  require(flat.dtype == table.dtype && flat.item_size == table.item_size, "one dtype");
-  const bool computable = is_arithmetic_float(table.dtype) ||
-                          (table.dtype >= DType::kInt64 && table.dtype <= DType::kBool);
-  if (!copies && (!computable || (table.parts == 2 && job.move != Move::kSum))) throw_unreadable();
-
-  // The reference reads everything before it writes, so it can take operands that overlap.
-  const auto meets_table = [&](const View& other) { return table.may_overlap(other); };
-  if (!reads && (table.may_overlap_itself() || meets_table(flat) ||
-                 std::any_of(views.begin(), views.end(), meets_table)))
-    throw_unreadable();
-
-  IndexPlan plan;
-  for (int i = 0; i < index_end; ++i) plan.add(flat.shape[i]);
-  for (int k = 0; k < job.indices; ++k) {
-    attach_index(job, plan, k, views[k]);
-    job.size[k] = table.shape[dim + k], job.table_stride[k] = table.stride[dim + k];
-  }
-  for (int i = index_end; i < flat.ndim; ++i) plan.add(flat.shape[i]);
-  for (int i = 0; i < flat.ndim; ++i) {
-    plan[i].stride[kFlat] = flat.stride[i];
-    if (pointwise ? i == dim : i >= dim && i < index_end) continue;
-    const int own = i < dim ? i : i + table_shift;
-    require(flat.shape[i] <= table.shape[own], "a table as large as its index");
-    plan[i].stride[kTable] = table.stride[own];
+  Indices(const Call& call, int first) {
+    job.indices = call.inputs - first;
+    decline_unless(job.indices > 0 && job.indices <= kMaxIndices);
+    const bool pads = !call.option(2).is_none();
+    job.rule = {as_flag(call.option(1)), call.clips, pads, pads ? as_integer(call.option(2)) : 0};
+    for (int k = 0; k < job.indices; ++k) {
+      if (!is_plain_tensor(call.input(first + k))) {
+        decline_unless(k > 0);
+        job.constant[k] = as_integer(call.input(first + k));
+        continue;
+      }
+      const View& index = views[k] = view(call.input(first + k));
+      decline_unless((index.dtype == DType::kInt64 || index.dtype == DType::kInt32) &&
+                     index.device == views[0].device);
+      job.data[kIndex + k] = index.data, job.is_int64[k] = index.dtype == DType::kInt64;
+      shape.broadcast(index);
+    }
   }
 
-  const int64_t row = plan.take_innermost([&](const IndexPlan::Dim& inner) {
-    return same_index_along(inner) && inner.stride[kTable] == table.item_size &&
-           inner.stride[kFlat] == table.item_size;
-  });
-  job.loop = plan.loop();
-  job.data[kTable] = table.data, job.data[kFlat] = flat.data;
-  job.row_bytes = row * table.item_size, job.item_size = table.item_size / table.parts,
-  job.dtype = table.dtype;
-  // The move always tests its own indices. It also counts them if it meets each exactly once.
-  const int64_t weight = pointwise ? row : 1;
-  const bool checks_apart =
-      flags.data || (counts && (flat.count == 0 || job.loop.count * weight != first.count));
-  job.weight = counts && !checks_apart ? weight : 0;
-  read_fill(fill, table.item_size, job.fill);
-  if constexpr (kWithCuda) {
-    if (target.on_gpu() && !cuda::can_run(job)) throw_unreadable();
+  // Lines them up with the dimensions that the plan has so far.
+  void attach(IndexPlan& plan) const {
+    for (int k = 0; k < job.indices; ++k) plan.broadcast(kIndex + k, views[k]);
   }
-  const py::object found = flat.count > 0 ? target.run(job, flat.count) : py::none();
-  if (!checks_apart || first.count == 0) return found;
-  return target.run(check_job(job, views.data(), View(), flags), first.count);
+
+  // Counts the bad ones, and writes `mask` if it has data. `sizes` may have one for each element.
+  void check(Target& target, const View& mask, const View& sizes = View()) const {
+    if (shape.elements() == 0) return;
+    IndexJob own = job;
+    IndexPlan plan;
+    for (int dim = 0; dim < shape.ndim; ++dim) plan.add(shape.shape[dim]);
+    attach(plan);
+    plan.broadcast(kSizes, sizes), own.data[kSizes] = sizes.data;
+    plan.broadcast(kMask, mask), own.data[kMask] = mask.data;
+    own.move = Move::kCheck;
+    // An index that was expanded is read once, and counted as often as it stands.
+    own.weight = plan.take_innermost(
+        [](const IndexPlan::Dim& dim) { return dim.stride == decltype(dim.stride){}; });
+    own.loop = plan.loop();
+    target.run(own, shape.elements());
+  }
+
+  void defer(Target& target, const View& sizes = View()) const {
+    if (!target.defers() || shape.elements() == 0) return;
+    Probes probes(shape);
+    for (int k = 0; k < job.indices; ++k)
+      views[k].data ? probes.add(views[k]) : probes.add(job.constant[k]);
+    for (int k = 0; k < job.indices; ++k) sizes.data ? probes.add(sizes) : probes.add(job.size[k]);
+    probes.add(int64_t{job.rule.wrap}), probes.add(int64_t{job.rule.has_padding}),
+        probes.add(job.rule.padding);
+    target.defer(probes.job());
+  }
+};
+
+// Indices beside the shape of the table that they address.
+class Addressing : public Indices {
+ public:
+  int dim;
+  Form form;
+  Shape flat;  // of what is read, or is to be written
+
+  Addressing(const Call& call, int first, const Shape& table)
+      : Indices(call, first), form(Form(call.op.rule)) {
+    const int64_t given = as_integer(call.option(0));
+    decline_unless(given >= -table.ndim && given < table.ndim);
+    dim = given < 0 ? given + table.ndim : given;
+    decline_unless(dim + job.indices <= table.ndim);
+    // Gradients, which are quiet, may come from any slices.
+    decline_unless(form != kVector || call.quiet || (job.indices == 1 && shape.ndim == 1));
+    for (int k = 0; k < job.indices; ++k) {
+      job.size[k] = table.shape[dim + k];
+      decline_unless(job.size[k] > 0 || !call.clips || call.quiet);  // there is nothing to clip to
+    }
+    if (form != kPoints) {
+      flat.append(table.shape, table.shape + dim)
+          .append(shape.shape, shape.end())
+          .append(table.shape + dim + job.indices, table.end());
+      return;
+    }
+    flat = shape;
+    decline_unless(job.indices == 1 && shape.ndim == table.ndim);
+    for (int i = 0; i < table.ndim; ++i)
+      decline_unless(i == dim || shape.shape[i] <= table.shape[i]);
+  }
+
+  // Declines here or not at all, so that nothing is left half done.
+  IndexJob plan_move(const Target& target, Move move, const View& table, const View& moved) const {
+    IndexJob own = job;
+    own.move = move;
+    decline_unless(moved.has_dtype_of(table) && moved.has_shape_of(flat));
+    target.claim(table), target.claim(moved), target.claim(views[0]);
+    if (move != Move::kGather) require_plain_write(target, move, table, moved);
+    const int index_end = form == kPoints ? flat.ndim : dim + shape.ndim,
+              shift = table.ndim - flat.ndim;
+    IndexPlan plan;
+    for (int i = 0; i < index_end; ++i) plan.add(flat.shape[i]);
+    attach(plan);
+    for (int i = index_end; i < flat.ndim; ++i) plan.add(flat.shape[i]);
+    for (int i = 0; i < flat.ndim; ++i) {
+      plan[i].stride[kFlat] = moved.stride[i];
+      const bool is_indexed = form == kPoints ? i == dim : i >= dim && i < index_end;
+      if (!is_indexed) plan[i].stride[kTable] = table.stride[i < dim ? i : i + shift];
+    }
+    const int64_t row = plan.take_innermost([&](const IndexPlan::Dim& inner) {
+      return std::all_of(inner.stride.begin() + kIndex, inner.stride.end(),
+                         [](int64_t stride) { return stride == 0; }) &&
+             inner.stride[kTable] == table.item_size && inner.stride[kFlat] == table.item_size;
+    });
+    own.loop = plan.loop();
+    if (moved.count == 0) own.loop.count = 0;
+    own.data[kTable] = table.data, own.data[kFlat] = moved.data;
+    for (int k = 0; k < job.indices; ++k) own.table_stride[k] = table.stride[dim + k];
+    std::tie(own.table_begin, own.table_end) = table.span();
+    own.row_bytes = row * table.item_size, own.item_size = table.item_size / table.parts,
+    own.dtype = table.dtype;
+    // The move can count if its first positions meet each index exactly once. On the CPU, where a
+    // check costs no launch, those must be all its positions.
+    const int64_t weight = form == kPoints ? row : 1;
+    const int64_t outer =
+        form == kPoints || !target.on_gpu() ? 1 : Shape(flat.shape, flat.shape + dim).elements();
+    if (moved.count > 0 && own.loop.count * weight == outer * shape.elements())
+      own.weight = weight, own.counted = own.loop.count / outer;
+    if constexpr (kWithCuda) decline_unless(!target.on_gpu() || cuda::can_run(own));
+    return own;
+  }
+
+  static void run(Target& target, IndexJob move, bool counts) {
+    if (!counts) move.weight = move.counted = 0;
+    if (move.loop.count > 0) target.run(move, move.loop.count * move.row_bytes / move.item_size);
+  }
+
+  // Runs the move, and counts its bad indices or has them raised.
+  py::object run_checked(const Call& call, Target& target, const IndexJob& move,
+                         py::handle like) const {
+    const py::object mask =
+        call.with_mask ? new_empty(like, shape, dtype_object(DType::kBool)) : py::object();
+    // Whatever may raise, a warning too, comes before the first write.
+    const bool checks_apart =
+        mask || (!call.quiet && (!move.weight || (move.move != Move::kGather && call.waits())));
+    if (checks_apart) check(target, target.output(mask));
+    const bool settles_first = checks_apart && move.move != Move::kGather;
+    if (settles_first) call.settle(target.take());
+    run(target, move, !checks_apart && !call.quiet);
+    if (!settles_first) {
+      Counts counts = target.take();
+      // The CPU's moves only count.
+      if (counts.total() && !counts.first && call.explains())
+        check(target, View()), counts = target.take();
+      call.settle(counts);
+    }
+    defer(target);
+    return mask;
+  }
+
+ private:
+  void require_plain_write(const Target& target, Move move, const View& table,
+                           const View& source) const {
+    const bool computable = is_arithmetic_float(table.dtype) ||
+                            (table.dtype >= DType::kInt64 && table.dtype <= DType::kBool);
+    decline_unless(move == Move::kAssign ||
+                   (computable && (table.parts == 1 || move == Move::kSum)));
+    // The reference reads everything before it writes, so it can take operands that overlap.
+    const auto meets_table = [&](const View& other) { return table.may_overlap(other); };
+    decline_unless(!table.may_overlap_itself() && !meets_table(source) &&
+                   std::none_of(views, views + job.indices, meets_table));
+    // A GPU's atomics land in any order. torch has a sorting kernel for this mode.
+    decline_unless(!target.on_gpu() || !ask(torch.is_deterministic));
+  }
+};
+
+Move move_of(py::handle reduce, Form form) {
+  if (reduce.is_none()) return Move::kAssign;
+  if (is_text(reduce, NG_NAME("sum"))) return Move::kSum;
+  if (is_text(reduce, NG_NAME("amax"))) return Move::kMax;
+  if (is_text(reduce, NG_NAME("amin"))) return Move::kMin;
+  decline_unless(form == kPoints && is_text(reduce, NG_NAME("prod")));
+  return Move::kProduct;
+}
+
+Result read_forward(Call& call) {
+  decline_unless(call.inputs > 1);
+  const py::handle tensor = call.input(0);
+  const View table = view(tensor);
+  const Addressing at(call, 1, table);
+  Target target(table.device, &call);
+  Result result = {new_empty(tensor, at.flat)};
+  IndexJob move = at.plan_move(target, Move::kGather, table, target.output(result.value));
+  read_fill(call, call.option(3), tensor, table, move.fill);
+  result.mask = at.run_checked(call, target, move, tensor);
+  if (call.wanted) call.kept = table.as_tuple();
+  return result;
+}
+
+void read_backward(Call& call, py::handle gradient, Gradients& found) {
+  Shape shape;
+  for (const py::handle size : call.kept) shape.append(as_integer(size));
+  call.quiet = true;
+  const Addressing at(call, 1, shape);
+  const View incoming = view(gradient);
+  Target target(incoming.device, &call);
+  found[0] = target.zeros(gradient, shape);
+  at.run(target, at.plan_move(target, Move::kSum, fresh_view(found[0]), incoming), false);
+}
+
+Result write_forward(Call& call) {
+  decline_unless(call.inputs > 2);
+  const py::handle tensor = call.input(0);
+  const View table = view(tensor);
+  const Addressing at(call, 2, table);
+  const Move kind = move_of(call.option(3), at.form);
+  decline_unless(is_writable(tensor) && !(call.wanted && kind == Move::kProduct));
+  if (call.wants(0)) {
+    const py::object base = attribute(tensor, NG_NAME("_base"));
+    decline_unless(attribute(base.is_none() ? tensor : base, NG_NAME("is_leaf")).ptr() == Py_False);
+  }
+  py::object source_tensor = share(call.input(1));
+  const bool is_number = !is_plain_tensor(source_tensor);
+  if (is_number) {
+    const double number = as_number(source_tensor);
+    decline_unless(at.form == kPoints && table.is_real_float() && !call.wanted &&
+                   std::abs(number) <= range_of<double>(table.dtype).largest);
+    source_tensor = tensor.attr("new_full")(py::tuple(), number);
+  }
+  View source = is_number ? view(source_tensor).expanded(at.flat) : view(source_tensor);
+  if (at.form == kPoints && source.ndim == at.flat.ndim && !call.wanted) {  // it may be larger
+    for (int i = 0; i < source.ndim; ++i)
+      source.shape[i] = std::min(source.shape[i], at.flat.shape[i]);
+    source.count = source.elements();
+  }
+  Target target(table.device, &call);
+  const IndexJob move = at.plan_move(target, kind, table, source);
+  // The gradient of an extreme needs to know who won.
+  call.keeps_source = kind == Move::kMax || kind == Move::kMin;
+  if (call.is_eager && call.wanted)
+    call.kept = call.keeps_source ? tensor.attr("detach")().attr("clone")() : py::none();
+  const py::object mask = at.run_checked(call, target, move, tensor);
+  if (!call.wanted) invoke(torch.increment_version, py::make_tuple(tensor));
+  return {share(tensor), mask};
+}
+
+void write_backward(Call& call, py::handle gradient, Gradients& found) {
+  call.quiet = true;
+  const View incoming = view(gradient);
+  const Addressing at(call, 2, incoming);
+  const Move kind = move_of(call.option(3), at.form);
+  decline_unless(kind == Move::kSum || kind == Move::kAssign);
+  Target target(incoming.device, &call);
+  if (call.wants(1)) {
+    found[1] = new_empty(gradient, at.flat);
+    at.run(target, at.plan_move(target, Move::kGather, incoming, target.output(found[1])), false);
+  }
+  if (!call.wants(0)) return;
+  found[0] = kind == Move::kSum ? share(gradient) : gradient.attr("clone")();
+  if (kind == Move::kSum) return;
+  const py::object zero = target.zeros(gradient, Shape());
+  at.run(target,
+         at.plan_move(target, kind, fresh_view(found[0]), fresh_view(zero).expanded(at.flat)),
+         false);
+}
+
+Result check_forward(Call& call) {
+  decline_unless(call.inputs > 1);
+  Indices indices(call, 1);
+  Target target(indices.views[0].device, &call);
+  View sizes;
+  if (call.input(0).is_none()) {
+    const py::handle given = call.option(0);
+    decline_unless(is_sequence(given) &&
+                   PySequence_Fast_GET_SIZE(given.ptr()) == indices.job.indices);
+    for (int k = 0; k < indices.job.indices; ++k)
+      indices.job.size[k] =
+          std::max<int64_t>(as_integer(PySequence_Fast_GET_ITEM(given.ptr(), k)), 0);
+  } else {
+    sizes = target.input(call.input(0)).expanded(indices.shape);
+    decline_unless(sizes.dtype == DType::kInt64 && indices.job.indices == 1);
+  }
+  Result result = {share(call.input(1))};
+  if (call.with_mask)
+    result.mask = new_empty(call.input(1), indices.shape, dtype_object(DType::kBool));
+  indices.check(target, target.output(result.mask), sizes);
+  call.settle(target.take());
+  indices.defer(target, sizes);
+  return result;
 }
 
 }  // namespace
 
-void define_index(py::module_& module) {
-  module.def("check_indices", check_indices);
-  module.def("move_rows", move_rows);
-}
+const Family kRead = {"read", 4, read_forward, read_backward, {"vector", "points", "slices"}};
+const Family kWrite = {"write", 4, write_forward, write_backward, {"vector", "points"}};
+const Family kCheck = {"check", 3, check_forward, nullptr, {}};
 
 }  // namespace numguard::bindings

@@ -20,7 +20,7 @@ class Plan {
 
   // Outermost first.
   Dim& add(int64_t size) {
-    if (ndim_ == kCapacity) throw_unreadable();
+    decline_unless(ndim_ < kCapacity);
     return dims_[ndim_++] = {size, {}};
   }
 
@@ -29,6 +29,7 @@ class Plan {
   // Lines the view up with the last dimensions added, as broadcasting does.
   void broadcast(int operand, const View& view) {
     require(view.ndim <= ndim_, "operands that broadcast");
+    for (int dim = 0; dim < ndim_ - view.ndim; ++dim) dims_[dim].stride[operand] = 0;
     for (int dim = 0; dim < view.ndim; ++dim) {
       Dim& own = dims_[ndim_ - view.ndim + dim];
       require(view.shape[dim] == own.size || view.shape[dim] == 1, "operands that broadcast");
@@ -37,7 +38,7 @@ class Plan {
   }
 
   // Walks in the order of one operand's memory. A repeated dimension goes outermost.
-  void follow(int operand) {
+  Plan& follow(int operand) {
     const auto reach = [&](const Dim& dim) {
       return dim.stride[operand] ? std::abs(dim.stride[operand]) : INT64_MAX;
     };
@@ -45,6 +46,7 @@ class Plan {
       for (int j = i; j > 0 && reach(dims_[j - 1]) < reach(dims_[j]); --j)
         std::swap(dims_[j - 1], dims_[j]);
     }
+    return *this;
   }
 
   // Drops dimensions of size 1, and joins neighbours that every operand steps through evenly.
@@ -74,7 +76,7 @@ class Plan {
 
   Loop<kOperands> loop() {
     simplify();
-    if (ndim_ > kMaxLoopDims) throw_unreadable();
+    decline_unless(ndim_ <= kMaxLoopDims);
     if (ndim_ == 0) add(1);
     Loop<kOperands> loop = {};
     loop.ndim = ndim_, loop.count = 1;

@@ -1,146 +1,342 @@
-#include "bindings/plan.h"
+// Options: model, eps, near, fill and keep_depth. The inputs are the points, camera, princpt, pose
+// and distortion. A camera argument is None, a tensor, or numbers, which travel with the launch.
+#include <cmath>
+
 #include "bindings/target.h"
 
 namespace numguard::bindings {
 namespace {
 
-// The order of a job's camera arguments, and of their gradients.
-enum Argument {
-  kFocalArgument,
-  kCentreArgument,
-  kMatrixArgument,
-  kPoseArgument,
-  kLensArgument,
-  kLimitArgument,
-  kArguments
-};
+enum Part { kFocalPart, kCentrePart, kMatrixPart, kPosePart, kLensPart };
+constexpr int kCameraInputs = 4;
 
-// The first `batch_dims` dimensions of `shape` count cameras, and the rest but the last, points.
-// Raises Unreadable if either group cannot be walked with one stride.
-PointArray point_array(const View& view, const View& shape, int batch_dims) {
-  if (!view.data) return {};
-  require(view.ndim == shape.ndim && view.dtype == shape.dtype, "points of one rank and dtype");
-  const auto stride_over = [&](int begin, int end) {
-    Plan<1> plan;
-    for (int dim = begin; dim < end; ++dim) {
-      require(view.shape[dim] == shape.shape[dim] || view.shape[dim] == 1, "points that broadcast");
-      plan.add(shape.shape[dim]).stride[0] = view.stride[dim];
+struct CameraArgument {
+  py::object tensor;
+  Part part;
+  View view;  // of numbers too, which are then doubles
+  double numbers[16];
+
+  int own_dims() const { return part == kMatrixPart || part == kPosePart ? 2 : 1; }
+  int64_t columns() const { return view.shape[view.ndim - 1]; }
+  int64_t rows() const { return own_dims() == 2 ? view.shape[view.ndim - 2] : 1; }
+
+  // Without the ones at its end.
+  Shape batch() const {
+    Shape batch(view.shape, view.end() - own_dims());
+    while (batch.ndim > 0 && batch.shape[batch.ndim - 1] == 1) --batch.ndim;
+    return batch;
+  }
+
+  void read(py::handle given, Part which) {
+    part = which;
+    if (is_plain_tensor(given)) {
+      view = bindings::view(tensor = share(given));
+    } else {
+      view.dtype = DType::kFloat64, view.item_size = 8,
+      view.data = reinterpret_cast<char*>(numbers);
+      read_numbers(given, 0);
+      for (int dim = view.ndim - 1, step = 8; dim >= 0; step *= view.shape[dim--])
+        view.stride[dim] = step;
     }
-    const Loop<1> loop = plan.loop();
-    if (loop.ndim > 1) throw_unreadable();
-    return loop.stride[0][0];
-  };
-  return {view.data, stride_over(0, batch_dims), stride_over(batch_dims, view.ndim - 1),
-          view.stride[view.ndim - 1]};
-}
+    if (part == kFocalPart && view.ndim == 0) view = view.unsqueezed(0);
+    decline_unless(view.is_real_float() && view.ndim >= own_dims());
+    const int64_t width = columns(), height = rows();
+    decline_unless(part == kFocalPart    ? width == 1 || width == 2
+                   : part == kCentrePart ? width == 2
+                   : part == kMatrixPart ? height == 3 && (width == 3 || width == 4)
+                   : part == kPosePart   ? width == 4 && (height == 3 || height == 4)
+                                         : width == 4 || width == 5 || width == 8);
+  }
 
-// A camera argument is contiguous, with a row of `width` numbers for each camera or one for all.
-void place_slots(SlotArray* slots, int argument, const View& view, int64_t cameras) {
-  const int matrix_dims = argument == kMatrixArgument || argument == kPoseArgument ? 2 : 1;
-  require(view.ndim >= matrix_dims && view.is_contiguous(), "contiguous cameras");
-  const int64_t columns = view.shape[view.ndim - 1],
-                rows = matrix_dims == 2 ? view.shape[view.ndim - 2] : 1;
-  constexpr int kMostColumns[] = {2, 2, 4, 4, kLensCoefficients, 1};
-  require(columns <= kMostColumns[argument], "cameras of a known form");
-  require(view.count == rows * columns || view.count == cameras * rows * columns,
-          "a row for each camera");
-  const int64_t stride = view.count == rows * columns ? 0 : rows * columns * view.item_size;
-  constexpr int kFirstSlot[] = {kFocalX, kCentreX, kMatrix, kPose, kLens, kFoldLimit};
-  constexpr int kColumnStep[] = {kFocalY - kFocalX, kCentreY - kCentreX, 1, 1, 1, 1};
-  for (int row = 0; row < std::min<int64_t>(rows, 3); ++row) {
-    for (int column = 0; column < columns; ++column) {
-      slots[kFirstSlot[argument] + 4 * row + column * kColumnStep[argument]] = {
-          view.data + (row * columns + column) * view.item_size, stride};
+  // Calls `body(slot, row, column)` for each number that a camera takes from this.
+  template <class Body>
+  void for_each_slot(Body&& body) const {
+    constexpr int kFirstSlot[] = {kFocalX, kCentreX, kMatrix, kPose, kLens};
+    const int step = part == kFocalPart    ? kFocalY - kFocalX
+                     : part == kCentrePart ? kCentreY - kCentreX
+                                           : 1;
+    for (int row = 0; row < std::min<int64_t>(rows(), 3); ++row) {
+      for (int column = 0; column < (part == kFocalPart ? 2 : columns()); ++column)
+        body(kFirstSlot[part] + 4 * row + column * step, row, column);
     }
   }
+
+  char* address(int row, int column) const {
+    return view.data + (row ? row * view.stride[view.ndim - 2] : 0) +
+           (columns() > 1 ? column * view.stride[view.ndim - 1] : 0);
+  }
+
+ private:
+  void read_numbers(py::handle given, int depth) {
+    if (!is_sequence(given)) {
+      decline_unless(depth == view.ndim && view.count < 16);
+      return void(numbers[view.count++] = as_number(given));
+    }
+    const int64_t size = PySequence_Fast_GET_SIZE(given.ptr());
+    if (depth == view.ndim && view.count == 0) view.append(size);
+    decline_unless(depth < view.ndim && view.shape[depth] == size && size > 0);
+    for (int i = 0; i < size; ++i)
+      read_numbers(PySequence_Fast_GET_ITEM(given.ptr(), i), depth + 1);
+  }
+};
+
+// Root finding takes longer than a small call, and a program seldom changes its lens.
+double fold_limit_on_host(Lens lens, const double* coefficients) {
+  static struct {
+    Lens lens = Lens::kNone;
+    double coefficients[kLensCoefficients], limit;
+  } last;
+  if (lens != last.lens ||
+      !std::equal(coefficients, coefficients + kLensCoefficients, last.coefficients)) {
+    std::copy_n(coefficients, kLensCoefficients, last.coefficients);
+    last.lens = lens, last.limit = fold_limit(lens, coefficients);
+  }
+  return last.limit;
 }
 
 DType arithmetic_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
-// With `incoming` this is the backward pass, and `out` and `camera_gradients` take the gradients.
-py::object project(py::handle where, py::handle points, const py::tuple& camera, int batch_dims,
-                   bool fisheye, double eps, double near, double fill, py::handle out,
-                   py::handle mask, py::handle incoming, const py::tuple& camera_gradients,
-                   py::handle scratch) {
-  const Target target(where);
-  const View in = target.input(points), result = target.output(out),
-             gradient = target.optional(incoming);
+class ProjectCall {
+ public:
+  py::object points_tensor;
+  View points;
+  CameraArgument camera[kCameraInputs];
+  Shape shape;  // of the result, but for its last dimension
+  int batch_dims = 0;
   ProjectJob job = {};
-  job.backward = !incoming.is_none();
-  const View& shape = job.backward ? gradient : result;
-  require(is_arithmetic_float(in.dtype) && in.parts == 1 && in.ndim > batch_dims &&
-              in.shape[in.ndim - 1] == 3,
-          "points in 3D");
-  if (shape.count == 0) throw_unreadable();
-  job.dtype = in.dtype, job.eps = eps, job.near = near, job.fill = fill;
-  job.in = point_array(in, shape, batch_dims);
-  job.out = point_array(result, shape, batch_dims);
-  job.incoming = point_array(gradient, shape, batch_dims);
-  job.cameras = job.points = 1;
-  for (int dim = 0; dim + 1 < shape.ndim; ++dim)
-    (dim < batch_dims ? job.cameras : job.points) *= shape.shape[dim];
-  const int64_t width = shape.shape[shape.ndim - 1], total = job.cameras * job.points;
-  require((width == 2 || width == 3) &&
-              (!result.data ||
-               (result.is_contiguous() && result.count == total * (job.backward ? 3 : width))),
-          "a contiguous result");
-  const View flags = target.output(mask);
-  require(!flags.data || flags.count == total, "a mask entry for each point");
-  job.mask = flags.as<bool>();
 
-  bool given[kArguments] = {};
-  for (int argument = 0; argument < kArguments; ++argument) {
-    const auto place = [&](SlotArray* slots, py::handle tensor) {
-      if (tensor.is_none()) return false;
-      const View view = target.input(tensor);
-      require(view.dtype == arithmetic_type(job.dtype), "cameras in the type of the arithmetic");
-      place_slots(slots, argument, view, job.cameras);
-      return true;
+  explicit ProjectCall(const Call& call) : call_(call) {
+    decline_unless(call.inputs == 1 + kCameraInputs);
+    points = view(points_tensor = share(call.input(0)));
+    decline_unless(points.is_real_float() && points.ndim > 0 &&
+                   points.shape[points.ndim - 1] == 3 && points.count);
+    const bool fisheye = is_text(call.option(0), NG_NAME("fisheye"));
+    job.backward = call.backward, job.dtype = points.dtype;
+    job.eps = as_number(call.option(1)), job.fill = as_number(call.option(3));
+    job.near = call.option(2).is_none() ? -kInfinity : as_number(call.option(2));
+    decline_unless((fisheye || is_text(call.option(0), NG_NAME("pinhole"))) && job.eps >= 0 &&
+                   job.near < kInfinity &&
+                   std::abs(job.fill) <= range_of<double>(job.dtype).largest &&
+                   (given(0) || !given(1)));
+    if (fisheye) job.near = std::max(job.near, 0.0);
+    job.form = {given(2),
+                given(1)   ? Intrinsics::kFocal
+                : given(0) ? Intrinsics::kMatrix
+                           : Intrinsics::kNone,
+                fisheye    ? Lens::kFisheye
+                : given(3) ? Lens::kPinhole
+                           : Lens::kNone,
+                as_flag(call.option(4)), false};
+    shape.append(points.shape, points.end() - 1);
+    const Part parts[] = {given(1) ? kFocalPart : kMatrixPart, kCentrePart, kPosePart, kLensPart};
+    for (int k = 0; k < kCameraInputs; ++k) {
+      if (given(k)) camera[k].read(call.input(1 + k), parts[k]), line_up(camera[k].batch());
+    }
+    const View &focal = camera[0].view, &centre = camera[1].view;
+    const bool is_ambiguous = given(1) && centre.ndim > 1 && centre.shape[0] == 2 &&
+                              focal.ndim == 1 && focal.shape[0] == 2;
+    decline_unless(!is_ambiguous && !(fisheye && given(3) && camera[3].columns() != 4));
+    if (has_lens_and_matrix()) decline_unless(camera[0].columns() == 3), require_intrinsics();
+    job.cameras = Shape(shape.shape, shape.shape + batch_dims).elements();
+    decline_unless(job.cameras > 0);
+    job.points = shape.elements() / job.cameras;
+  }
+
+  bool given(int k) const { return !call_.input(1 + k).is_none(); }
+  Shape with_last(int64_t width) const { return Shape(shape).append(width); }
+  int width() const { return job.form.keep_depth ? 3 : 2; }
+
+  // The kernels take one stride between cameras and one between points. `tensor` may be replaced.
+  PointArray point_array(py::object& tensor, View view) const {
+    const Shape whole = with_last(view.shape[view.ndim - 1]);
+    PointArray array = {view.data, 0, 0, view.stride[view.ndim - 1]};
+    if (view.is_walked_evenly(whole, 0, batch_dims, array.camera_stride) &&
+        view.is_walked_evenly(whole, batch_dims, shape.ndim, array.point_stride))
+      return array;
+    tensor = tensor.attr("expand")(whole.as_tuple()).attr("contiguous")();
+    return point_array(tensor, bindings::view(tensor));
+  }
+
+  void run(Target& target, py::object out) {
+    job.in = point_array(points_tensor, points);
+    if (out) job.out = point_array(out, target.output(out));
+    job.constant[kFoldLimit] = kInfinity;
+    for (int k = 0; k < kCameraInputs; ++k) {
+      if (given(k)) place(target, camera[k]);
+    }
+    if (given(3)) find_fold_limits(target);
+    target.run_with_scratch(job, 3 * job.cameras * job.points, points_tensor);
+  }
+
+  // The part's shape, with its batch made as long as that of all cameras.
+  Shape took_part(const CameraArgument& argument) const {
+    Shape padded = argument.batch();
+    while (padded.ndim < batch_dims) padded.append(1);
+    return padded.append(argument.view.end() - argument.own_dims(), argument.view.end());
+  }
+
+ private:
+  bool has_lens_and_matrix() const {
+    return job.form.lens != Lens::kNone && job.form.intrinsics == Intrinsics::kMatrix;
+  }
+
+  void line_up(const Shape& batch) {
+    decline_unless(batch.ndim <= shape.ndim);
+    Shape leading(shape.shape, shape.shape + batch.ndim);
+    leading.broadcast(batch);
+    std::copy_n(leading.shape, batch.ndim, shape.shape);
+    batch_dims = std::max(batch_dims, batch.ndim);
+  }
+
+  // On a GPU looking would wait, so there the kernel marks the points invalid.
+  void require_intrinsics() const {
+    const CameraArgument& matrix = camera[0];
+    if (!matrix.view.in_host_memory || call_.backward) return;
+    Plan<1> plan;
+    for (int dim = 0; dim < matrix.view.ndim - 2; ++dim)
+      plan.add(matrix.view.shape[dim]).stride = {matrix.view.stride[dim]};
+    const Loop<1> loop = plan.loop();
+    for (int64_t i = 0, offset[1]; i < loop.count; ++i) {
+      loop.locate(i, offset);
+      double row[3];
+      for (int k = 0; k < 3; ++k)
+        row[k] = load_float<double>(matrix.address(2, k) + offset[0], matrix.view.dtype);
+      if ((row[0] != 0 || row[1] != 0 || row[2] != 1) &&
+          is_finite(row[0] * 0 + row[1] * 0 + row[2] * 0))
+        call_.op.python.attr("refuse_last_row")(row[0], row[1], row[2]);
+    }
+  }
+
+  void place(const Target& target, CameraArgument& argument) {
+    const bool is_single = argument.batch().ndim == 0, is_on_host = argument.view.device == kHost;
+    if constexpr (kWithCuda) {
+      if (argument.tensor && is_on_host && target.on_gpu() && cuda::is_capturing(target.launch()))
+        call_.op.python.attr("refuse_host_camera")(int(argument.part));
+    }
+    if (is_single && is_on_host) {
+      return argument.for_each_slot([&](int slot, int row, int column) {
+        job.constant[slot] = load_float<double>(argument.address(row, column), argument.view.dtype);
+      });
+    }
+    const Shape padded = took_part(argument);
+    int64_t stride = 0;
+    const auto is_even = [&] {
+      View batched = argument.view;
+      for (int dim = argument.batch().ndim; dim < batch_dims; ++dim)
+        batched.shape[dim] = 1, batched.stride[dim] = 0;
+      return batched.is_walked_evenly(shape, 0, batch_dims, stride);
     };
-    given[argument] = place(job.slots, camera[argument]);
-    if (job.backward && argument < kLimitArgument)
-      job.form.camera_gradients |= place(job.slot_gradients, camera_gradients[argument]);
+    CameraArgument moved;
+    const CameraArgument* from = &argument;
+    if (!argument.tensor || argument.view.device != target.device() || !is_even()) {
+      decline_unless(bool(argument.tensor));
+      const Shape cameras(shape.shape, shape.shape + batch_dims);
+      held_.push_back(call_.op.python.attr("for_kernel")(argument.tensor, padded.as_tuple(),
+                                                         cameras.as_tuple(), points_tensor));
+      moved.read(held_.back(), argument.part), from = &moved;
+      stride = job.cameras > 1 ? moved.rows() * moved.columns() * moved.view.item_size : 0;
+    }
+    from->for_each_slot([&](int slot, int row, int column) {
+      job.slots[slot] = {from->address(row, column), stride}, job.stored[slot] = from->view.dtype;
+    });
   }
-  job.form.has_pose = given[kPoseArgument], job.form.keep_depth = width == 3;
-  job.form.intrinsics = given[kMatrixArgument]  ? Intrinsics::kMatrix
-                        : given[kFocalArgument] ? Intrinsics::kFocal
-                                                : Intrinsics::kNone;
-  job.form.lens = fisheye ? Lens::kFisheye : given[kLensArgument] ? Lens::kPinhole : Lens::kNone;
 
-  const View sums = target.optional(scratch);
-  if constexpr (kWithCuda) {
-    require(!target.on_gpu() || !job.form.camera_gradients ||
-                sums.count >= cuda::project_scratch(job.cameras, job.points),
-            "its scratch");
+  void find_fold_limits(Target& target) {
+    const SlotArray* const lens = job.slots + kLens;
+    const DType dtype = arithmetic_type(job.dtype);
+    if (!lens->data) {
+      double rounded[kLensCoefficients];
+      for (int i = 0; i < kLensCoefficients; ++i)
+        rounded[i] =
+            dtype == DType::kFloat64 ? job.constant[kLens + i] : float(job.constant[kLens + i]);
+      return void(job.constant[kFoldLimit] = fold_limit_on_host(job.form.lens, rounded));
+    }
+    const int64_t count = lens->stride ? job.cameras : 1;
+    held_.push_back(new_empty(points_tensor, Shape().append(count), dtype_object(dtype)));
+    char* const limits = fresh_view(held_.back()).data;
+    target.run(FoldJob{job.form.lens, dtype, job.stored[kLens], lens->data, limits,
+                       int(camera[3].columns()), count, lens->stride, lens[1].data - lens->data},
+               1024 * count);
+    job.slots[kFoldLimit] = {limits, lens->stride ? float_size(dtype) : 0},
+    job.stored[kFoldLimit] = dtype;
   }
-  return target.run(job, 3 * total, sums.as<double>());
+
+  const Call& call_;
+  std::vector<py::object> held_;
+};
+
+Result project_forward(Call& call) {
+  ProjectCall project(call);
+  Target target(project.points.device, &call);
+  const Shape shape = project.with_last(project.width());
+  const bool as_input = project.points.has_shape_of(shape) && project.points.is_contiguous();
+  Result result = {as_input ? empty_like(call.input(0)) : new_empty(call.input(0), shape)};
+  if (call.with_mask)
+    result.mask = new_empty(result.value, project.shape, dtype_object(DType::kBool));
+  project.job.mask = target.output(result.mask).as<bool>();
+  project.run(target, result.value);
+  call.settle(target.take());
+  return result;
 }
 
-py::object fold_limits(py::handle where, py::handle distortion, bool fisheye, py::handle out) {
-  const Target target(where);
-  const View coefficients = target.input(distortion), limits = target.output(out);
-  require(coefficients.ndim > 0 && coefficients.is_contiguous() &&
-              coefficients.dtype == arithmetic_type(limits.dtype),
-          "contiguous coefficients");
-  const int width = coefficients.shape[coefficients.ndim - 1];
-  require(width <= kLensCoefficients && limits.count * width == coefficients.count &&
-              limits.dtype == coefficients.dtype,
-          "a limit for each camera");
-  const FoldJob job = {fisheye ? Lens::kFisheye : Lens::kPinhole,
-                       limits.dtype == DType::kFloat64,
-                       coefficients.data,
-                       limits.data,
-                       width,
-                       limits.count};
-  return target.run(job, 1024 * limits.count);
+void project_backward(Call& call, py::handle gradient, Gradients& found) {
+  ProjectCall project(call);
+  ProjectJob& job = project.job;
+  Target target(project.points.device, &call);
+  py::object incoming = share(gradient);
+  const View given = target.input(incoming);
+  decline_unless(given.has_dtype_of(project.points) &&
+                 given.has_shape_of(project.with_last(project.width())));
+  job.incoming = project.point_array(incoming, given);
+  if (call.wants(0)) found[0] = new_empty(gradient, project.with_last(3));
+  for (int k = 0; k < kCameraInputs; ++k) {
+    if (!call.wants(1 + k)) continue;
+    const CameraArgument& argument = project.camera[k];
+    const int64_t columns = argument.part == kFocalPart ? 2 : argument.columns();
+    Shape shape(project.shape.shape, project.shape.shape + project.batch_dims);
+    if (argument.own_dims() == 2) shape.append(argument.rows());
+    const py::handle dtype = dtype_object(arithmetic_type(job.dtype));
+    // The last row of a 4 x 4 pose is not read.
+    found[1 + k] = argument.rows() == 4 ? target.zeros(gradient, shape.append(columns), dtype)
+                                        : new_empty(gradient, shape.append(columns), dtype);
+    const View sums = fresh_view(found[1 + k]);
+    argument.for_each_slot([&](int slot, int row, int column) {
+      job.slot_gradients[slot] = {sums.data + (row * columns + column) * sums.item_size,
+                                  argument.rows() * columns * sums.item_size};
+    });
+    job.form.camera_gradients = true;
+  }
+  project.run(target, found[0]);
+  for (int k = 0; k < call.inputs; ++k) {
+    if (found[k])
+      found[k] =
+          sum_to(call, target, found[k],
+                 k ? project.took_part(project.camera[k - 1]) : project.points, call.input(k));
+  }
+  call.settle(target.take());
+}
+
+// For the reference: a limit for each row of coefficients.
+py::object fold_limits(py::handle distortion, bool fisheye) {
+  return unless_declined([&] {
+    const View k = view(distortion);
+    Target target(k.device);
+    decline_unless(k.is_real_float() && k.count && k.is_contiguous() && k.ndim > 0 &&
+                   k.shape[k.ndim - 1] <= kLensCoefficients);
+    const int width = k.shape[k.ndim - 1];
+    const py::object limits = new_empty(distortion, Shape(k.shape, k.end() - 1).append(1));
+    target.run(
+        FoldJob{fisheye ? Lens::kFisheye : Lens::kPinhole, k.dtype, k.dtype, k.data,
+                fresh_view(limits).data, width, k.count / width, width * k.item_size, k.item_size},
+        128 * k.count);
+    return limits;
+  });
 }
 
 }  // namespace
 
-void define_project(py::module_& module) {
-  module.def("project", project);
-  module.def("fold_limits", fold_limits);
-  if constexpr (kWithCuda) module.def("project_scratch", cuda::project_scratch);
-}
+const Family kProject = {"project", 5, project_forward, project_backward, {}};
+
+void define_project(py::module_& module) { module.def("fold_limits", fold_limits); }
 
 }  // namespace numguard::bindings

@@ -5,29 +5,14 @@
 namespace numguard::bindings {
 namespace {
 
-// Set once, and kept for the life of the process.
-struct Torch {
-  const dlpack::ExchangeTable* table;
-  py::handle module, tensor, parameter, foreign, unreadable;
-  py::handle is_neg, is_conj, is_inference, requires_grad;
-} torch;
-
-// A view of freed or absent storage is exported as its offset from null. No real mapping of a
-// position-independent process lies this low; where one does, the closer look only costs time.
-constexpr uintptr_t kSuspiciousAddress = uintptr_t{1} << 40;
-
-bool is_true(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result).ptr() == Py_True;
-}
-
-// Calls an unbound method, which saves looking it up on each tensor.
-bool ask(py::handle method, py::handle tensor) {
-  return is_true(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
+int host_or_emulated(const View& view) {
+  return is_emulated() && !emulation.left_on_host.count(reinterpret_cast<uintptr_t>(view.data))
+             ? 0
+             : kHost;
 }
 
 void set_dtype(View& view, dlpack::TypeCode code, int bits) {
-  view.item_size = bits / 8;
+  view.item_size = bits / 8, view.code = code;
   if (code == dlpack::kComplex) view.parts = 2, code = dlpack::kFloat, bits /= 2;
   view.dtype = [&] {
     switch (code) {
@@ -54,16 +39,17 @@ void set_dtype(View& view, dlpack::TypeCode code, int bits) {
       case dlpack::kE8M0:
         return DType::kFloat8E8M0;
       default:
-        throw_unreadable();
+        throw Declined();
     }
   }();
 }
 
 template <class Int>
 void set_layout(View& view, int ndim, const Int* shape, const Int* strides, int64_t unit) {
-  if (ndim > kMaxViewDims) throw_unreadable();
+  decline_unless(ndim <= kMaxViewDims);
   view.ndim = ndim, view.count = 1;
-  int64_t low_bits = reinterpret_cast<intptr_t>(view.data);
+  // A CPU reads at any address, as torch's own kernels do there.
+  int64_t low_bits = view.device == kHost ? 0 : reinterpret_cast<intptr_t>(view.data);
   for (int dim = ndim - 1; dim >= 0; --dim) {
     view.shape[dim] = shape[dim];
     view.stride[dim] = shape[dim] == 1 ? 0
@@ -72,7 +58,7 @@ void set_layout(View& view, int ndim, const Int* shape, const Int* strides, int6
     view.count *= shape[dim];
     low_bits |= view.stride[dim];
   }
-  if (view.count > 0 && (low_bits & (view.item_size / view.parts - 1))) throw_unreadable();
+  decline_unless(view.count == 0 || !(low_bits & (view.item_size / view.parts - 1)));
 }
 
 // The wrapper keeps its array alive, and NumPy does not move the data of an array in use.
@@ -81,9 +67,9 @@ View array_view(py::handle wrapper) {
       py::reinterpret_borrow<py::buffer>(wrapper.attr("array")).request();
   const auto kind = buffer.format.empty() ? 0 : buffer.format[0];
   const auto is_one_of = [&](const char* kinds) { return std::strchr(kinds, kind) != nullptr; };
-  if (!kind || !is_one_of("efdZbhilqBHILQ?")) throw_unreadable();  // a byte order comes first
+  decline_unless(kind && is_one_of("efdZbhilqBHILQ?"));  // a byte order comes first
   View view;
-  view.data = static_cast<char*>(buffer.ptr);
+  view.data = static_cast<char*>(buffer.ptr), view.device = host_or_emulated(view);
   const auto integer = is_one_of("bhilq") ? dlpack::kInt
                        : kind == '?'      ? dlpack::kBool
                                           : dlpack::kUInt;
@@ -96,35 +82,24 @@ View array_view(py::handle wrapper) {
   return view;
 }
 
-void require_storage(py::handle tensor) {
-  if (tensor.attr("_is_zerotensor")().cast<bool>()) throw_unreadable();
-  if (torch.module.attr("_is_functional_tensor")(tensor).cast<bool>()) throw_unreadable();
-  if (tensor.attr("untyped_storage")().attr("nbytes")().cast<int64_t>() == 0) {
-    throw py::value_error("this tensor's storage has been freed, so it has no values to read");
+View describe(py::handle tensor) {
+  dlpack::Tensor exported;
+  if (torch.table->describe(tensor.ptr(), &exported) != 0) {
+    PyErr_Clear();  // sparse, meta, batched and the like
+    throw Declined();
   }
+  const auto where = exported.device_type;
+  decline_unless(exported.lanes == 1 && exported.bits % 8 == 0 && where <= dlpack::kCudaHost);
+  View view;
+  view.data = static_cast<char*>(exported.data) + exported.byte_offset;
+  view.in_host_memory = where != dlpack::kCuda;
+  view.device = view.in_host_memory ? host_or_emulated(view) : exported.device_id;
+  set_dtype(view, exported.code, exported.bits);
+  set_layout(view, exported.ndim, exported.shape, exported.strides, view.item_size);
+  return view;
 }
 
 }  // namespace
-
-void bind(py::capsule table, py::type tensor, py::type parameter, py::type foreign,
-          py::type unreadable) {
-  torch.table = table.get_pointer<dlpack::ExchangeTable>();
-  if (torch.table->major_version != 1 || !torch.table->describe) {
-    throw py::import_error("this torch has a DLPack exchange table that numguard cannot read");
-  }
-  const auto member = [&](const char* name) { return py::object(tensor.attr(name)).release(); };
-  torch.is_neg = member("is_neg"), torch.is_conj = member("is_conj"),
-  torch.is_inference = member("is_inference");
-  torch.requires_grad = PyUnicode_InternFromString("requires_grad");
-  torch.module = py::module_::import("torch").release();
-  torch.tensor = tensor.release(), torch.parameter = parameter.release();
-  torch.foreign = foreign.release(), torch.unreadable = unreadable.release();
-}
-
-void throw_unreadable() {
-  PyErr_SetNone(torch.unreadable.ptr());
-  throw py::error_already_set();
-}
 
 void require(bool condition, const char* what) {
   if (!condition) throw py::value_error(std::string("numguard's kernel needs ") + what);
@@ -136,10 +111,6 @@ bool View::is_contiguous() const {
     if (shape[dim] > 1 && stride[dim] != step) return count == 0;
   }
   return true;
-}
-
-bool View::has_shape_of(const View& other) const {
-  return ndim == other.ndim && std::equal(shape, shape + ndim, other.shape);
 }
 
 bool View::may_overlap_itself() const {
@@ -167,28 +138,46 @@ std::pair<char*, char*> View::span() const {
   return ends;
 }
 
+View View::unsqueezed(int dim) const {
+  View wider = *this;
+  wider.append(1);
+  std::copy_backward(shape + dim, shape + ndim, wider.shape + ndim + 1);
+  std::copy_backward(stride + dim, stride + ndim, wider.stride + ndim + 1);
+  wider.shape[dim] = 1, wider.stride[dim] = 0;
+  return wider;
+}
+
+View View::expanded(const Shape& to) const {
+  decline_unless(ndim <= to.ndim);
+  View wider = *this;
+  while (wider.ndim < to.ndim) wider = wider.unsqueezed(0);
+  wider.broadcast(to), wider.count = wider.elements();
+  decline_unless(wider.has_shape_of(to));
+  return wider;
+}
+
+bool View::is_walked_evenly(const Shape& over, int begin, int end, int64_t& step) const {
+  int64_t inner = 1;
+  step = 0;
+  for (int dim = end - 1; dim >= begin; inner *= over.shape[dim--]) {
+    if (over.shape[dim] <= 1) continue;
+    if (inner == 1) step = stride[dim];
+    if (stride[dim] != step * inner) return count == 0;
+  }
+  return true;
+}
+
+View fresh_view(py::handle tensor) { return describe(tensor); }
+
 View raw_view(py::handle tensor) {
-  // The table exports wrapper subclasses and fake tensors without complaint, so allow, not deny.
-  const py::handle type = py::type::handle_of(tensor);
-  if (!type.is(torch.tensor) && !type.is(torch.parameter)) {
-    if (type.is(torch.foreign)) return array_view(tensor);
-    throw_unreadable();
-  }
-  dlpack::Tensor exported;
-  if (torch.table->describe(tensor.ptr(), &exported) != 0) {
-    PyErr_Clear();  // sparse, meta, batched and the like
-    throw_unreadable();
-  }
-  const auto where = exported.device_type;
-  if (exported.lanes != 1 || exported.bits % 8 || where > dlpack::kCudaHost) throw_unreadable();
-  View view;
-  view.data = static_cast<char*>(exported.data) + exported.byte_offset;
-  view.device = where == dlpack::kCuda ? exported.device_id : kHost;
-  set_dtype(view, exported.code, exported.bits);
-  set_layout(view, exported.ndim, exported.shape, exported.strides, view.item_size);
-  if (view.count > 0 && reinterpret_cast<uintptr_t>(view.data) < kSuspiciousAddress)
-    require_storage(tensor);
-  if (view.parts == 2 && ask(torch.is_conj, tensor)) throw_unreadable();
+  decline_unless(is_plain_tensor(tensor));
+  if (py::type::handle_of(tensor).is(torch.ForeignArray)) return array_view(tensor);
+  const View view = describe(tensor);
+  // Storage that is freed, or was never there, is exported as the tensor's offset from null.
+  const int64_t offset = as_integer(invoke(torch.storage_offset, tensor)) * view.item_size;
+  if (view.count > 0 && (reinterpret_cast<intptr_t>(view.data) == offset || !view.data))
+    decline_unless(ask(torch.holds_values, tensor));
+  decline_unless(view.parts == 1 || !ask(torch.is_conj, tensor));
   return view;
 }
 
@@ -196,23 +185,8 @@ bool is_negated(py::handle tensor) { return ask(torch.is_neg, tensor); }
 
 View view(py::handle tensor) {
   const View view = raw_view(tensor);
-  if (is_negated(tensor)) throw_unreadable();
+  decline_unless(!is_negated(tensor));
   return view;
-}
-
-bool can_write_unrecorded(py::handle tensor, bool grad_mode) {
-  if (grad_mode && is_true(PyObject_GetAttr(tensor.ptr(), torch.requires_grad.ptr()))) return false;
-  return !ask(torch.is_inference, tensor) ||
-         torch.module.attr("is_inference_mode_enabled")().cast<bool>();
-}
-
-bool is_grad_enabled() { return torch.module.attr("is_grad_enabled")().cast<bool>(); }
-
-void* current_stream(int device) {
-  void* stream = nullptr;
-  if (torch.table->current_stream(dlpack::kCuda, device, &stream) != 0)
-    throw py::error_already_set();
-  return stream;
 }
 
 }  // namespace numguard::bindings

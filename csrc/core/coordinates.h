@@ -44,6 +44,7 @@ struct CoordinateJob {
   bool queries_are_int64;
   int64_t count, query_stride, coordinate_stride;
   int64_t* rows;
+  bool* mask;
 
   // For a lookup that also reads: rows of `features` go to the contiguous `out`.
   const char* features;

@@ -18,20 +18,21 @@ struct Div {
   template <class V, class O, class Tally>
   NG_INLINE static Outcome<V> forward(const V* x, const O& options, Tally& tally) {
     const Outcome<V> plain = quotient(x[0], x[1], options);
-    if (NG_LIKELY(all(plain.genuine))) return plain;
+    if (holds(plain.genuine, tally)) return plain;
     blame(!plain.genuine, tally)
         .when(!(is_finite(x[0]) && is_finite(x[1])), kNonfiniteInput)
         .when(magnitude(x[1]) <= V(options.eps), kZeroDenominator)
         .otherwise(kOverflow);
-    return {select(plain.genuine, plain.value, V(options.fill)), plain.genuine};
+    const V other = replacement(plain.value, magnitude(x[1]) > V(options.eps), options);
+    return {select(plain.genuine, plain.value, other), plain.genuine};
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O& options) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O& options, Tally& tally) {
     const Outcome<V> plain = quotient(x[0], x[1], options);
     V by_b = -g * (plain.value / x[1]);
     // The inner quotient can overflow where the product would not.
-    if (!NG_LIKELY(all(is_finite(by_b))))
+    if (!holds(is_finite(by_b), tally))
       by_b = select(is_finite(by_b), by_b, -g * plain.value / x[1]);
     return {{g / x[1], by_b}, {plain.genuine, plain.genuine}};
   }

@@ -36,6 +36,10 @@ NG_INLINE int float_size(DType dtype) {
                                      : 1;
 }
 
+NG_INLINE int number_size(DType dtype) {
+  return dtype == DType::kInt64 ? 8 : dtype == DType::kInt32 ? 4 : float_size(dtype);
+}
+
 struct Half {
   uint16_t bits;
 };
@@ -74,9 +78,15 @@ NG_INLINE T narrow(Widened<T> value) {
 
 template <>
 NG_INLINE BFloat16 narrow<BFloat16>(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+#else
   const uint32_t bits = bit_cast<uint32_t>(value);
   return {
       static_cast<uint16_t>(value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
 }
 
 template <>

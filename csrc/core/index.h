@@ -20,7 +20,7 @@ enum IndexOperand {
   kSizes = kFlat
 };
 
-enum class Move : uint8_t { kCheck, kGather, kAssign, kSum, kMax, kMin };
+enum class Move : uint8_t { kCheck, kGather, kAssign, kSum, kMax, kMin, kProduct };
 
 struct IndexRule {
   bool wrap, clip, has_padding;
@@ -52,14 +52,19 @@ struct IndexJob {
   char* data[kIndexOperands];
   int indices;
   bool is_int64[kMaxIndices];
+  int64_t constant[kMaxIndices];  // for an index with no data, which is never the first
   int64_t size[kMaxIndices], table_stride[kMaxIndices];
   int64_t row_bytes;
   int item_size;  // of the real part, for a complex sum
   DType dtype;
   int64_t weight;  // how many bad indices one bad position stands for; 0 if a check counts them
+  int64_t
+      counted;  // on a GPU, how many positions are counted. The rest meet the same indices again
+  char *table_begin, *table_end;
   alignas(16) char fill[16];  // the fill value, repeated
 
   NG_INLINE int64_t index(int k, int64_t offset) const {
+    if (k > 0 && !data[kIndex + k]) return constant[k];
     const char* address = data[kIndex + k] + offset;
     return is_int64[k] ? at<int64_t>(address) : at<int32_t>(address);
   }
@@ -76,18 +81,14 @@ struct IndexJob {
     return found;
   }
 
-  // Returns whether the position is bad, and writes its mask.
+  // `resolve` for a check, which may have a size for each element.
   template <int N>
-  NG_INLINE bool check(const int64_t (&offset)[N]) const {
+  NG_INLINE Resolved examine(const int64_t (&offset)[N]) const {
+    if (!data[kSizes]) return resolve(offset);
     Resolved found{0, true, false};
-    if (data[kSizes]) {
-      const int64_t own_size = larger<int64_t>(at<int64_t>(data[kSizes] + offset[kSizes]), 0);
-      found.include(index(0, offset[kIndex]), own_size, 0, rule);
-    } else {
-      found = resolve(offset);
-    }
-    if (data[kMask]) at<bool>(data[kMask] + offset[kMask]) = found.genuine();
-    return found.bad;
+    const int64_t own_size = larger<int64_t>(at<int64_t>(data[kSizes] + offset[kSizes]), 0);
+    found.include(index(0, offset[kIndex]), own_size, 0, rule);
+    return found;
   }
 };
 
@@ -97,6 +98,8 @@ NG_INLINE T combine(T held, T given) {
   const auto a = widen(held), b = widen(given);
   if constexpr (kMove == Move::kSum) {
     return narrow<T>(static_cast<Widened<T>>(a + b));
+  } else if constexpr (kMove == Move::kProduct) {
+    return narrow<T>(static_cast<Widened<T>>(1u * a * b));  // or short integers would be signed
   } else {
     return (kMove == Move::kMax ? a < b : b < a) || b != b ? given : held;
   }
@@ -107,11 +110,13 @@ struct MoveTag {
   static constexpr Move kMove = kValue;
 };
 
-// Calls `body(element, MoveTag)` for a reducing job. Integers are summed unsigned, so they wrap.
+// Calls `body(element, MoveTag)` for a reducing job. Integers are summed and multiplied unsigned,
+// so they wrap.
 template <class Body>
 inline __attribute__((always_inline)) void with_reduction(Move move, DType dtype, Body&& body) {
   const auto typed = [&](auto ordered, auto summed) NG_LAMBDA {
     if (move == Move::kSum && dtype != DType::kBool) return body(summed, MoveTag<Move::kSum>{});
+    if (move == Move::kProduct) return body(summed, MoveTag<Move::kProduct>{});
     if (move == Move::kMin) return body(ordered, MoveTag<Move::kMin>{});
     body(ordered, MoveTag<Move::kMax>{});
   };

@@ -1,5 +1,5 @@
-// The vocabulary of the rules. A rule is written once over a number type V: a float or a double in
-// a GPU thread, which this file serves, or a SIMD pack on the CPU, which cpu/isa/pack.h serves.
+// The vocabulary of the rules. A rule is written once over a number type V: a float or a double,
+// which this file serves, a SIMD pack (cpu/isa/pack.h), or what a GPU thread holds (cuda/lanes.h).
 #pragma once
 
 #include <math.h>
@@ -33,16 +33,21 @@ using Mask = typename LaneTraits<V>::Mask;
 NG_INLINE bool all(bool mask) { return mask; }
 NG_INLINE bool any(bool mask) { return mask; }
 
-#define NG_SCALAR_FUNCTIONS(T, suffix)                                       \
-  NG_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }     \
-  NG_INLINE T magnitude(T x) { return ::fabs##suffix(x); }                   \
-  NG_INLINE T with_sign(T x, T from) { return ::copysign##suffix(x, from); } \
-  NG_INLINE T round_down(T x) { return ::floor##suffix(x); }                 \
-  NG_INLINE T square_root(T x) { return ::sqrt##suffix(x); }                 \
-  NG_INLINE T logarithm(T x) { return ::log##suffix(x); }                    \
-  NG_INLINE T power(T x, T y) { return ::pow##suffix(x, y); }                \
-  NG_INLINE T arc_sine(T x) { return ::asin##suffix(x); }                    \
-  NG_INLINE T arc_cosine(T x) { return ::acos##suffix(x); }                  \
+#define NG_SCALAR_FUNCTIONS(T, suffix)                                               \
+  NG_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }             \
+  NG_INLINE T magnitude(T x) { return ::fabs##suffix(x); }                           \
+  NG_INLINE T with_sign(T x, T from) { return ::copysign##suffix(x, from); }         \
+  NG_INLINE T round_down(T x) { return ::floor##suffix(x); }                         \
+  NG_INLINE T round_to_even(T x) { return ::rint##suffix(x); }                       \
+  NG_INLINE T maximum(T a, T b) { return ::fmax##suffix(a, b); }                     \
+  NG_INLINE T multiply_add(T a, T b, T c) { return ::fma##suffix(a, b, c); }         \
+  NG_INLINE T exponential(T x) { return ::exp##suffix(x); }                          \
+  NG_INLINE T square_root(T x) { return ::sqrt##suffix(x); }                         \
+  NG_INLINE T logarithm(T x) { return ::log##suffix(x); }                            \
+  /* Unlike torch, libm gives NaN for these two beside a signalling NaN. */          \
+  NG_INLINE T power(T x, T y) { return y == 0 || x == 1 ? 1 : ::pow##suffix(x, y); } \
+  NG_INLINE T arc_sine(T x) { return ::asin##suffix(x); }                            \
+  NG_INLINE T arc_cosine(T x) { return ::acos##suffix(x); }                          \
   NG_INLINE T arc_tangent(T y, T x) { return ::atan2##suffix(y, x); }
 NG_SCALAR_FUNCTIONS(float, f)
 NG_SCALAR_FUNCTIONS(double, )
@@ -56,6 +61,13 @@ NG_INLINE Mask<V> is_finite(V x) {
 template <class V>
 NG_INLINE V keep_if(Mask<V> mask, V x) {
   return select(mask, x, V(0));
+}
+
+// How a rule asks whether it may stay on its fast path. A tally may overload this to say yes
+// always, and note the answer for later.
+template <class M, class Tally>
+NG_INLINE bool holds(M mask, Tally&) {
+  return NG_LIKELY(all(mask));
 }
 
 // Gives each bad element the first reason that applies to it.
@@ -82,7 +94,7 @@ template <class V, class Tally>
 NG_INLINE V saturate(V gradient, Mask<V> incoming_finite, const Range<Scalar<V>>& range,
                      Tally& tally) {
   const Mask<V> fits = magnitude(gradient) < V(range.limit);
-  if (NG_LIKELY(all(fits))) return gradient;
+  if (holds(fits, tally)) return gradient;
   const Mask<V> repair = !fits && incoming_finite, is_number = gradient == gradient;
   const bool overflow_passes = range.largest_gradient > range.largest;
   tally.add(kSaturatedGradient, overflow_passes ? repair && !is_number : repair);

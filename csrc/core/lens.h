@@ -145,10 +145,8 @@ NG_INLINE double first_sign_change(const double (&polynomial)[kMaxDegree + 1]) {
 }
 
 // The squared radius (for a fisheye, the squared angle) at which the distorted one stops rising.
-template <class C>
-NG_INLINE double fold_limit(Lens lens, const C* coefficients, int count) {
-  double k[kLensCoefficients] = {}, rising[kMaxDegree + 1] = {};
-  for (int i = 0; i < count; ++i) k[i] = coefficients[i];
+NG_INLINE double fold_limit(Lens lens, const double* k) {
+  double rising[kMaxDegree + 1] = {};
   if (lens == Lens::kFisheye) {
     for (int i = 0; i <= 4; ++i) rising[i] = i ? (2 * i + 1) * k[i - 1] : 1;
     return first_sign_change(rising);
@@ -162,20 +160,17 @@ NG_INLINE double fold_limit(Lens lens, const C* coefficients, int count) {
 
 struct FoldJob {
   Lens lens;
-  bool is_double;
+  DType dtype, stored;  // of the limits, and of the coefficients
   const char* coefficients;
   char* limits;
   int width;
-  int64_t cameras;
+  int64_t cameras, camera_stride, step;
 
   NG_INLINE void solve(int64_t camera) const {
-    if (is_double) {
-      at<double>(limits + 8 * camera) =
-          fold_limit(lens, &at<double>(coefficients) + camera * width, width);
-    } else {
-      at<float>(limits + 4 * camera) =
-          static_cast<float>(fold_limit(lens, &at<float>(coefficients) + camera * width, width));
-    }
+    double k[kLensCoefficients] = {};
+    for (int i = 0; i < width; ++i)
+      k[i] = load_float<double>(coefficients + camera * camera_stride + i * step, stored);
+    store_number(limits + camera * float_size(dtype), dtype, fold_limit(lens, k));
   }
 };
 

@@ -14,10 +14,10 @@ struct Extent {
   int64_t shift;
 
   static Extent of(int64_t size) {
-    int shift = 0;
-    while (uint64_t{1} << shift < static_cast<uint64_t>(size)) ++shift;
+    if (size <= 1) return {size, static_cast<uint64_t>(size), 0};
+    const int shift = 64 - __builtin_clzll(size - 1);
     const unsigned __int128 excess = (uint64_t{1} << shift) - size;
-    return {size, size > 0 ? static_cast<uint64_t>((excess << 64) / size) + 1 : 0, shift};
+    return {size, static_cast<uint64_t>((excess << 64) / size) + 1, shift};
   }
 
   // Exact for 0 <= n < 2^63.
@@ -39,7 +39,9 @@ struct Loop {
   NG_INLINE int64_t locate(int64_t n, int64_t (&offset)[N]) const {
     int64_t innermost = n;
     NG_UNROLL
-    for (int k = 0; k < N; ++k) offset[k] = 0;
+    for (int k = 0; k < N; ++k) offset[k] = ndim == 1 ? n * stride[0][k] : 0;
+    if (ndim == 1) return n;
+    NG_NO_UNROLL
     for (int dim = 0; dim < ndim; ++dim) {
       const int64_t outer = dim + 1 < ndim ? extent[dim].quotient(n) : 0;
       const int64_t place = n - outer * extent[dim].size;

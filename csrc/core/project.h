@@ -48,7 +48,7 @@ struct PointArray {
   }
 };
 
-// Where one slot of each camera, or of its gradient, is kept: in the type of the arithmetic.
+// Where one slot of each camera is kept, or of its gradient, which has the type of the arithmetic.
 struct SlotArray {
   char* data;
   int64_t stride;
@@ -62,6 +62,8 @@ struct ProjectJob {
   PointArray in, incoming, out;  // `out` is contiguous, and in backward it may be null
   bool* mask;
   SlotArray slots[kSlots], slot_gradients[kSlots];
+  DType stored[kSlots];
+  double constant[kSlots];  // for a slot with no array
   double eps, near, fill;
 
   template <class C>
@@ -72,8 +74,8 @@ struct ProjectJob {
   template <class C>
   NG_INLINE C slot(int64_t camera, int index) const {
     const SlotArray& array = slots[index];
-    if (array.data) return at<C>(array.data + camera * array.stride);
-    return index == kFoldLimit ? C(kInfinity) : C(0);
+    if (array.data) return load_float<C>(array.data + camera * array.stride, stored[index]);
+    return static_cast<C>(constant[index]);
   }
 
   // `total` is a finished sum over the camera's points, and `probe` its kIncomingProbe.
@@ -201,7 +203,12 @@ struct Projection {
       return NG_LIKELY(all_valid) ? value : keep_if(mask, value);
     };
     const auto add = [&](int index, V term, Mask<V> mask) NG_LAMBDA {
-      if (form.camera_gradients) sums[index] = sums[index] + where(mask, term);
+      if (!form.camera_gradients) return;
+      if constexpr (sizeof(V) == sizeof(C)) {
+        if (mask) sums[index] += term;  // one predicated instruction on a GPU
+      } else {
+        sums[index] = sums[index] + where(mask, term);
+      }
     };
     g = {where(valid, g.x), where(valid, g.y), where(has_depth, g.z)};
     const V probe = g.x * V(0) + g.y * V(0) + g.z * V(0);

@@ -1,8 +1,10 @@
-// Every elementwise rule. One listed here gets its CPU loops, CUDA kernels and binding.
+// Every rule. One listed here gets its CPU loops, CUDA kernels and binding.
 #pragma once
 
 #include "core/div.h"
+#include "core/norm.h"
 #include "core/singular.h"
+#include "core/softmax.h"
 #include "core/to_index.h"
 
 namespace numguard {
@@ -18,5 +20,18 @@ struct RuleList {
 };
 
 using Rules = RuleList<Div, Sqrt, Log, InverseSine<true>, InverseSine<false>, Pow, Atan2, ToIndex>;
+
+// Calls `body(rule)` with the rule of a job along one dimension.
+template <class Body>
+inline __attribute__((always_inline)) void with_row_rule(const RowJob& job, Body&& body) {
+  const auto either = [&](auto forward, auto backward)
+                          NG_LAMBDA { job.backward ? body(backward) : body(forward); };
+  if (job.rule == RowRule::kSum) return body(Sum{});
+  if (job.rule == RowRule::kSoftmax) return either(Softmax<false>{}, Softmax<true>{});
+  if (job.order != 2) return either(OtherNorm<false>{}, OtherNorm<true>{});
+  if (job.rule == RowRule::kNorm)
+    return either(EuclideanNorm<false, false>{}, EuclideanNorm<false, true>{});
+  either(EuclideanNorm<true, false>{}, EuclideanNorm<true, true>{});
+}
 
 }  // namespace numguard

@@ -67,8 +67,11 @@ struct WordTest {
 // The first three are also the columns of a report row.
 enum Kind { kNaN, kPositiveInfinity, kNegativeInfinity, kFinite };
 
-// A row's last column holds this less the first index, so that a row of zeros means "clean".
-constexpr int64_t kLastIndex = INT64_MAX;
+struct Finding {
+  int64_t place;
+  int64_t count[kFinite];  // by Kind
+  int64_t first;
+};
 
 // Operand 0 of the loop is the address, and operand 1 the row-major index.
 using ScanLoop = Loop<2>;
@@ -113,15 +116,19 @@ struct TensorList {
 };
 
 struct ScanEffects {
-  const char* factor;  // multiply by this first, if it is set
+  double number = 1;   // multiply by this first
+  const char* factor;  // or by what lies here, if it is set
   DType factor_dtype;
+  bool only_scales;
   bool fills;
   double fill;
   bool* verdict;     // cleared at a fault
   float* found_inf;  // on a GPU, set to 1 at a fault
-  int64_t* rows;     // on a GPU, four columns for each place
+  int64_t* rows;     // on a GPU, for each place the count of each Kind and the first position
 
-  NG_INLINE double scale() const { return factor ? load_float<double>(factor, factor_dtype) : 1.0; }
+  NG_INLINE double scale() const {
+    return factor ? load_float<double>(factor, factor_dtype) : number;
+  }
 };
 
 enum class Order { kOne, kTwo, kMax };
@@ -159,6 +166,20 @@ struct NormSum {
     const double sum = overflowed ? shrunk : plain,
                  root = order == Order::kTwo ? square_root(sum) : sum;
     return overflowed ? smaller(root / kShrink, range_of<double>(DType::kFloat64).largest) : root;
+  }
+};
+
+// What follows the total norm of some gradients.
+struct Clipping {
+  double max_norm;
+  char* norm;  // where the result goes, saturated
+  DType dtype;
+
+  // Stores the norm, and returns what the gradients are to be multiplied by.
+  NG_INLINE double finish(double total) const {
+    const bool finite = is_finite(total);
+    store_number(norm, dtype, finite ? smaller(total, range_of<double>(dtype).largest) : total);
+    return finite ? smaller(max_norm / (total + 1e-6), 1.0) : 1;  // torch's own epsilon
   }
 };
 

@@ -29,12 +29,12 @@ struct Sqrt {
   NG_INLINE static Outcome<V> forward(const V* x, const O& options, Tally& tally) {
     const Mask<V> inside = is_positive_finite(x[0]);
     const V root = square_root(x[0]);
-    if (NG_LIKELY(all(inside))) return {root, inside};
+    if (holds(inside, tally)) return {root, inside};
     return outside_domain(x[0], keep_if(inside, root), inside, x[0] == V(0), options, tally);
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O&) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O&, Tally&) {
     return {{g / (V(2) * square_root(x[0]))}, {is_positive_finite(x[0])}};
   }
 };
@@ -47,13 +47,13 @@ struct Log {
   NG_INLINE static Outcome<V> forward(const V* x, const O& options, Tally& tally) {
     const Mask<V> inside = is_positive_finite(x[0]);
     const V plain = logarithm(x[0]);
-    if (NG_LIKELY(all(inside))) return {plain, inside};
+    if (holds(inside, tally)) return {plain, inside};
     const V value = select(inside, plain, V(options.extra));
     return outside_domain(x[0], value, inside, inside, options, tally);
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O&) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O&, Tally&) {
     return {{g / x[0]}, {is_positive_finite(x[0])}};
   }
 };
@@ -68,14 +68,14 @@ struct InverseSine {
     using C = Scalar<V>;
     const Mask<V> inside = magnitude(x[0]) < V(1);
     const V plain = kCosine ? arc_cosine(x[0]) : arc_sine(x[0]);
-    if (NG_LIKELY(all(inside))) return {plain, inside};
+    if (holds(inside, tally)) return {plain, inside};
     const V end = kCosine ? keep_if(x[0] < V(0), V(C(M_PI))) : with_sign(V(C(M_PI_2)), x[0]);
     const Mask<V> edge = magnitude(x[0]) == V(1);
     return outside_domain(x[0], select(inside, plain, end), inside, edge, options, tally);
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O&) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O&, Tally&) {
     const V slope = g / square_root((V(1) - x[0]) * (V(1) + x[0]));
     return {{kCosine ? -slope : slope}, {magnitude(x[0]) < V(1)}};
   }
@@ -95,8 +95,7 @@ struct Pow {
     if (constant == -1) return V(1) / x;
     if (constant == -2) return V(1) / (x * x);
     if (constant == C(-0.5)) return V(1) / square_root(x);
-    // Unlike torch, libm gives NaN here if the other input is a signalling NaN.
-    return select(y == V(0) || x == V(1), V(1), power(x, y));
+    return power(x, y);
   }
 
   template <class V>
@@ -116,17 +115,17 @@ struct Pow {
     Mask<V> event = !genuine;
     if (options.wanted & 1) event = event || base_has_no_slope(x[0], x[1]);
     if (options.wanted & 2) event = event || exponent_has_no_slope(x[0], x[1]);
-    if (NG_LIKELY(!any(event))) return {value, genuine};
+    if (holds(!event, tally)) return {value, genuine};
     blame(event, tally)
         .when(!(is_finite(x[0]) && is_finite(x[1])), kNonfiniteInput)
         .when(genuine || !(value == value), kDomain)
         .when(x[0] == V(0), kZeroDenominator)
         .otherwise(kOverflow);
-    return {keep_if(genuine, value), genuine};
+    return {select(genuine, value, replacement(value, !(x[0] == V(0)), options)), genuine};
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O& options) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O& options, Tally& tally) {
     const V value = raised(x[0], x[1], options.extra);
     const Mask<V> valid =
         magnitude(value) < V(options.range.limit) && is_finite(x[0]) && is_finite(x[1]);
@@ -135,7 +134,11 @@ struct Pow {
         {valid && !base_has_no_slope(x[0], x[1]), valid && !exponent_has_no_slope(x[0], x[1])}};
     if (options.wanted & 1) {
       const V slope = x[1] * raised(x[0], x[1] - V(1), options.extra - 1);
-      partials.gradient[0] = g * keep_if(!(x[1] == V(0)), slope);
+      V by_base = g * keep_if(!(x[1] == V(0)), slope);
+      // The power inside the slope can overflow where the product would not.
+      if (!holds(is_finite(by_base), tally))
+        by_base = select(is_finite(by_base) || x[0] == V(0), by_base, g * x[1] * value / x[0]);
+      partials.gradient[0] = by_base;
     }
     if (options.wanted & 2)
       partials.gradient[1] = g * keep_if(x[0] > V(0), value * logarithm(x[0]));
@@ -152,7 +155,7 @@ struct Atan2 {
   NG_INLINE static Outcome<V> forward(const V* x, const O& options, Tally& tally) {
     const V angle = arc_tangent(x[0], x[1]);
     const Mask<V> smooth = magnitude(x[0]) + magnitude(x[1]) > V(0);
-    if (NG_LIKELY(all(smooth))) return {angle, smooth};
+    if (holds(smooth, tally)) return {angle, smooth};
     const Mask<V> origin = x[0] == V(0) && x[1] == V(0);
     // With x = -0 the plain op gives pi, so there the value changes too.
     const Mask<V> genuine = smooth || (origin && with_sign(V(1), x[1]) > V(0));
@@ -162,8 +165,8 @@ struct Atan2 {
     return {keep_if(smooth, angle), genuine};
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V g, const V* x, const O&) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V g, const V* x, const O&, Tally&) {
     // Dividing by the larger coordinate keeps the squares in range.
     const V size = select(magnitude(x[0]) > magnitude(x[1]), magnitude(x[0]), magnitude(x[1]));
     const V up = x[0] / size, right = x[1] / size, scaled = g / (up * up + right * right);

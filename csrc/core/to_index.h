@@ -14,14 +14,14 @@ struct ToIndex {
     const V cell = round_down(x[0]), int64_end = V(0x1p63);
     const V lowest = select(is_finite(x[1]), V(0), -int64_end);
     const Mask<V> genuine = cell >= lowest && cell < x[1] && cell < int64_end;
-    if (NG_LIKELY(all(genuine))) return {cell, genuine};
+    if (holds(genuine, tally)) return {cell, genuine};
     blame(!genuine, tally).when(!is_finite(x[0]), kNonfiniteInput).otherwise(kOutOfBounds);
-    const V other = options.extra != 0 ? keep_if(cell > V(0), x[1] - V(1)) : V(options.fill);
+    const V other = options.saturates ? keep_if(cell > V(0), x[1] - V(1)) : V(options.fill);
     return {select(genuine, cell, other), genuine};
   }
 
-  template <class V, class O>
-  NG_INLINE static Partials<V> backward(V, const V*, const O&) {
+  template <class V, class O, class Tally>
+  NG_INLINE static Partials<V> backward(V, const V*, const O&, Tally&) {
     return {};  // an integer has no gradient
   }
 };

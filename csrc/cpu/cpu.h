@@ -14,7 +14,8 @@ const Isa& isa();
 void use_isa(const std::string& name);
 
 Counts run(const ElementwiseJob& job, int threads);
-Counts run(const NormJob& job, int threads);
+Counts run(const RowJob& job, int threads);
+Counts run(const SampleJob& job, int threads);
 Counts run(const ProjectJob& job, int threads);
 Counts run(const FoldJob& job, int threads);
 Counts run(const IndexJob& job, int threads);

@@ -4,8 +4,9 @@
 #include "core/coordinates.h"
 #include "core/elementwise.h"
 #include "core/index.h"
-#include "core/norm.h"
 #include "core/project.h"
+#include "core/rows.h"
+#include "core/sample.h"
 #include "core/scan.h"
 
 namespace numguard::cpu {
@@ -14,19 +15,13 @@ struct Span {
   int64_t begin, end;
 };
 
-struct Finding {
-  int64_t place;
-  int64_t count[kFinite];  // by Kind
-  int64_t first;
-};
-
 struct Isa {
   const char* name;
   int lanes;  // of float32
   void (*elementwise)(const ElementwiseJob&, Span, Counts&);
   void (*scan)(const ScanTensor&, const ScanLoop*, const ScanEffects&, Span, Finding&);
   void (*total_norm)(const ScanTensor&, const ScanLoop*, Order, Span, NormSum&);
-  void (*norm)(const NormJob&, Span rows, Counts&);
+  void (*rows)(const RowJob&, Span rows, Counts&);
   // Some points of one camera. Backward adds the camera's gradient to `sums`.
   void (*project_points)(const ProjectJob&, int64_t camera, Span points, double* sums, Counts&);
   // All points of some cameras, one camera to a lane. Backward stores their gradients.

@@ -1,6 +1,7 @@
 // How each job is split between threads. Results never depend on which thread is faster.
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "cpu/cpu.h"
 
@@ -32,12 +33,13 @@ void for_each_share(int shares, int threads, Body&& body) {
 template <class Body>
 Counts count_over_shares(int shares, int threads, Body&& body) {
   Counts total;
+  std::mutex joining;
   for_each_share(shares, threads, [&](int share) {
     Counts own;
     body(share, own);
-    for (int reason = 0; reason < kReasons; ++reason) {
-      if (own.of[reason]) __atomic_fetch_add(&total.of[reason], own.of[reason], __ATOMIC_RELAXED);
-    }
+    if (own.total() == 0) return;
+    const std::lock_guard<std::mutex> held(joining);
+    total.join(own);
   });
   return total;
 }
@@ -118,14 +120,58 @@ Counts scatter(const IndexJob& job, int threads) {
   });
 }
 
+struct PlainMemory {
+  static constexpr bool kOnHost = true;
+  template <class T>
+  static T read(const char* address) {
+    return at<T>(address);
+  }
+  template <class T>
+  static void write(char* address, T value) {
+    at<T>(address) = value;
+  }
+  template <class T>
+  static void add(const SampleJob&, char* address, T value) {
+    at<T>(address) = combine<Move::kSum>(at<T>(address), value);
+  }
+  template <class T, class Function>
+  static void update(char* address, Function&& function) {
+    at<T>(address) = function(at<T>(address));
+  }
+};
+
+struct PlainTally {
+  Counts& counts;
+  int64_t position = 0;
+
+  void add(Reason reason, bool happened) {
+    if (happened) counts.add(reason, 1), counts.note(position);
+  }
+};
+
+void sample(const SampleJob& job, Span span, Counts& counts) {
+  PlainTally tally{counts};
+  with_footprint(job, [&](auto stored, auto footprint) {
+    for (int64_t place = span.begin; place < span.end; ++place) {
+      const Sample<decltype(stored), footprint.kDims, footprint.kTaps, PlainMemory> one(job, place);
+      job.backward ? one.backward(place, tally) : one.forward(tally);
+    }
+  });
+}
+
 }  // namespace
+
+// Samples may share a pixel, so one thread adds up the image's gradient.
+Counts run(const SampleJob& job, int threads) {
+  return spread(sample, job, job.places.count, 64 * job.channels, job.data[kByImage] ? 1 : threads);
+}
 
 Counts run(const ElementwiseJob& job, int threads) {
   return spread(isa().elementwise, job, job.loop.count, 12, threads);
 }
 
-Counts run(const NormJob& job, int threads) {
-  return spread(isa().norm, job, job.rows.count, 8 * job.length + 8, threads);
+Counts run(const RowJob& job, int threads) {
+  return spread(isa().rows, job, job.rows.count, 8 * job.length + 8, threads);
 }
 
 Counts run(const FoldJob& job, int threads) {

@@ -75,6 +75,7 @@ NG_INLINE int elements_per_tile(const ScanTensor& tensor) {
 
 template <int kTensors, int kLoops>
 struct Batch {
+  static constexpr int kMost = kTensors;
   int tensor_count, loop_count;
   unsigned tiles_before[kTensors + 1];
   ScanTensor tensors[kTensors];
@@ -120,10 +121,12 @@ struct Batch {
 // Every launch copies its parameters, so a few tensors travel in a small batch.
 using SmallBatch = Batch<16, 2>;
 #if CUDART_VERSION >= 13000
+using MiddleBatch = Batch<192, 4>;  // a ResNet-50, in 8 KB
 using LargeBatch = Batch<600, 30>;
 static_assert(sizeof(LargeBatch) + 128 <= 32764);
 #else
 using LargeBatch = Batch<72, 4>;  // an older driver may limit parameters to 4 KB
+using MiddleBatch = LargeBatch;
 static_assert(sizeof(LargeBatch) + 128 <= 4096);
 #endif
 
@@ -134,9 +137,12 @@ void for_each_batch(const TensorList& list, LaunchBatch&& launch) {
     while (next < list.count && batch.add(list.tensors[next], list.loops)) ++next;
     return next;
   };
-  SmallBatch small = {};
-  if (fill(small, 0) == list.count) return launch(small);
+  const auto takes_the_rest = [&](auto&& batch, int64_t next) {
+    if (list.count - next > batch.kMost || fill(batch, next) < list.count) return false;
+    return launch(batch), true;
+  };
   for (int64_t next = 0; next < list.count;) {
+    if (takes_the_rest(SmallBatch{}, next) || takes_the_rest(MiddleBatch{}, next)) return;
     const auto large = std::make_unique<LargeBatch>();
     next = fill(*large, next);
     if (large->tensor_count == 0) throw std::length_error("too many elements for one CUDA launch");

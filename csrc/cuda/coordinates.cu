@@ -29,8 +29,10 @@ __global__ void __launch_bounds__(kThreads)
   if (query < job.count) {
     const Key<kWidth> key = job.key<kWidth>(query);
     const int64_t row = rows[thread_index()] = job.find(key, key.hash());
+    tally.position = query;
     tally.add(kMissingKey, row < 0);
-    if (job.rows) job.rows[query] = row;
+    if (job.rows) store(reinterpret_cast<char*>(job.rows + query), row);
+    if (job.mask) store(reinterpret_cast<char*>(job.mask + query), row >= 0);
   }
   barrier();  // the rows are found
   const int64_t items = job.out ? smaller<int64_t>(kThreads, job.count - begin) * chunks.size : 0;
@@ -49,15 +51,16 @@ __global__ void __launch_bounds__(kThreads)
 void run(const CoordinateJob& job, const Launch& launch) {
   const int64_t blocks = ceil_div(job.count, kThreads);
   if (job.builds)
-    return start(job.width <= 4 ? insert_keys<4> : insert_keys<8>, blocks, kThreads, launch, job,
-                 launch.counts);
+    return start("insert", job.width <= 4 ? insert_keys<4> : insert_keys<8>, blocks, kThreads,
+                 launch, job, launch.counts);
   const int bytes =
       widest_chunk(job.row_bytes | job.feature_stride | reinterpret_cast<intptr_t>(job.features) |
                    reinterpret_cast<intptr_t>(job.out));
   with_chunk_type(bytes, [&](auto chunk) {
     using Chunk = decltype(chunk);
     const auto kernel = job.width <= 4 ? find_keys<4, Chunk> : find_keys<8, Chunk>;
-    start(kernel, blocks, kThreads, launch, job, Extent::of(job.row_bytes / bytes), launch.counts);
+    start("find", kernel, blocks, kThreads, launch, job, Extent::of(job.row_bytes / bytes),
+          launch.counts);
   });
 }
 

@@ -1,4 +1,5 @@
-// The CUDA back end. It sees pointers and a stream, allocates nothing and never waits.
+// The CUDA back end. It sees pointers and a stream, allocates nothing, and waits only where a
+// function's name says so.
 #pragma once
 
 #include <vector>
@@ -6,8 +7,9 @@
 #include "core/coordinates.h"
 #include "core/elementwise.h"
 #include "core/index.h"
-#include "core/norm.h"
 #include "core/project.h"
+#include "core/rows.h"
+#include "core/sample.h"
 #include "core/scan.h"
 
 namespace numguard::cuda {
@@ -16,36 +18,87 @@ using Counter = unsigned long long;
 
 struct Launch {
   void* stream;
-  Counter* counts;  // kReasons counters to add to, or null
+  Counter* counts;                // a Counts to add to, or null
+  std::vector<const char*>* log;  // gets the name of each kernel, if it is set
+};
+
+// As many values as describe a fault: each index and its size, and the rule for them.
+constexpr int kProbes = 2 * kMaxIndices + 3;
+static_assert(kProbes > kMaxCoordinateWidth);
+constexpr int kDeferredRows = 4096;
+
+// What the host needs to word a deferred fault. It travels with the launch, and so with a graph.
+struct Note {
+  int64_t op, slot, ticket, values, float_bits, ndim, shape[16];
+};
+
+struct Deferred {
+  Counter is_kept;
+  Note note;
+  Counts counts;
+  int64_t values[kProbes], bad_rows;
+  Finding rows[kDeferredRows];
+};
+
+struct DeferJob {
+  Note note;
+  Loop<kProbes> loop;
+  const char* data[kProbes];
+  DType stored[kProbes];
+  int64_t constant[kProbes];
+  const int64_t* rows;  // of a scan
+  int64_t row_count;
+  Counter* slot;  // of the ledger, or null
+};
+
+// A call that waits has a sink to itself. Calls that defer take theirs in turn. Each is left clear.
+constexpr int kSinks = 1024;
+
+// What each GPU holds for the life of the process.
+struct State {
+  Counts ledger[kLedgerSlots], waiting[kSinks], deferring[kSinks];
+  Deferred deferred;
 };
 
 // Makes `device` current for this thread. It is never switched back, which would leave a context
-// on GPU 0: the caller's torch guard has selected the same device, and restores it.
+// on GPU 0: the caller has had torch select the same device, and has torch restore it.
 void use_device(int device);
 // Throws unless this build and the driver can run kernels on the current device.
-Counter* prepare_device();
-std::vector<Counter> read_ledger(const Counter* ledger);
+State* prepare_device();
+bool is_capturing(const Launch& launch);
+void set_bytes(void* address, int value, int64_t bytes, const Launch& launch);
+void wait(const Launch& launch);
+void read_back(void* to, const void* from, int64_t bytes, const Launch& launch);
+
 // Adds kReasons counts that plain torch ops made, so that a graph's replay counts them too.
 void add_counts(const Counter* counts, const Launch& launch);
+// Moves the launch's counts to the ledger, and keeps its first fault unless one is kept already.
+void defer(const DeferJob& job, Deferred* kept, const Launch& launch);
+void flag_deferred(const Deferred* kept, float* flag, const Launch& launch);
 
+// Whether the kernel can add up the gradient that `job.summed` names.
+bool can_sum(const ElementwiseJob& job);
 void run(const ElementwiseJob& job, const Launch& launch);
-void run(const NormJob& job, const Launch& launch);
 void run(const FoldJob& job, const Launch& launch);
 void run(const CoordinateJob& job, const Launch& launch);
 
-// Sums land in any order. Everything else here repeats bit for bit, but for duplicate assignments.
+// The sums of these two land in any order. Everything else here repeats bit for bit, but for
+// duplicate assignments.
 bool can_run(const IndexJob& job);
 void run(const IndexJob& job, const Launch& launch);
+void run(const SampleJob& job, const Launch& launch);
 
-// How many doubles of scratch the cameras' gradients need.
-int64_t project_scratch(int64_t cameras, int64_t points);
-void run(const ProjectJob& job, double* scratch, const Launch& launch);
+int64_t scratch_bytes(const RowJob& job);
+void run(const RowJob& job, char* scratch, const Launch& launch);
+int64_t scratch_bytes(const ProjectJob& job);
+void run(const ProjectJob& job, char* scratch, const Launch& launch);
 
 void scan(const TensorList& list, const ScanEffects& effects, const Launch& launch);
 
-constexpr int kNormBlocks = 1024;
-// `scratch` is kNormBlocks zeroed sums.
-void total_norm(const TensorList& list, Order order, double* norm, NormSum* scratch,
+// Scratch for a total norm. The first number is then the factor that clips.
+constexpr int kNormBlocks = 2048;
+constexpr int64_t kNormScratchBytes = kNormBlocks * sizeof(NormSum);
+void total_norm(const TensorList& list, Order order, const Clipping& clipping, char* scratch,
                 const Launch& launch);
 
 }  // namespace numguard::cuda

@@ -2,79 +2,99 @@
 // counted and skipped. Nothing asserts or traps, so the context always survives.
 #include <type_traits>
 
+#include "cuda/atomics.h"
 #include "cuda/block.h"
 #include "cuda/chunks.h"
 
 namespace numguard::cuda {
 namespace {
 
-constexpr int kInFlight = 4;
-constexpr int kTile = kInFlight * kThreads;
+template <int N>
+constexpr int kInFlight = N == kIndex + 1 ? 4 : 2;
+
+template <class T>
+constexpr bool kIsPair =
+    std::is_same_v<T, Packet<Half, 2>> || std::is_same_v<T, Packet<BFloat16, 2>>;
 
 template <class T, Move kMove>
-NG_DEVICE void write_to_table(char* address, T value) {
-  using Bits = typename Word<sizeof(T)>::Type;
-  if constexpr (kMove == Move::kAssign) {
+NG_DEVICE void write(const IndexJob& job, char* address, T value) {
+  if constexpr (kMove == Move::kGather || kMove == Move::kAssign) {
     store(address, value);
-  } else if constexpr (kMove == Move::kSum && std::is_floating_point_v<T>) {
-    atomic_add(&at<T>(address), value);
-  } else if constexpr (kMove == Move::kSum && sizeof(T) >= 4) {
-    atomic_add(&at<Bits>(address), bit_cast<Bits>(value));
+  } else if constexpr (kIsPair<T>) {
+    add_pair(address, value);
+  } else if constexpr (kMove == Move::kSum) {
+    add_number(address, value, job.table_begin, job.table_end);
   } else {
-    for (Bits held = at<Bits>(address);;) {
-      const Bits wanted = bit_cast<Bits>(combine<kMove>(bit_cast<T>(held), value));
-      const Bits seen = compare_and_swap(&at<Bits>(address), held, wanted);
-      if (seen == held) return;
-      held = seen;
-    }
+    atomic_update<T>(address, [&](T held) { return combine<kMove>(held, value); });
   }
 }
 
-// N is the number of loop operands in use, and `chunks` the number of T in a row.
+// N is the number of loop operands in use, and `chunks` the number of T in a row. Each stage is
+// done for all of a thread's chunks before the next, so that their loads are in flight together.
 template <class T, Move kMove, int N>
 __global__ void __launch_bounds__(kThreads)
     move_rows(const __grid_constant__ IndexJob job, Extent chunks, Counter* counts) {
-  Tally tally;
-  T values[kInFlight] = {};
-  char* targets[kInFlight] = {};
+  constexpr int kCount = kInFlight<N>;
+  const int64_t first = block_index() * kCount * kThreads + thread_index();
+  int64_t offset[kCount][N];
+  bool exists[kCount], is_counted[kCount];
+  int within_fill[kCount];
   NG_UNROLL
-  for (int i = 0; i < kInFlight; ++i) {
-    const int64_t item = block_index() * kTile + i * kThreads + thread_index();
-    const int64_t position = chunks.quotient(item),
-                  within = (item - position * chunks.size) * sizeof(T);
-    if (position >= job.loop.count) continue;
-    int64_t offset[N];
-    job.loop.locate(position, offset);
-    const Resolved found = job.resolve(offset);
-    tally.add(kOutOfBounds, found.bad && within == 0);
-    char* const table = job.data[kTable] + found.offset + within;
-    char* const flat = job.data[kFlat] + offset[kFlat] + within;
+  for (int i = 0; i < kCount; ++i) {
+    const int64_t item = first + i * kThreads, position = chunks.quotient(item);
+    const int64_t within = (item - position * chunks.size) * sizeof(T);
+    exists[i] = position < job.loop.count, is_counted[i] = within == 0 && position < job.counted;
+    job.loop.locate(exists[i] ? position : 0, offset[i]);
+    offset[i][kTable] += within, offset[i][kFlat] += within, within_fill[i] = within;
+  }
+  Resolved found[kCount];
+  NG_UNROLL
+  for (int i = 0; i < kCount; ++i) found[i] = job.resolve(offset[i]);
+  T values[kCount];
+  NG_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    found[i].moves &= exists[i];
     if constexpr (kMove == Move::kGather) {
-      values[i] = found.moves ? load<T>(table) : fill_chunk<T>(job.fill, within);
-      targets[i] = flat;
-    } else if (found.moves) {
-      values[i] = load<T>(flat);
-      targets[i] = table;
+      values[i] = found[i].moves ? load<T>(job.data[kTable] + found[i].offset)
+                                 : fill_chunk<T>(job.fill, within_fill[i]);
+    } else if (found[i].moves) {
+      values[i] = load<T>(job.data[kFlat] + offset[i][kFlat]);
     }
   }
-  NG_UNROLL
-  for (int i = 0; i < kInFlight; ++i) {
-    if (targets[i])
-      write_to_table<T, kMove == Move::kGather ? Move::kAssign : kMove>(targets[i], values[i]);
-  }
-  tally.flush(job.weight ? counts : nullptr, job.weight);
-}
-
-__global__ void __launch_bounds__(kThreads)
-    check_indices(const __grid_constant__ IndexJob job, Counter* counts) {
   Tally tally;
   NG_UNROLL
-  for (int i = 0; i < kInFlight; ++i) {
-    const int64_t position = block_index() * kTile + i * kThreads + thread_index();
-    if (position >= job.loop.count) continue;
-    int64_t offset[kIndexOperands];
-    job.loop.locate(position, offset);
-    tally.add(kOutOfBounds, job.check(offset));
+  for (int i = 0; i < kCount; ++i) {
+    if (kMove == Move::kGather ? exists[i] : found[i].moves) {
+      write<T, kMove>(job,
+                      kMove == Move::kGather ? job.data[kFlat] + offset[i][kFlat]
+                                             : job.data[kTable] + found[i].offset,
+                      values[i]);
+    }
+    if (NG_LIKELY(!(found[i].bad && is_counted[i]))) continue;
+    tally.position = chunks.quotient(first + i * kThreads);
+    tally.add(kOutOfBounds, true);
+  }
+  tally.flush(counts, job.weight);
+}
+
+template <int N>
+__global__ void __launch_bounds__(kThreads)
+    check_indices(const __grid_constant__ IndexJob job, Counter* counts) {
+  constexpr int kCount = kInFlight<N>;
+  const int64_t first = block_index() * kCount * kThreads + thread_index();
+  int64_t offset[kCount][N];
+  NG_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    job.loop.locate(smaller(first + i * kThreads, job.loop.count - 1), offset[i]);
+  Resolved found[kCount];
+  NG_UNROLL
+  for (int i = 0; i < kCount; ++i) found[i] = job.examine(offset[i]);
+  Tally tally;
+  NG_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if ((tally.position = first + i * kThreads) >= job.loop.count) break;
+    if (job.data[kMask]) store(job.data[kMask] + offset[i][kMask], found[i].genuine());
+    tally.add(kOutOfBounds, found[i].bad);
   }
   tally.flush(counts, job.weight);
 }
@@ -82,8 +102,15 @@ __global__ void __launch_bounds__(kThreads)
 template <class T, Move kMove, int N = kIndex + 1>
 void launch_move(const IndexJob& job, const Launch& launch) {
   const int64_t chunks = job.row_bytes / sizeof(T);
-  start(move_rows<T, kMove, N>, ceil_div(job.loop.count * chunks, kTile), kThreads, launch, job,
-        Extent::of(chunks), launch.counts);
+  const char* const name = kMove == Move::kGather ? "read" : kIsPair<T> ? "add pairs" : "write";
+  start(name, move_rows<T, kMove, N>, ceil_div(job.loop.count * chunks, kInFlight<N> * kThreads),
+        kThreads, launch, job, Extent::of(chunks), launch.counts);
+}
+
+template <int N>
+void launch_check(const IndexJob& job, const Launch& launch) {
+  start("check", check_indices<N>, ceil_div(job.loop.count, kInFlight<N> * kThreads), kThreads,
+        launch, job, launch.counts);
 }
 
 int chunk_bytes(const IndexJob& job) {
@@ -107,8 +134,8 @@ bool can_run(const IndexJob& job) {
 
 void run(const IndexJob& job, const Launch& launch) {
   if (job.move == Move::kCheck) {
-    return start(check_indices, ceil_div(job.loop.count, kTile), kThreads, launch, job,
-                 launch.counts);
+    return job.indices == 1 ? launch_check<kIndex + 1>(job, launch)
+                            : launch_check<kIndexOperands>(job, launch);
   }
   if (job.move == Move::kGather || job.move == Move::kAssign) {
     return with_chunk_type(chunk_bytes(job), [&](auto chunk) {
@@ -125,6 +152,9 @@ void run(const IndexJob& job, const Launch& launch) {
       // Several indices write only as the gradient of a read, which is a sum.
       if constexpr (kMove == Move::kSum && !std::is_integral_v<T>) {
         if (job.indices > 1) return launch_move<T, kMove, kIndexOperands>(job, launch);
+        if constexpr (sizeof(T) == 2) {
+          if (chunk_bytes(job) >= 4) return launch_move<Packet<T, 2>, kMove>(job, launch);
+        }
       }
       launch_move<T, kMove>(job, launch);
     }

@@ -5,10 +5,12 @@
 
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/cuda.h"
 
 #define NG_DEVICE __device__ __forceinline__
+#define NG_SHARED_CODE __device__ __attribute__((noinline))
 
 namespace numguard::cuda {
 
@@ -22,6 +24,31 @@ NG_DEVICE int64_t grid_size() { return gridDim.x; }
 
 NG_DEVICE void barrier() { __syncthreads(); }
 NG_DEVICE bool barrier_any(bool flag) { return __syncthreads_or(flag); }
+
+NG_DEVICE bool all_in_warp(bool flag) { return __all_sync(0xffffffffu, flag); }
+
+NG_DEVICE int count_bits(unsigned bits) { return __popc(bits); }
+NG_DEVICE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
+
+// Each is one instruction of the hardware, and good to a few units in the last place.
+NG_DEVICE float rough_reciprocal(float x) {
+#ifdef __CUDACC__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+NG_DEVICE float rough_exponential(float x) {
+  x *= static_cast<float>(M_LOG2E);
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
 
 template <class T>
 NG_DEVICE T exchange_in_warp(T value, int lane_mask) {
@@ -77,10 +104,61 @@ NG_DEVICE P load(const char* address) {
   return bit_cast<P>(__ldca(reinterpret_cast<const W*>(address)));
 }
 
+// Past this multiprocessor's cache, for what other blocks are changing.
+template <class Bits>
+NG_DEVICE Bits load_latest(const char* address) {
+  return __ldcg(reinterpret_cast<const Bits*>(address));
+}
+
 template <class P>
 NG_DEVICE void store(char* address, const P& packet) {
   using W = typename Word<sizeof(P)>::Type;
   __stwb(reinterpret_cast<W*>(address), bit_cast<W>(packet));
+}
+
+template <class T>
+NG_DEVICE Packet<T, 2> narrow_pair(Widened<T> low, Widened<T> high) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    unsigned bits;
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    }
+    return bit_cast<Packet<T, 2>>(bits);
+  }
+#endif
+  return {{narrow<T>(low), narrow<T>(high)}};
+}
+
+// Adds two 16-bit floats atomically, if this architecture can.
+template <class T>
+NG_DEVICE bool try_native_add(char* address, Packet<T, 2> pair) {
+  const unsigned bits = bit_cast<unsigned>(pair);
+#ifndef __CUDACC__
+  emulator::atomic(reinterpret_cast<Packet<T, 2>*>(address), [&](Packet<T, 2> held) {
+    return narrow_pair<T>(widen(held.item[0]) + widen(pair.item[0]),
+                          widen(held.item[1]) + widen(pair.item[1]));
+  });
+  return static_cast<void>(bits), true;
+#else
+  if constexpr (std::is_same_v<T, Half>) {
+    asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+                 "r"(bits)
+                 : "memory");
+    return true;
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+                 "r"(bits)
+                 : "memory");
+    return true;
+#else
+    return static_cast<void>(bits), false;
+#endif
+  }
+#endif
 }
 
 NG_INLINE bool is_aligned(const void* address, int bytes) {
@@ -94,10 +172,11 @@ inline void check(cudaError_t status, const char* doing) {
 }
 
 template <class... Parameters, class... Arguments>
-void start(void (*kernel)(Parameters...), int64_t blocks, int threads, const Launch& launch,
-           const Arguments&... arguments) {
+void start(const char* name, void (*kernel)(Parameters...), int64_t blocks, int threads,
+           const Launch& launch, const Arguments&... arguments) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::length_error("too many elements for one CUDA launch");
+  if (launch.log) launch.log->push_back(name);
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);

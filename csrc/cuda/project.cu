@@ -8,13 +8,20 @@ namespace {
 constexpr int64_t kFewPoints = 32;        // below this a thread takes a whole camera
 constexpr int64_t kSummingBlocks = 1024;  // each pays for a reduction, so they loop instead
 
-template <class T>
-constexpr int kGroup = sizeof(T) == 8 ? 2 : 4;
+// What a kernel is compiled for. Each step takes more registers, so fewer threads are in flight.
+enum Tier {
+  kPlain,    // at most a focal length and a principal point
+  kLinear,   // also a pose or a matrix
+  kSumming,  // also their gradients
+  kBent,     // also a lens
+};
+
+template <class T, Tier kTier>
+constexpr int kGroup = kTier == kPlain || sizeof(T) > 2 ? Packet<T>::kSize : 4;
 
 // Some consecutive points of one camera. Only those from `begin` to `end` exist.
-template <class T>
+template <class T, int kSize>
 struct Group {
-  static constexpr int kSize = kGroup<T>;
   using P = Packet<T, kSize>;
   using C = Widened<T>;
   int64_t camera, first;
@@ -43,7 +50,8 @@ struct Group {
       for (int n = 0; n < kSize * kWidth; ++n) {
         const int i = n / kWidth, axis = n % kWidth;
         if (has(i))
-          number(i, axis) = at<T>(start + i * array.point_stride + axis * array.coordinate_stride);
+          number(i, axis) =
+              load<T>(start + i * array.point_stride + axis * array.coordinate_stride);
       }
     }
     NG_UNROLL
@@ -54,13 +62,16 @@ struct Group {
   template <int kWidth>
   NG_DEVICE void write(const PointArray& array, const Point<C> (&points)[kSize]) const {
     P packets[kWidth];
+    Lanes<C, kSize> numbers[kWidth];
     NG_UNROLL
     for (int n = 0; n < kSize * kWidth; ++n) {
       const Point<C>& point = points[n / kWidth];
-      packets[n / kSize].item[n % kSize] = narrow<T>(n % kWidth == 0   ? point.x
-                                                     : n % kWidth == 1 ? point.y
-                                                                       : point.z);
+      numbers[n / kSize].lane[n % kSize] = n % kWidth == 0   ? point.x
+                                           : n % kWidth == 1 ? point.y
+                                                             : point.z;
     }
+    NG_UNROLL
+    for (int i = 0; i < kWidth; ++i) packets[i] = bit_cast<P>(narrow_packet<T>(numbers[i]));
     char* const start = array.address(camera, first);
     if (is_packed(array, kWidth)) {
       NG_UNROLL
@@ -68,36 +79,11 @@ struct Group {
     } else {
       NG_UNROLL
       for (int n = 0; n < kSize * kWidth; ++n) {
-        if (has(n / kWidth)) at<T>(start + n * sizeof(T)) = packets[n / kSize].item[n % kSize];
+        if (has(n / kWidth)) store(start + n * sizeof(T), packets[n / kSize].item[n % kSize]);
       }
     }
   }
 };
-
-template <class T, bool kBends, bool kBackward>
-NG_DEVICE void do_group(const ProjectJob& job, const Camera<Widened<T>>& camera,
-                        const Group<T>& group, Widened<T>* sums, Tally& tally) {
-  using C = Widened<T>;
-  const ProjectOptions<C> options = job.options<C>();
-  Point<C> points[kGroup<T>], incoming[kGroup<T>];
-  group.template read<3>(job.in, points);
-  if (kBackward && job.form.keep_depth) group.template read<3>(job.incoming, incoming);
-  if (kBackward && !job.form.keep_depth) group.template read<2>(job.incoming, incoming);
-  NG_UNROLL
-  for (int i = 0; i < kGroup<T>; ++i) {
-    if (!group.has(i)) continue;
-    const Projection<C, kBends> projection(job.form, options, camera, points[i]);
-    if constexpr (kBackward) {
-      points[i] = projection.backward(incoming[i], sums, job.out.data, tally);
-    } else {
-      points[i] = projection.result(tally);
-      if (job.mask) job.mask[group.camera * job.points + group.first + i] = projection.valid;
-    }
-  }
-  if (!job.out.data) return;
-  kBackward || job.form.keep_depth ? group.template write<3>(job.out, points)
-                                   : group.template write<2>(job.out, points);
-}
 
 template <class C>
 NG_DEVICE void store_block_sums(const C (&sums)[kSlots], const ProjectJob& job, double* totals) {
@@ -115,31 +101,87 @@ NG_DEVICE void store_block_sums(const C (&sums)[kSlots], const ProjectJob& job, 
   }
 }
 
-template <class T, bool kBends, bool kBackward>
-__global__ void __launch_bounds__(kThreads, 1)
-    project_points(const __grid_constant__ ProjectJob job, Extent pieces, double* scratch,
-                   Counter* counts) {
+// A plain camera is four numbers in registers. Any other lies in shared memory.
+template <Tier kTier, class C>
+NG_DEVICE void load_camera(const ProjectJob& job, const ProjectForm& form, int64_t index,
+                           Camera<C>& camera) {
+  if constexpr (kTier == kPlain) {
+    NG_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const bool used = i == kFocalX || i == kFocalY || i == kCentreX || i == kCentreY;
+      camera.slot[i] = used ? job.slot<C>(index, i) : 0;
+    }
+    const C* const slot = camera.slot;
+    camera.probe = slot[kFocalX] * 0 + slot[kFocalY] * 0 + slot[kCentreX] * 0 + slot[kCentreY] * 0;
+    camera.usable = camera.probe == 0;
+  } else {
+    for (int i = thread_index(); i < kSlots; i += block_size())
+      camera.slot[i] = job.slot<C>(index, i);
+    barrier();  // the camera is loaded
+    if (thread_index() == 0) camera.inspect(form);
+    barrier();  // the camera is inspected
+  }
+}
+
+template <class T, Tier kTier, bool kBackward>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
+    project_points(const __grid_constant__ ProjectJob job,
+                   const __grid_constant__ ProjectOptions<Widened<T>> options, Extent pieces,
+                   double* scratch, Counter* counts) {
   using C = Widened<T>;
-  __shared__ Camera<C> camera;
+  constexpr int kSize = kGroup<T, kTier>;
+  ProjectForm form = job.form;
+  if (kTier == kPlain) form.has_pose = false;
+  if (kTier == kPlain && form.intrinsics != Intrinsics::kNone) form.intrinsics = Intrinsics::kFocal;
+  if (kTier < kSumming || !kBackward) form.camera_gradients = false;
+  __shared__ Camera<C> shared_camera;
+  Camera<C> own_camera;
+  Camera<C>& camera = kTier == kPlain ? own_camera : shared_camera;
   const int64_t index = pieces.quotient(block_index()), piece = block_index() - index * pieces.size;
-  for (int i = thread_index(); i < kSlots; i += block_size())
-    camera.slot[i] = job.slot<C>(index, i);
-  barrier();  // the camera is loaded
-  if (thread_index() == 0) camera.inspect(job.form);
-  barrier();  // the camera is inspected
 
   C sums[kSlots] = {};
   Tally tally;
   // Groups start where a contiguous batch is aligned, which need not be where this camera starts.
-  const int64_t lead = index * job.points & (kGroup<T> - 1),
-                step = pieces.size * block_size() * kGroup<T>;
-  for (int64_t first = (piece * block_size() + thread_index()) * kGroup<T> - lead;
-       first < job.points; first += step) {
-    const int begin = first < 0 ? -first : 0, end = smaller<int64_t>(kGroup<T>, job.points - first);
-    do_group<T, kBends, kBackward>(job, camera, {index, first, begin, end}, sums, tally);
+  int64_t first =
+      (piece * block_size() + thread_index()) * kSize - (index * job.points & (kSize - 1));
+  for (bool starts = true; starts || (form.camera_gradients && first < job.points);
+       starts = false) {
+    const int begin = first < 0 ? -first : 0,
+              end = larger<int64_t>(smaller<int64_t>(kSize, job.points - first), 0);
+    const Group<T, kSize> group = {index, first, begin, end};
+    Point<C> points[kSize], incoming[kSize];
+    group.template read<3>(job.in, points);
+    if (kBackward && form.keep_depth) group.template read<3>(job.incoming, incoming);
+    if (kBackward && !form.keep_depth) group.template read<2>(job.incoming, incoming);
+    if (starts) load_camera<kTier>(job, form, index, camera);  // while the points are on their way
+
+    const auto transformed = [&](int i, Point<C> point, Point<C> gradient) {
+      if (!group.has(i)) return point;
+      const Projection<C, kTier == kBent> projection(form, options, camera, point);
+      if constexpr (kBackward) return projection.backward(gradient, sums, job.out.data, tally);
+      tally.position = index * job.points + first + i;
+      if (job.mask) store(reinterpret_cast<char*>(job.mask + tally.position), projection.valid);
+      return projection.result(tally);
+    };
+    if constexpr (kTier < kSumming) {
+      NG_UNROLL
+      for (int i = 0; i < kSize; ++i) points[i] = transformed(i, points[i], incoming[i]);
+    } else {
+      // Unrolled, this would not fit the instruction cache. The points take turns at the front.
+      NG_NO_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        const Point<C> result = transformed(i, points[0], incoming[0]);
+        NG_UNROLL
+        for (int j = 1; j < kSize; ++j) points[j - 1] = points[j], incoming[j - 1] = incoming[j];
+        points[kSize - 1] = result;
+      }
+    }
+    if (job.out.data)
+      kBackward || form.keep_depth ? group.template write<3>(job.out, points)
+                                   : group.template write<2>(job.out, points);
+    first += pieces.size * block_size() * kSize;
   }
-  if (kBackward && job.form.camera_gradients)
-    store_block_sums(sums, job, scratch + block_index() * kSlots);
+  if (form.camera_gradients) store_block_sums(sums, job, scratch + block_index() * kSlots);
   tally.flush(counts);
 }
 
@@ -179,11 +221,12 @@ NG_DEVICE void do_camera(const ProjectJob& job, int64_t index, Tally& tally) {
       };
       return Point<C>{axis(0), axis(1), has_z ? axis(2) : 0};
     };
+    tally.position = index * job.points + point;
     const Projection<C, kBends> projection(job.form, options, camera, read(job.in, true));
     const Point<C> out = kBackward ? projection.backward(read(job.incoming, job.form.keep_depth),
                                                          sums, job.out.data, tally)
                                    : projection.result(tally);
-    if (job.mask) job.mask[index * job.points + point] = projection.valid;
+    if (job.mask) job.mask[tally.position] = projection.valid;
     if (!job.out.data) continue;
     char* const to = job.out.address(index, point);
     store_number(to, job.dtype, out.x),
@@ -214,43 +257,58 @@ int64_t summing_pieces(int64_t cameras) {
   return larger<int64_t>(kSummingBlocks / larger<int64_t>(cameras, 1), 1);
 }
 
-template <class T, bool kBends, bool kBackward>
-void launch_projection(const ProjectJob& job, double* scratch, const Launch& launch) {
+template <class T, Tier kTier, bool kBackward>
+void launch_points(const ProjectJob& job, double* scratch, const Launch& launch) {
   using C = Widened<T>;
-  if (job.points < kFewPoints) {
-    return start(project_cameras<C, kBends, kBackward>, ceil_div(job.cameras, kThreads), kThreads,
-                 launch, job, launch.counts);
-  }
-  const int64_t groups = ceil_div(job.points + kGroup<T> - 1, kGroup<T>);
+  constexpr int kSize = kGroup<T, kTier>;
+  const int64_t groups = ceil_div(job.points + kSize - 1, kSize);
   const int threads = smaller<int64_t>(kThreads, ceil_div(groups, kWarp) * kWarp);
   int64_t pieces = ceil_div(groups, threads);
   if (job.form.camera_gradients) pieces = smaller(pieces, summing_pieces(job.cameras));
-  start(project_points<T, kBends, kBackward>, job.cameras * pieces, threads, launch, job,
-        Extent::of(pieces), scratch, launch.counts);
+  const char* const names[] = {"plain points", "linear points", "summing points", "bent points"};
+  start(names[kTier], project_points<T, kTier, kBackward>, job.cameras * pieces, threads, launch,
+        job, job.options<C>(), Extent::of(pieces), scratch, launch.counts);
   if (job.form.camera_gradients)
-    start(finish_cameras<C>, job.cameras, kThreads, launch, job, pieces, scratch, launch.counts);
+    start("finish cameras", finish_cameras<C>, job.cameras, kThreads, launch, job, pieces, scratch,
+          launch.counts);
+}
+
+template <class T, bool kBackward>
+void launch_projection(const ProjectJob& job, double* scratch, const Launch& launch) {
+  using C = Widened<T>;
+  const ProjectForm& form = job.form;
+  const bool bends = form.lens != Lens::kNone;
+  if (job.points < kFewPoints && job.cameras > 1) {
+    return start("cameras",
+                 bends ? project_cameras<C, true, kBackward> : project_cameras<C, false, kBackward>,
+                 ceil_div(job.cameras, kThreads), kThreads, launch, job, launch.counts);
+  }
+  if (bends) return launch_points<T, kBent, kBackward>(job, scratch, launch);
+  if constexpr (kBackward) {
+    if (form.camera_gradients) return launch_points<T, kSumming, true>(job, scratch, launch);
+  }
+  if (form.has_pose || form.intrinsics == Intrinsics::kMatrix)
+    return launch_points<T, kLinear, kBackward>(job, scratch, launch);
+  launch_points<T, kPlain, kBackward>(job, scratch, launch);
 }
 
 }  // namespace
 
-int64_t project_scratch(int64_t cameras, int64_t points) {
-  return points < kFewPoints ? 0 : cameras * summing_pieces(cameras) * kSlots;
+int64_t scratch_bytes(const ProjectJob& job) {
+  if (!job.form.camera_gradients || (job.points < kFewPoints && job.cameras > 1)) return 0;
+  return job.cameras * summing_pieces(job.cameras) * kSlots * sizeof(double);
 }
 
-void run(const ProjectJob& job, double* scratch, const Launch& launch) {
+void run(const ProjectJob& job, char* scratch, const Launch& launch) {
   with_float_type(job.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const bool bends = job.form.lens != Lens::kNone;
-    const auto forward =
-        bends ? launch_projection<T, true, false> : launch_projection<T, false, false>;
-    const auto backward =
-        bends ? launch_projection<T, true, true> : launch_projection<T, false, true>;
-    (job.backward ? backward : forward)(job, scratch, launch);
+    (job.backward ? launch_projection<T, true>
+                  : launch_projection<T, false>)(job, reinterpret_cast<double*>(scratch), launch);
   });
 }
 
 void run(const FoldJob& job, const Launch& launch) {
-  start(fold_limits, ceil_div(job.cameras, kWarp), kWarp, launch, job);
+  start("fold limits", fold_limits, ceil_div(job.cameras, kWarp), kWarp, launch, job);
 }
 
 }  // namespace numguard::cuda

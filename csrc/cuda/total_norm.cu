@@ -5,20 +5,23 @@
 namespace numguard::cuda {
 namespace {
 
-template <class T>
-NG_DEVICE double sum_terms(const Tile& tile, Order order, double scale) {
+// Each packet is joined by itself first, so that the running sum waits for one addition a packet.
+template <class T, Order kOrder>
+NG_DEVICE double sum_terms(const Tile& tile, double scale) {
   double sum = 0;
-  const auto add = [&](T number) {
-    const double wide = sizeof(T) == 8 ? widen(number) * scale : widen(number);
-    sum = NormSum::join(order, sum, NormSum::term(order, wide));
+  const auto term = [&](T number) {
+    return NormSum::term(kOrder, sizeof(T) == 8 ? widen(number) * scale : double{widen(number)});
   };
   tile.visit(
       [&](char*, Packet<uint64_t> packet) {
         const auto numbers = bit_cast<Packet<T>>(packet);
+        double own = term(numbers.item[0]);
         NG_UNROLL
-        for (int i = 0; i < Packet<T>::kSize; ++i) add(numbers.item[i]);
+        for (int i = 1; i < Packet<T>::kSize; ++i)
+          own = NormSum::join(kOrder, own, term(numbers.item[i]));
+        sum = NormSum::join(kOrder, sum, own);
       },
-      [&](char* address) { add(at<T>(address)); });
+      [&](char* address) { sum = NormSum::join(kOrder, sum, term(load<T>(address))); });
   return sum;
 }
 
@@ -27,40 +30,55 @@ NG_DEVICE NormSum join_block(NormSum sum, Order order) {
   return {reduce_block(sum.plain, join), reduce_block(sum.shrunk, join)};
 }
 
+// The first `written` sums are there from an earlier batch.
 template <class Tensors>
-__global__ void __launch_bounds__(kThreads)
-    sum_tiles(const __grid_constant__ Tensors batch, Order order, NormSum* by_block) {
+__global__ void __launch_bounds__(kThreads, 4)
+    sum_tiles(const __grid_constant__ Tensors batch, Order order, NormSum* by_block, int written) {
   NormSum sum = {};
   for (int64_t number = block_index(); number < batch.tiles(); number += grid_size()) {
     const Tile tile = batch.tile(number);
-    sum.add_piece(order, [&](double scale) {
-      return with_float_type(tile.tensor.dtype, [&](auto stored) {
-        return sum_terms<decltype(stored)>(tile, order, scale);
+    double piece[2] = {};
+    // Only float64 can overflow here, and it then goes round again.
+    NG_NO_UNROLL
+    for (double scale = 1;; scale = NormSum::kShrink) {
+      piece[1] = with_float_type(tile.tensor.dtype, [&](auto stored) {
+        using T = decltype(stored);
+        if (order == Order::kTwo) return sum_terms<T, Order::kTwo>(tile, scale);
+        return order == Order::kOne ? sum_terms<T, Order::kOne>(tile, scale)
+                                    : sum_terms<T, Order::kMax>(tile, scale);
       });
-    });
+      if (scale == 1) piece[0] = piece[1];
+      if (scale != 1 || is_finite(piece[0])) break;
+    }
+    sum.add_piece(order, [&](double scale) { return scale == 1 ? piece[0] : piece[1]; });
   }
   sum = join_block(sum, order);
-  if (thread_index() == 0) by_block[block_index()].add(order, sum);
+  if (thread_index() != 0) return;
+  if (block_index() < written) sum.add(order, by_block[block_index()]);
+  by_block[block_index()] = sum;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    finish_norm(const NormSum* by_block, Order order, double* norm) {
+    finish_norm(NormSum* by_block, int written, Order order, Clipping clipping) {
   NormSum sum = {};
-  for (int i = thread_index(); i < kNormBlocks; i += kThreads) sum.add(order, by_block[i]);
+  for (int i = thread_index(); i < written; i += kThreads) sum.add(order, by_block[i]);
   sum = join_block(sum, order);
-  if (thread_index() == 0) *norm = sum.norm(order);
+  if (thread_index() == 0) by_block->plain = clipping.finish(sum.norm(order));
 }
 
 }  // namespace
 
-void total_norm(const TensorList& list, Order order, double* norm, NormSum* scratch,
+void total_norm(const TensorList& list, Order order, const Clipping& clipping, char* scratch,
                 const Launch& launch) {
+  NormSum* const sums = reinterpret_cast<NormSum*>(scratch);
+  int written = 0;
   for_each_batch(list, [&](const auto& batch) {
-    const int64_t blocks = smaller<int64_t>(batch.tiles(), kNormBlocks);
-    start(sum_tiles<std::decay_t<decltype(batch)>>, blocks, kThreads, launch, batch, order,
-          scratch);
+    const int blocks = smaller<int64_t>(batch.tiles(), kNormBlocks);
+    start("sum tiles", sum_tiles<std::decay_t<decltype(batch)>>, blocks, kThreads, launch, batch,
+          order, sums, written);
+    written = larger(written, blocks);
   });
-  start(finish_norm, 1, kThreads, launch, scratch, order, norm);
+  start("finish norm", finish_norm, 1, kThreads, launch, sums, written, order, clipping);
 }
 
 }  // namespace numguard::cuda

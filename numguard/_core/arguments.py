@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numguard._core.arrays import from_array
-from numguard.ops.finite.report import dtype_name
+from numguard._core.arrays import from_array, require_writable
+from numguard._core.messages import dtype_name
+from numguard._torch import for_ops as internals
 
 # The dtypes that math ops work in, each with its largest value.
 FLOATS = {
@@ -29,10 +31,13 @@ def wants_numpy(*values: Any) -> bool:
     return any(isinstance(value, ARRAYS) for value in values)
 
 
-def is_dense_float(value: Any) -> bool:
-    """The common argument, which needs no conversion and no closer look."""
-    plain = type(value) is Tensor or type(value) is torch.nn.Parameter
-    return plain and value.dtype in FLOATS and value.layout is torch.strided and not value.is_nested
+def respell(op: str, spelled: dict[str, Any], **given: Any) -> list[Any]:
+    """The values of some arguments, each of which may have come by torch's name for it instead."""
+    for key in spelled:
+        if key not in given or given[key] is not None:
+            fault = "multiple values for" if key in given else "an unexpected keyword"
+            raise TypeError(f"{op}() got {fault} argument {key!r}")
+    return [spelled.get(key, value) for key, value in given.items()]
 
 
 def as_tensor(op: str, argument: str, value: Any) -> Tensor:
@@ -68,8 +73,6 @@ def require_real(op: str, argument: str, tensor: Tensor) -> None:
 
 def as_floats(op: str, argument: str, value: Any, numpy: bool) -> Tensor:
     """A tensor of floats. Integers become the default float type of torch, or of NumPy."""
-    if is_dense_float(value):
-        return value
     tensor = as_tensor(op, argument, value)
     if tensor.dtype in FLOATS and isinstance(value, (Tensor, *ARRAYS)):
         return tensor
@@ -79,8 +82,6 @@ def as_floats(op: str, argument: str, value: Any, numpy: bool) -> Tensor:
 
 def as_integers(op: str, argument: str, value: Any) -> Tensor:
     """A tensor of int32 or int64. Narrower integers are widened."""
-    if type(value) is Tensor and value.dtype is torch.int64 and value.layout is torch.strided:
-        return value
     if isinstance(value, bool):  # torch would read it as a mask
         raise TypeError(f"{op}: {argument} must be int32 or int64, not bool")
     if isinstance(value, (list, tuple, range)):
@@ -110,8 +111,6 @@ def as_int(op: str, argument: str, value: Any) -> int:
 
 def as_dim(op: str, dim: Any, ndim: int) -> int:
     """From 0. As in torch, a 0-dim tensor counts as having one dimension."""
-    if type(dim) is int and 0 <= dim < ndim:
-        return dim
     dim, ndim = as_int(op, "dim", dim), max(ndim, 1)
     if not -ndim <= dim < ndim:
         raise ValueError(f"{op}: dim={dim} is not a dimension of a {ndim}-dim input")
@@ -128,6 +127,44 @@ def as_finite_fill(op: str, fill: float, dtype: torch.dtype) -> float:
     if not abs(float(fill)) <= FLOATS[dtype]:
         raise ValueError(f"{op}: fill={fill} is not finite in {dtype_name(dtype)}")
     return float(fill)
+
+
+def as_element(op: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
+    """A number that `dtype` can hold."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, (int, float, complex)):
+        raise TypeError(f"{op}: {argument} must be a number, not {type(value).__name__}")
+    if isinstance(value, complex):
+        fits = dtype.is_complex
+    elif dtype.is_floating_point or dtype.is_complex:
+        fits = value == 0 or abs(value) == math.inf or not abs(value) > torch.finfo(dtype).max
+    else:
+        lowest, highest = (
+            (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        fits = lowest <= value <= highest and value == int(value)
+        value = int(value) if fits else value
+    if not fits:
+        raise ValueError(f"{op}: {argument}={value} is not a value of {dtype_name(dtype)}")
+    return value
+
+
+def as_overflow(op: str, overflow: str) -> str:
+    if overflow not in ("fill", "saturate"):
+        raise ValueError(f"{op}: overflow must be 'fill' or 'saturate', not {overflow!r}")
+    return overflow
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to a GPU this never waits, and the source may change straight after."""
+    if tensor.is_cpu and device.type == "cuda" and internals.is_plain_eager():
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"a CUDA graph cannot capture a copy from the CPU. Pass a tensor on {device}."
+            )
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return staged.copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def require_same_device(op: str, **tensors: Tensor) -> None:
@@ -157,11 +194,32 @@ def autocast_to_float32(value: Any, devices: tuple[str, ...] = ("cuda",)) -> Any
     return value
 
 
-def deliver(value: Tensor, mask: Tensor | None, numpy: bool) -> Any:
+def _written(op: str, value: Tensor, out: Any) -> Any:
+    """As torch's `out=`, but written only once the op can no longer raise."""
+    if not isinstance(out, (Tensor, np.ndarray)):
+        raise TypeError(f"{op}: out must be a tensor or an array, not {type(out).__name__}")
+    target = as_tensor(op, "out", out)
+    if value.requires_grad or (target.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError(f"{op}: out= does not support autograd, but an argument requires grad")
+    require_writable(out, f"{op}: out")
+    require_same_device(op, result=value, out=target)
+    # A narrower one could overflow, and so undo the guard unseen.
+    if torch.promote_types(value.dtype, target.dtype) is not target.dtype:
+        raise TypeError(
+            f"{op}: out is {dtype_name(target.dtype)}, which cannot hold {dtype_name(value.dtype)}"
+        )
+    if target.shape != value.shape:
+        if target is not out:
+            raise ValueError(f"{op}: out has shape {out.shape}, not {tuple(value.shape)}")
+        target.resize_(value.shape)
+    target.copy_(value)
+    return out
+
+
+def deliver(value: Tensor, mask: Tensor | None, numpy: bool, op: str = "", out: Any = None) -> Any:
     """The value, with the mask if there is one; as arrays, or NumPy scalars, if `numpy`."""
-    if not numpy:
-        return value if mask is None else (value, mask)
-    return _as_array(value) if mask is None else (_as_array(value), _as_array(mask))
+    result = _written(op, value, out) if out is not None else _as_array(value) if numpy else value
+    return result if mask is None else (result, _as_array(mask) if numpy else mask)
 
 
 def _as_array(tensor: Tensor) -> Any:

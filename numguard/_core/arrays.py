@@ -1,4 +1,4 @@
-"""NumPy arrays as tensors, without a copy."""
+"""Arrays and every kind of tensor as plain dense ones, without a copy."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from numguard._torch import for_ops as internals
+
+Leaf = Tensor | np.ndarray | np.generic | float | complex
 
 
 class ForeignArray(torch.Tensor):
@@ -51,7 +54,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
 
 
-def from_array(array: np.ndarray | np.generic, argument: str) -> torch.Tensor:
+def from_array(array: np.ndarray | np.generic, argument: object) -> torch.Tensor:
     """A tensor over the memory of `array`. The caller must not write to a read-only one."""
     if internals.is_compiling():
         return torch.as_tensor(array)
@@ -66,6 +69,50 @@ def from_array(array: np.ndarray | np.generic, argument: str) -> torch.Tensor:
         return ForeignArray(array)
     except TypeError:
         raise TypeError(f"{argument} has dtype {array.dtype}, which is not supported") from None
+
+
+def dense_values(leaf: Leaf, name: object = "") -> Tensor:
+    """The strided tensor in which `leaf` keeps its numbers."""
+    if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested:
+        return leaf
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        if isinstance(leaf, np.ma.MaskedArray):
+            leaf = leaf.filled(0)
+        if leaf.dtype.char in "gG":  # no torch dtype is this wide, and the sign keeps the class
+            parts = np.where(np.isfinite(leaf.real), leaf.imag, leaf.real)
+            leaf = np.where(np.isfinite(leaf), 0, parts).astype(np.float64)
+        return from_array(leaf, name)
+    if not isinstance(leaf, Tensor):
+        return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.cdouble)
+    if internals.is_dtensor(leaf):
+        return leaf.to_local()  # type: ignore[attr-defined]
+    if leaf.layout is torch.sparse_coo:
+        return internals.sparse_parts(leaf)[1]
+    if leaf.is_mkldnn:
+        return leaf.to_dense()
+    return leaf.values() if leaf.is_nested or leaf.layout is not torch.strided else leaf
+
+
+def require_writable(leaf: Leaf, name: object) -> None:
+    """Refuse what a torch in-place op would refuse, before anything is written."""
+    if isinstance(leaf, np.ndarray):
+        if not leaf.flags.writeable:
+            raise ValueError(f"{name} is a read-only array, so it cannot be changed in place")
+        if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.char in "gG":
+            raise TypeError(f"{name} is a masked or long double array, which can only be read")
+    elif not isinstance(leaf, Tensor):
+        raise ValueError(f"{name} is a number, so it cannot be changed in place")
+    elif leaf.is_mkldnn:
+        raise TypeError(f"{name} is an mkldnn tensor, which can only be read")
+    elif leaf.requires_grad and torch.is_grad_enabled():
+        if internals.base_of(leaf).is_leaf:
+            raise RuntimeError(
+                f"{name} is a leaf that requires grad, or a view of one, so it cannot be changed "
+                "in place. Call this under torch.no_grad()."
+            )
+    elif not internals.is_compiling() and leaf.is_inference():  # noqa: SIM102
+        if not torch.is_inference_mode_enabled():
+            raise RuntimeError(f"{name} can be changed in place only inside inference_mode")
 
 
 def _writable_alias(array: np.ndarray) -> np.ndarray:

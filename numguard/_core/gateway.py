@@ -1,17 +1,21 @@
-"""The gateway to the extension. Every kernel is called through here, and nowhere else."""
+"""The gateway to the extension: each op's native entries, and the GPUs' ledgers."""
 
 from __future__ import annotations
 
+import functools
 import importlib
+import operator
 import os
 import threading
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch  # before the extension, so that both use one OpenMP runtime
 
 from numguard import ledger
 from numguard._core.arrays import ForeignArray
+from numguard._torch import for_ops as internals
 from numguard.ledger import Counts, Policy
 from numguard.reasons import REASONS
 
@@ -19,115 +23,97 @@ REBUILD = (
     "To rebuild, run `pip install --force-reinstall --no-deps --no-cache-dir .` in a numguard "
     "checkout; for CUDA, with nvcc on PATH and TORCH_CUDA_ARCH_LIST naming your GPU."
 )
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, ForeignArray)
-OTHER_LABELS = Policy("safe_*", "(other labels)", "fill")
-
-
-class Unreadable(Exception):
-    """The kernels cannot take one of these tensors, and have done nothing. Use the reference."""
-
-
-def bind(module: Any) -> Any:
-    """Tell a build of the extension how to read tensors."""
-    module.bind(torch.Tensor.__dlpack_c_exchange_api__, *PLAIN_TYPES, Unreadable)
-    return module
+# In the order of `DType` in csrc/core/dtype.h, as far as the extension allocates them.
+_DTYPES = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, None, None, None, None),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
 
 
 class Kernels:
-    """The kernels of one device."""
-
-    on_host = True  # results can be read without waiting for anything
+    """One build of the extension. A GPU counts in fixed slots, since a graph cannot allocate."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.rules: dict[str, int] = module.RULES
-
-    def run(self, kernel: str, policy: Policy | None, *arguments: Any) -> Any:
-        """Run a kernel. Most return their counts, or None if they are zero or on the device."""
-        # OpenMP hangs in a child whose parent has used it.
-        return getattr(self.module, kernel)(1 if _forked else torch.get_num_threads(), *arguments)
-
-
-class CudaKernels(Kernels):
-    """The kernels of one GPU, and its ledger: fixed slots, since graph capture cannot allocate."""
-
-    on_host = False
-
-    def __init__(self, module: Any, device: torch.device) -> None:
-        super().__init__(module)
-        self.device = device
-        self._index = device.index or 0
-        self._slots: dict[Policy, int] = {OTHER_LABELS: 0}
-        self._slot_lock = threading.Lock()
-        self._drained = [0] * (module.LEDGER_SLOTS * len(REASONS))
-        with self.selected():
-            module.cuda_prepare(self._index)
-        ledger.attach(self._drain)
-
-    def selected(self) -> Any:
-        return torch.cuda.device(self._index)
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize(self._index)
-
-    def run(self, kernel: str, policy: Policy | None, *arguments: Any) -> Counts | None:
-        sink: torch.Tensor | int | None
-        if policy is None or ledger.switches.muted:
-            sink = None
-        elif policy.mode == "fill":
-            sink = self._slot(policy)
-        else:
-            refuse_capture(policy, self.device)
-            sink = torch.zeros(len(REASONS), dtype=torch.int64, device=self.device)
-        with self.selected():
-            getattr(self.module, kernel)((self._index, sink), *arguments)
-        if isinstance(sink, torch.Tensor) and any(counts := sink.tolist()):
-            return counts
-        return None
-
-    def _slot(self, policy: Policy) -> int:
-        if policy not in self._slots:
-            with self._slot_lock:
-                if len(self._slots) < self.module.LEDGER_SLOTS:
-                    self._slots.setdefault(policy, len(self._slots))
-        return self._slots.get(policy, 0)
-
-    def _drain(self) -> Iterator[tuple[Policy, Counts]]:
-        # The counters only ever rise, so a kernel on another thread cannot lose a count to a reset.
-        self.synchronize()
-        with self.selected():
-            totals = self.module.cuda_read_ledger(self._index)
-        fresh = [now - before for now, before in zip(totals, self._drained, strict=True)]
-        self._drained = totals
-        for policy, slot in list(self._slots.items()):
-            yield policy, fresh[slot * len(REASONS) : (slot + 1) * len(REASONS)]
-
-
-def refuse_capture(policy: Policy, device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f'{policy.label} with on_bad="{policy.mode}" waits for the GPU, so a CUDA graph cannot '
-            "capture it. Use a mode that repairs, outside strict(), and read numguard.events()."
+        self.gpus: dict[int, bool] = {}  # whether each that was tried can run the kernels
+        self.slots: dict[Policy, int] = {Policy("safe_*", "(other labels)", "fill"): 0}
+        self._drained: dict[tuple[int, int], Counts] = {}
+        self._lock = threading.RLock()
+        module.bind(
+            SimpleNamespace(
+                **internals.for_extension(),
+                Tensor=torch.Tensor,
+                Parameter=torch.nn.Parameter,
+                ForeignArray=ForeignArray,
+                Module=torch.nn.Module,
+                dtypes=_DTYPES,
+                open_device=self.open,
+                switched=ledger.switched,
+                read_switches=lambda: (ledger.is_strict(), ledger.switches.muted),
+            )
         )
 
+    def device(self, index: int) -> torch.device:
+        return torch.device("cuda", index)
 
-def kernels_for(tensor: torch.Tensor) -> Kernels:
-    """The kernels of the tensor's device. Raises `Unreadable` where there are none."""
-    if cpu is not None and tensor.is_cpu:
-        return cpu
-    kernels = device_kernels(tensor.device)
-    if kernels is None:
-        raise Unreadable
-    return kernels
+    def prepare(self, index: int) -> None:
+        with torch.cuda.device(index):
+            self.module.cuda_prepare(index)
+
+    def synchronize(self, index: int) -> None:
+        torch.cuda.synchronize(index)
+
+    def open(self, index: int) -> bool:
+        """Whether a GPU can run the kernels. The first call tries, and warns if not."""
+        with self._lock:
+            if index not in self.gpus:
+                problem = "" if self.module.CUDA_ARCHS else "it was built without CUDA"
+                try:
+                    if not problem:
+                        self.prepare(index)
+                except RuntimeError as error:
+                    problem = f"its kernels cannot run there ({error})"
+                self.gpus[index] = not problem
+                if problem:
+                    _warn_of_slow_code(f" on cuda:{index}: {problem}")
+                else:
+                    ledger.attach(functools.partial(self._drain, index))
+            return self.gpus[index]
+
+    def slot(self, policy: Policy) -> int:
+        policy = policy._replace(mode="fill")
+        with self._lock:
+            if len(self.slots) < self.module.LEDGER_SLOTS:
+                self.slots.setdefault(policy, len(self.slots))
+            return self.slots.get(policy, 0)
+
+    def _drain(self, index: int) -> Iterator[tuple[Policy, Counts]]:
+        # The counters only ever rise, so a kernel on another thread cannot lose a count to a reset.
+        self.synchronize(index)
+        slots, policies = self.module.read_ledger(index), list(self.slots)
+        for slot, totals in slots.items():
+            before = self._drained.get((index, slot), [0] * len(REASONS))
+            self._drained[index, slot] = totals
+            yield policies[slot], list(map(operator.sub, totals, before))
 
 
-def device_kernels(device: torch.device) -> Kernels | None:
-    """For any device but a CPU that has its kernels. The first call probes it."""
-    if device not in _by_device:
-        with _opening:
-            if device not in _by_device:
-                _open(device)
-    return _by_device[device]
+def register(op: Any) -> None:
+    op.number = len(ops)
+    ops.append(op)
+    _connect(op)
+
+
+def use(chosen: Kernels | None) -> None:
+    """Have every op take these kernels, or none."""
+    global kernels
+    kernels = chosen
+    for op in ops:
+        _connect(op)
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """A function of the extension that is no op's entry. None if it declines, or is not there."""
+    return _decline() if kernels is None else getattr(kernels.module, function)(*arguments)
 
 
 def build_info() -> dict[str, Any]:
@@ -143,39 +129,34 @@ def build_info() -> dict[str, Any]:
     }
 
 
-def _open(device: torch.device) -> None:
-    problem = None
-    kernels = None
-    if extension is None:
-        problem = f"its extension did not load ({_error})"
-    elif device.type == "cuda" and not extension.CUDA_ARCHS:
-        problem = "it was built without CUDA"
-    elif device.type == "cuda":
-        try:
-            kernels = CudaKernels(extension, device)
-        except RuntimeError as error:
-            problem = f"its kernels cannot run there ({error})"
-    _by_device[device] = kernels
-    if problem and device.type in ("cpu", "cuda"):
-        ledger.warn(f"numguard uses slower plain-torch code on {device}: {problem}. {REBUILD}")
+def _connect(op: Any) -> None:
+    if kernels is None or not op.family:
+        op.native = op.native_forward = op.native_backward = _decline
+        return
+    op.native, op.native_forward, op.native_backward, forward, backward = kernels.module.entries(op)
+    if op.function is not None:
+        op.function.forward = staticmethod(forward)
+        internals.replace_engine_entry(op.function, backward)
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
+def _decline(*_: Any) -> None:
+    if extension is None and not _warned.is_set():
+        _warned.set()
+        _warn_of_slow_code(f": its extension did not load ({_error})")
 
 
-_forked = False
+def _warn_of_slow_code(why: str) -> None:
+    ledger.warn(f"numguard uses slower plain-torch code{why}. {REBUILD}")
+
+
+ops: list[Any] = []
 _error = None
-_opening = threading.Lock()
-_by_device: dict[torch.device, Kernels | None] = {}
+_warned = threading.Event()
 try:
-    extension = bind(importlib.import_module("numguard._C"))
+    extension: Any = importlib.import_module("numguard._C")
+    kernels: Kernels | None = Kernels(extension)
 except ImportError as error:
-    extension, _error = None, str(error)
-cpu = None if extension is None else Kernels(extension)
+    extension, kernels, _error = None, None, str(error)
 
 if extension is not None and os.environ.get("NUMGUARD_CPU_ISA"):
     extension.set_cpu_isa(os.environ["NUMGUARD_CPU_ISA"])
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)

@@ -1,49 +1,86 @@
-"""The error of a math op: what, where, which value, how many, and what to try."""
+"""What is known of a call's first fault, and its words: what, where, which value and how many."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from numguard.ops.finite.report import unravel
+from numguard.ledger import Counts
 from numguard.reasons import NONFINITE_INPUT, REASONS
 
 HOW_TO_REPAIR = 'If that is expected, on_bad="fill" repairs it, and return_mask=True says where.'
 _LONGEST_VECTOR = 8
 
 
-def first_index(marks: Tensor) -> tuple[int, ...]:
-    """Of the first true element in row-major order."""
-    return unravel(int(marks.reshape(-1).to(torch.uint8).argmax()), marks.shape)
+class Fault(NamedTuple):
+    counts: Counts
+    shape: Sequence[int]  # of the elements, vectors or points among which it was counted
+    position: tuple[int, ...]
+    values: Sequence[Any]  # of the operands there: numbers, or lists of them
+    context: Sequence[Any] = ()  # the operands themselves, unless the fault was deferred
+
+    @classmethod
+    def among(
+        cls, context: Sequence[Any], counts: Counts, shape: Sequence[int], first: int
+    ) -> Fault:
+        """Each operand is a number, or a tensor whose leading dimensions are `shape`."""
+        position = unravel(first, shape)
+        values = [_numbers(x[position]) if isinstance(x, Tensor) else x for x in context]
+        return cls(counts, tuple(shape), position, values, context)
+
+    @property
+    def bad(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.shape)
 
 
-def show(values: Tensor) -> str:
-    if values.ndim == 0:
-        return f"{values.item():.7g}"
-    more = ", ..." if len(values) > _LONGEST_VECTOR else ""
-    return f"({', '.join(map(show, values[:_LONGEST_VECTOR]))}{more})"
+def dtype_name(dtype: torch.dtype | Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The index of the element at row-major place `flat`."""
+    return tuple(flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+
+
+def first_marked(marks: Tensor) -> int:
+    """The row-major place of the first true element."""
+    return int(marks.reshape(-1).to(torch.uint8).argmax())
 
 
 def describe(
-    label: str, unit: str, codes: Tensor, operands: Sequence[tuple[str, Tensor]], hint: str
+    label: str, unit: str, fault: Fault, operands: Sequence[tuple[str, Any]], hint: str
 ) -> str:
-    counts = torch.bincount(codes.reshape(-1), minlength=len(REASONS) + 1).tolist()[1:]
-    causes = ", ".join(
-        f"{count} {reason}" for reason, count in zip(REASONS, counts, strict=True) if count
-    )
-    index = first_index(codes != 0)
-    values = ", ".join(f"{name} = {show(tensor[index])}" for name, tensor in operands)
+    found = zip(REASONS, fault.counts, strict=True)
+    causes = ", ".join(f"{count} {reason}" for reason, count in found if count)
+    values = ", ".join(f"{name} = {_show(value)}" for name, value in operands)
     lines = [
-        f"{label}: {sum(counts)} of {codes.numel()} {unit}s {'is' if sum(counts) == 1 else 'are'} "
+        f"{label}: {fault.bad} of {fault.total} {unit}s {'is' if fault.bad == 1 else 'are'} "
         f"invalid ({causes})",
-        f"  first at {list(index)}: {values}",
+        f"  first at {list(fault.position)}: {values}",
     ]
-    if counts[NONFINITE_INPUT - 1]:
+    if fault.counts[NONFINITE_INPUT - 1]:
         lines.append(
             "To find the op that made the NaN or inf, run the step inside numguard.trace(model)."
         )
-    if sum(counts) > counts[NONFINITE_INPUT - 1]:
+    if fault.bad > fault.counts[NONFINITE_INPUT - 1]:
         lines.append(hint)
     return "\n".join(lines)
+
+
+def _numbers(values: Tensor) -> Any:
+    return values[: _LONGEST_VECTOR + 1].tolist() if values.ndim else values.item()
+
+
+def _show(value: Any) -> str:
+    if not isinstance(value, list):
+        return f"{value:.7g}"
+    more = ", ..." if len(value) > _LONGEST_VECTOR else ""
+    return f"({', '.join(map(_show, value[:_LONGEST_VECTOR]))}{more})"

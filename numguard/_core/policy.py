@@ -2,64 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 import torch
 
 from numguard import ledger
-from numguard._core import gateway
+from numguard._core import deferred, gateway
 from numguard.errors import NumguardError
 from numguard.ledger import Counts, Policy
 from numguard.reasons import REASONS
 
-MATH_MODES = ("fill", "warn", "raise")
+Explain = Callable[[], NumguardError]
 
 
-def choose(op: str, on_bad: str, name: str | None, modes: tuple[str, ...] = MATH_MODES) -> Policy:
-    """The policy of one call. Every way of repairing quietly is the mode "fill"."""
+def choose(op: str, on_bad: str, name: str | None, modes: tuple[str, ...]) -> Policy:
     if on_bad not in modes:
         raise ValueError(
             f"{op}: on_bad must be one of {', '.join(map(repr, modes))}, not {on_bad!r}"
         )
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{op}: name must be a string, not {type(name).__name__}")
-    if ledger.is_strict():
-        on_bad = "raise"
-    return Policy(op, name or op, on_bad if on_bad in ("raise", "warn") else "fill")
+    return Policy(op, name or op, "raise" if ledger.is_strict() else on_bad)
 
 
-def settle(policy: Policy, counts: Counts, explain: Callable[[], NumguardError]) -> None:
-    """Raise, warn or count, for a call that met faults."""
+def settle(policy: Policy, counts: Counts, explain: Explain) -> None:
+    """Raise, warn, defer or count, for a call that met faults."""
     if ledger.switches.muted:
         return
     if policy.mode == "raise":
-        raise explain() from None  # not from the `Unreadable` that may have led here
+        raise explain()
     ledger.record(policy, counts)
     if policy.mode == "warn":
         ledger.warn(str(explain()))
+    elif policy.mode == "defer":
+        deferred.keep(explain)
 
 
-def settle_codes(policy: Policy, codes: torch.Tensor, explain: Callable[[], NumguardError]) -> None:
-    """`settle` for the reference's code of each element."""
-    counts = torch.stack([(codes == code + 1).sum() for code in range(len(REASONS))])
-    settle_tensor(policy, counts, explain)
-
-
-def settle_tensor(
-    policy: Policy, counts: torch.Tensor, explain: Callable[[], NumguardError]
-) -> None:
-    """`settle` for counts in a tensor. It waits for a device only to raise or warn."""
-    if policy.mode == "fill":
-        with contextlib.suppress(gateway.Unreadable):
-            if not (kernels := gateway.kernels_for(counts)).on_host:
-                kernels.run("add_counts", policy, counts)
-                return
-        if not counts.is_cpu:
-            if not ledger.switches.muted:
-                ledger.record_later(policy, counts)
+def settle_tensor(policy: Policy, counts: torch.Tensor, explain: Explain) -> None:
+    """`settle` for counts in a tensor. It waits for a device only if it must explain them."""
+    if not policy.label or ledger.switches.muted:
+        return
+    if not policy.waits and policy.mode != "defer":
+        kernels = gateway.kernels
+        has_gpus = kernels is not None and kernels.module.CUDA_ARCHS
+        if kernels and has_gpus and kernels.module.add_counts(counts, lambda: kernels.slot(policy)):
             return
-    gateway.refuse_capture(policy, counts.device)
+        if not counts.is_cpu:
+            return ledger.record_later(policy, counts)
+    require_no_capture(policy, counts.device)
     if any(numbers := counts.tolist()):
         settle(policy, numbers, explain)
 
@@ -67,3 +57,15 @@ def settle_tensor(
 def counts_of(code: int, count: torch.Tensor) -> torch.Tensor:
     """The counts of a call with one reason."""
     return torch.nn.functional.pad(count.reshape(1).long(), (code - 1, len(REASONS) - code))
+
+
+def require_no_capture(policy: Policy, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise capture_error(policy)
+
+
+def capture_error(policy: Policy) -> RuntimeError:
+    return RuntimeError(
+        f'{policy.label} with on_bad="{policy.mode}" waits for the GPU, so a CUDA graph cannot '
+        'capture it. Outside strict(), use a mode that repairs, or "defer" if the op has it.'
+    )

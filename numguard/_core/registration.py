@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,20 +14,25 @@ _library = torch.library.Library("numguard", "DEF")
 
 
 def define(
+    name: str,
     schema: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
     *,
     checks: bool = False,
+    waits: bool = False,
     vmap: Callable[..., Any] | None = None,
     autograd: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
 ) -> Any:
     """Define `torch.ops.numguard.<name>`. `autograd` is `(setup_context, backward)`.
 
-    An op that `checks` may raise or count, so a compiler must keep it when its result is unused.
+    A compiler must keep an op that `checks` when its result is unused, and must leave one that
+    `waits` out of its CUDA graphs.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.numguard, name).default
+    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if waits else [])]
+    _library.define(name + schema, tags=tags)
+    stem, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.numguard, stem), overload or "default")
     _library.impl(name, _safe_inside_modes(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     if vmap is not None:
@@ -37,6 +42,32 @@ def define(
     if checks:
         torch.fx.node.has_side_effect(op)
     return op
+
+
+class ByPolicy:
+    """An op whose last arguments are a label and a mode, with an overload for each kind of policy.
+
+    Gradients take the one that is `quiet`: for the sake of a check in backward, a compiler would
+    run the forward's check again.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        results: str,
+        *kernels: Any,
+        quiet: bool = False,
+        **rules: Any,
+    ) -> None:
+        schema = f"({arguments}, str label, str on_bad) -> {results}"
+        self.counting = define(name, schema, *kernels, checks=True, **rules)
+        self.waiting = define(f"{name}.waiting", schema, *kernels, checks=True, waits=True, **rules)
+        self.quiet = define(f"{name}.quiet", schema, *kernels, **rules) if quiet else self.counting
+
+    def __call__(self, policy: Policy, *arguments: Any) -> Any:
+        op = self.quiet if not policy.label else self.waiting if policy.waits else self.counting
+        return op(*arguments, policy.label, policy.mode)
 
 
 def _safe_inside_modes(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,15 +85,7 @@ def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tenso
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-def no_mask(like: torch.Tensor) -> torch.Tensor:
-    """What an op returns in place of a mask that is not wanted."""
-    return like.new_empty(0, dtype=torch.bool)
-
-
-def pack_policy(policy: Policy | None) -> tuple[str, ...]:
-    """As three strings of a schema. None, under which nothing is counted or raised, is empty."""
-    return ("", "", "") if policy is None else tuple(policy)
-
-
-def unpack_policy(strings: Sequence[str]) -> Policy | None:
-    return Policy(*strings) if strings[0] else None
+def laid_out(tensor: torch.Tensor, promised: torch.Tensor) -> torch.Tensor:
+    """A compiler relies on the strides that the fake kernel gave."""
+    same = tensor.stride() == promised.stride() and tensor.storage_offset() == 0
+    return tensor if same else promised.copy_(tensor)

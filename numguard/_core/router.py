@@ -1,11 +1,12 @@
-"""What all math ops share: which route a call takes, autograd, and registration.
+"""The one router, for the calls that an op's native entry has declined.
 
 Note [Routes]
-- Plain eager code calls the kernel directly, inside an `autograd.Function` only if a gradient is
-  needed. The dispatcher would cost more than a small op does.
-- A compiler, tracer or dispatch mode sees `torch.ops.numguard.<stem>` and `<stem>_backward`.
-- Forward AD, `torch.func` and double backward take the differentiable reference. So does any
-  tensor that the kernels cannot read.
+- A public function first hands its arguments, as they are, to the op's native entry. That is all
+  that a healthy eager call does. See Note [Entries] in csrc/bindings/call.h.
+- Otherwise they are checked and tidied here, and take one of four routes. Forward AD and
+  `torch.func` take the differentiable reference. A compiler, tracer or dispatch mode sees
+  `torch.ops.numguard.<stem>`. Plain eager code tries the entry again. What the kernels cannot read
+  even then takes the reference.
 """
 
 from __future__ import annotations
@@ -16,295 +17,239 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from numguard._core import messages, registration, saturation
-from numguard._core.gateway import Unreadable
-from numguard._core.policy import settle, settle_codes
+from numguard._core import arguments, gateway, registration
+from numguard._core.messages import Fault, unravel
+from numguard._core.policy import capture_error, choose, settle
 from numguard._torch import for_ops as internals
-from numguard.errors import NonFiniteError, NumguardError
+from numguard.errors import NumguardError
 from numguard.ledger import Counts, Policy
-from numguard.ops.finite.leaves import dense_values
-from numguard.reasons import SATURATED_GRADIENT
-from numguard.reference.outcome import Outcome
 
 Inputs = Sequence[Any]  # tensors, and None for one that is left out
-_BY_STEM: dict[str, GuardedOp] = {}
+Options = tuple[Any, ...]
+Result = tuple[Tensor, Tensor | None]  # with the mask, if it is wanted
 
 
 @dataclasses.dataclass(slots=True)
 class Call:
     """Everything about one call but its tensors."""
 
-    op: GuardedOp
-    options: tuple[Any, ...]
-    wanted: int  # bit k: input k needs a gradient
-    with_mask: bool
+    options: Options
     policy: Policy
+    with_mask: bool = False
+    wanted: int = 0  # bit k: input k needs a gradient
+    shape: Sequence[int] = ()  # of input 0, where backward needs no more of it
 
     def wants(self, place: int) -> bool:
         return bool(self.wanted >> place & 1)
 
+    def for_entry(self, inputs: Inputs) -> tuple[Any, ...]:
+        return self.policy.mode, self.with_mask, self.policy.label or ..., *self.options, *inputs
 
-class GuardedOp:
-    """A subclass says how to allocate, run and explain its op. This class does the rest."""
 
-    unit = "element"
-    hint = ""
+class Op:
+    """The Python half of an op. The extension reads these attributes, and calls these methods."""
+
+    family = ""
+    rule = ""
+    modes: tuple[str, ...] = ("fill", "warn", "raise")
+    autocasts = False  # whether CUDA's autocast runs its namesake in float32
+    function: Any = None
+    apply: Any = None
+    number: int
+    native: Any
+    native_forward: Any
+    native_backward: Any
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        gateway.register(self)
+
+    def route(self, call: Call, inputs: Inputs) -> Any:
+        if internals.is_transformed():
+            return self.transformed(call, inputs)
+        if internals.is_observed():
+            return self.observed(call, inputs)
+        return self.eagerly(call, inputs)
+
+    def transformed(self, call: Call, inputs: Inputs) -> Any:
+        return self.observed(call, inputs)
+
+    def observed(self, call: Call, inputs: Inputs) -> Any:
+        raise NotImplementedError
+
+    def eagerly(self, call: Call, inputs: Inputs) -> Any:
+        raise NotImplementedError
+
+    def policy(self, on_bad: str, name: Any) -> Policy:
+        """From what an entry was given."""
+        return Policy(self.name, "" if name is ... else name or self.name, on_bad)
+
+    def ledger_slot(self, name: str | None) -> int:
+        assert gateway.kernels is not None
+        return gateway.kernels.slot(self.policy("fill", name))
+
+    def refuse_capture(self, on_bad: str, name: str | None) -> None:
+        raise capture_error(self.policy(on_bad, name))
+
+
+class TensorOp(Op):
+    """From tensors to a value and a mask. A subclass says how to tidy, allocate and explain."""
+
+    inputs_schema = options_schema = ""
     differentiable = True
+    has_quiet_calls = False
+    vmap: Any = None
 
-    def __init__(
-        self, stem: str, inputs: str, options: str, shown: Sequence[str], public: str = ""
-    ) -> None:
-        """`inputs` and `options` are parts of a schema. `shown` names the reference's context."""
-        self.stem, self.name, self.shown = stem, public or f"safe_{stem}", shown
-        self.arity = inputs.count(",") + 1
-        _BY_STEM[stem] = self
-        tail = f"{inputs}, {options}, int wanted, bool with_mask, str label, str on_bad"
-        self.forward_op = registration.define(
-            f"{stem}({tail}) -> (Tensor, Tensor)",
-            self._forward_kernel,
-            self._forward_fake,
-            checks=True,
-            autograd=(self._keep_for_backward, self._registered_backward)
-            if self.differentiable
-            else None,
+    def __init__(self, name: str, stem: str = "", registers: bool = True) -> None:
+        self.stem = stem or name.removeprefix("safe_").strip("_")
+        self.arity, self.option_count = (
+            each.count(",") + 1 for each in (self.inputs_schema, self.options_schema)
         )
+        self.ends_in_list = "[]" in self.inputs_schema
+        self.schema = f"{self.inputs_schema}, {self.options_schema}, int wanted, bool with_mask"
         if self.differentiable:
-            schema = f"{stem}_backward(Tensor gradient, {tail}) -> Tensor[]"
-            self.backward_op = registration.define(
-                schema, self._backward_kernel, self._backward_fake
+            backward = staticmethod(
+                lambda ctx, gradient: self.resume_backward(ctx.state, ctx.saved_tensors, gradient)
             )
+            title = f"Safe{self.stem.title().replace('_', '')}"
+            self.function = type(title, (torch.autograd.Function,), {"backward": backward})
+            self.apply = internals.bare_apply(self.function)
+        if self.family and registers:
+            self.registered = registration.ByPolicy(
+                self.stem, self.schema, "(Tensor, Tensor)", self._kernel, self._fake,
+                quiet=self.has_quiet_calls, vmap=self.vmap,
+                autograd=(self._keep, self._backward) if self.differentiable else None,
+            )  # fmt: skip
+        super().__init__(name)
 
-    def allocate(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        """The value and, if it is wanted, the mask, both uninitialised."""
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        """Checked, and as the schema has them. Tensors that an entry takes stay as they are."""
+        return options, inputs
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
         raise NotImplementedError
 
-    def forward(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None, Counts | None]:
-        """Run the kernel, or raise `Unreadable`."""
+    def without_kernels(self, call: Call, inputs: Inputs) -> Result:
+        """The result from plain torch ops, with its faults settled."""
         raise NotImplementedError
-
-    def backward(
-        self, call: Call, gradient: Tensor, inputs: Inputs
-    ) -> tuple[list[Any], Counts | None]:
-        """Each input's gradient or None, from the kernel; or raise `Unreadable`."""
-        raise NotImplementedError
-
-    def reference(self, call: Call, inputs: Inputs) -> Outcome:
-        raise NotImplementedError
-
-    def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
-        """Which elements of input `place` get gradient from the marked elements of the result."""
-        return marks.any()
-
-    def explain(self, label: str, codes: Tensor, context: Sequence[Tensor]) -> NumguardError:
-        operands = list(zip(self.shown, context, strict=True))
-        return NonFiniteError(messages.describe(label, self.unit, codes, operands, self.hint))
-
-    def __call__(
-        self, inputs: Inputs, options: tuple[Any, ...], policy: Policy, with_mask: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        transformed = internals.is_transformed()
-        wanted = 0
-        if transformed or torch.is_grad_enabled():
-            for place, x in enumerate(inputs):
-                if x is not None and (
-                    internals.needs_derivative(x) if transformed else x.requires_grad
-                ):
-                    wanted |= 1 << place
-        call = Call(self, options, wanted, with_mask, policy)
-        if transformed:
-            # Nested forward AD through an autograd.Function is silently zero.
-            if internals.in_forward_ad() or internals.is_compiling():
-                value, mask = self._by_reference(call, inputs)
-            else:
-                value, mask = _Transformable.apply(call, *inputs)
-        elif internals.is_observed():
-            value, mask = self.forward_op(*inputs, *options, wanted, with_mask, *policy[1:])
-        elif wanted:
-            value, mask = _Eager.apply(call, *inputs)
-        else:
-            return self._compute(call, inputs)
-        return value, mask if with_mask else None
-
-    def _compute(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        try:
-            value, mask, counts = self.forward(call, inputs)
-        except Unreadable:
-            value, mask = self._by_reference(call, inputs)
-            return value, mask if call.with_mask else None
-        if counts is not None:
-            settle(call.policy, counts, lambda: self._error(call, inputs))
-        return value, mask
-
-    def _error(self, call: Call, inputs: Inputs) -> NumguardError:
-        # The kernels only count. The details come from a second, slower look.
-        with torch.no_grad():
-            outcome = self.reference(call, inputs)
-            return self.explain(call.policy.label, outcome.codes, outcome.context)
-
-    def _by_reference(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        value, genuine, codes, context = self.reference(call, inputs)
-        shown = [dense_values(each.detach()) for each in context]
-        _settle_op(dense_values(codes), shown, self.stem, *call.policy[1:])
-        return value, genuine
 
     def gradients(self, call: Call, gradient: Tensor, inputs: Inputs) -> list[Any]:
-        if internals.in_func_transform():
-            return self._reference_gradients(call, gradient, inputs, functional=True)
-        if torch.is_grad_enabled() or internals.in_forward_ad():
-            return self._reference_gradients(call, gradient, inputs, functional=False)
-        if not internals.is_observed():
-            return self._compute_gradients(call, gradient, inputs, functional=False)
-        found = iter(
-            self.backward_op(gradient, *inputs, *call.options, call.wanted, False, *call.policy[1:])
+        """For each input. `inputs` are those of `to_save`."""
+        raise NotImplementedError
+
+    def to_save(self, call: Call, inputs: Inputs) -> Inputs:
+        return inputs
+
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
+        """The shape over which faults are counted, and the operands that an error shows."""
+        raise NotImplementedError
+
+    def explain(self, label: str, fault: Fault) -> NumguardError:
+        raise NotImplementedError
+
+    def enter(self, out: Any, *given: Any) -> Any:
+        """A whole public function. `given` is `(on_bad, return_mask, name, *options, *inputs)`."""
+        if out is None and not is_dynamo_compiling():
+            result = self.native(*given)
+            if result is not None:
+                return result
+        return self.run(out, *given)
+
+    def run(self, out: Any, on_bad: str, return_mask: bool, name: str | None, *rest: Any) -> Any:
+        policy = choose(self.name, on_bad, name, self.modes)
+        options, inputs = rest[: self.option_count], rest[self.option_count :]
+        value, mask = self.evaluate(Call(options, policy, bool(return_mask)), inputs)
+        return arguments.deliver(value, mask, arguments.wants_numpy(*inputs), self.name, out)
+
+    def evaluate(self, call: Call, inputs: Inputs) -> Result:
+        """From the user's own arguments."""
+        call.options, inputs = self.tidy(call.options, inputs)
+        return self.route(call, inputs)
+
+    def eagerly(self, call: Call, inputs: Inputs) -> Result:
+        result = self.native(*call.for_entry(inputs))
+        if result is None:
+            return self.unreadable(call, inputs)
+        return result if call.with_mask else (result, None)
+
+    def unreadable(self, call: Call, inputs: Inputs) -> Result:
+        return self.observed(call, inputs)
+
+    def observed(self, call: Call, inputs: Inputs) -> Result:
+        value, mask = self.registered(
+            call.policy, *self._nested(inputs), *call.options, call.wanted, call.with_mask
         )
-        return [next(found) if call.wants(place) else None for place in range(self.arity)]
+        return value, mask if call.with_mask else None
 
-    def _compute_gradients(
-        self, call: Call, gradient: Tensor, inputs: Inputs, functional: bool
-    ) -> list[Any]:
-        try:
-            found, counts = self.backward(call, gradient, inputs)
-        except Unreadable:
-            return self._reference_gradients(call, gradient, inputs, functional)
-        if counts is not None:
-            count = counts[SATURATED_GRADIENT - 1]
-            settle(call.policy, counts, lambda: saturation.saturation_error(call.policy, count))
-        return found
+    def compute(self, call: Call, inputs: Inputs) -> Result:
+        """What the registered op does."""
+        result = self.native_forward(call.wanted, *call.for_entry(inputs))
+        if result is None:
+            return self.without_kernels(call, inputs)
+        return result if call.with_mask else (result, None)
 
-    def _reference_gradients(
-        self, call: Call, gradient: Tensor, inputs: Inputs, functional: bool
-    ) -> list[Any]:
-        """`functional` where plain autograd is switched off: in a transform, or inside an op."""
-        # Under a transform `wanted` may miss an outer level, so every float input takes part.
-        everything = internals.in_func_transform()
-        places = [
-            place
-            for place, x in enumerate(inputs)
-            if x is not None and (x.is_floating_point() if everything else call.wants(place))
-        ]
+    def on_fault(self, given: Sequence[Any], counts: Counts, first: int) -> None:
+        def explain() -> NumguardError:
+            with torch.no_grad():
+                call, inputs = self._from_entry(given)
+                shape, context = self.context(call, inputs)
+                return self.explain(call.policy.label, Fault.among(context, counts, shape, first))
 
-        def value(*chosen: Tensor) -> Tensor:
-            replaced = dict(zip(places, chosen, strict=True))
-            return self.reference(call, [replaced.get(k, x) for k, x in enumerate(inputs)]).value
+        settle(self.policy(given[0], given[2]), counts, explain)
 
-        if functional:
-            found = torch.func.vjp(value, *[inputs[place] for place in places])[1](gradient)
-        else:
-            create_graph = torch.is_grad_enabled()
-            with torch.enable_grad():
-                # Aliases keep apart inputs that are the same, or depend on one another.
-                aliases = [inputs[place].view_as(inputs[place]) for place in places]
-                found = torch.autograd.grad(
-                    value(*aliases), aliases, gradient, create_graph=create_graph
-                )
-        marks = ~gradient.isfinite()
-        results: list[Any] = [None] * self.arity
-        for place, each in zip(places, found, strict=True):
-            spared = ~self.reach(call, marks, inputs, place).to(each.device)
-            results[place] = (
-                saturation.saturated(each, spared, call.policy) if call.wants(place) else each
-            )
-        return results
+    def deferred_error(
+        self, label: str, counts: Counts, shape: Any, first: int, values: Any, *_: Any
+    ) -> NumguardError:
+        return self.explain(label, Fault(counts, shape, unravel(first, shape), values))
 
-    def _unpack(self, arguments: Sequence[Any]) -> tuple[Call, Inputs]:
-        *options, wanted, with_mask, label, mode = arguments[self.arity :]
-        policy = Policy(self.name, label, mode)
-        return Call(self, tuple(options), wanted, with_mask, policy), arguments[: self.arity]
+    def resume_backward(
+        self, state: Any, saved: Inputs, gradient: Tensor | None
+    ) -> tuple[Any, ...]:
+        """For a backward pass that the entry's own autograd.Function has declined."""
+        if gradient is None:
+            return (None,) * (len(saved) + 1)
+        given, wanted, shape = state
+        first = len(given) - len(saved)
+        both = [kept if x is None else x for kept, x in zip(given[first:], saved, strict=True)]
+        call, inputs = self._from_entry((*given[:first], *both))
+        call.wanted, call.shape = wanted, shape or ()
+        return *self.gradients(call, gradient, inputs), None
 
-    def _forward_kernel(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        value, mask = self._compute(*self._unpack(arguments))
-        promised_value, promised_mask = self._forward_fake(*arguments)
-        return _laid_out(value, promised_value), promised_mask if mask is None else _laid_out(
-            mask, promised_mask
-        )
+    def _from_entry(self, given: Sequence[Any]) -> tuple[Call, Inputs]:
+        on_bad, with_mask, name, *rest = given
+        options, inputs = self.tidy(tuple(rest[: self.option_count]), rest[self.option_count :])
+        return Call(options, self.policy(on_bad, name), with_mask), inputs
 
-    def _forward_fake(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        value, mask = self.allocate(*self._unpack(arguments))
-        return value, registration.no_mask(value) if mask is None else mask
+    def _nested(self, inputs: Inputs) -> Inputs:
+        last = self.arity - 1
+        return [*inputs[:last], list(inputs[last:])] if self.ends_in_list else inputs
 
-    def _backward_kernel(self, gradient: Tensor, *arguments: Any) -> list[Tensor]:
-        call, inputs = self._unpack(arguments)
-        found = self._compute_gradients(call, gradient, inputs, functional=True)
-        return [
-            _laid_out(found[k], torch.empty_like(x)) for k, x in enumerate(inputs) if call.wants(k)
-        ]
+    def from_schema(self, given: Sequence[Any]) -> tuple[Call, Inputs]:
+        *options, wanted, with_mask, label, mode = given[self.arity :]
+        inputs = given[: self.arity]
+        call = Call(tuple(options), Policy(self.name, label, mode), with_mask, wanted)
+        return call, [*inputs[:-1], *inputs[-1]] if self.ends_in_list else inputs
 
-    def _backward_fake(self, gradient: Tensor, *arguments: Any) -> list[Tensor]:
-        call, inputs = self._unpack(arguments)
-        return [torch.empty_like(x) for place, x in enumerate(inputs) if call.wants(place)]
+    def _kernel(self, *given: Any) -> tuple[Tensor, Tensor]:
+        call, inputs = self.from_schema(given)
+        value, mask = self.compute(call, inputs)
+        promised, promised_mask = self._fake(*given)
+        mask = registration.laid_out(mask, promised_mask) if call.with_mask else promised_mask  # type: ignore[arg-type]
+        return registration.laid_out(value, promised), mask
 
-    def _keep_for_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.call, tensors = self._unpack(inputs)
+    def _fake(self, *given: Any) -> tuple[Tensor, Tensor]:
+        value, mask = self.allocate(*self.from_schema(given))
+        return value, value.new_empty(0, dtype=torch.bool) if mask is None else mask
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.call, tensors = self.from_schema(inputs)
         ctx.call.wanted = sum(
             1 << k for k, x in enumerate(tensors) if x is not None and x.requires_grad
         )
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*self.to_save(ctx.call, tensors))
 
-    def _registered_backward(self, ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
-        return (
-            *self.gradients(ctx.call, gradient, ctx.saved_tensors),
-            *[None] * (len(ctx.call.options) + 4),
-        )
-
-
-def _laid_out(tensor: Tensor, promised: Tensor) -> Tensor:
-    """A compiler relies on the strides that the fake kernel gave."""
-    same = tensor.stride() == promised.stride() and tensor.storage_offset() == 0
-    return tensor if same else promised.copy_(tensor)
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        ctx.call = call
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        return call.op._compute(call, inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Any, ...]:
-        if gradient is None:
-            return (None,) * (1 + ctx.call.op.arity)
-        return (None, *ctx.call.op.gradients(ctx.call, gradient, ctx.saved_tensors))
-
-
-class _Transformable(torch.autograd.Function):
-    """The reference, with gradients that saturate, in the form that `torch.func` accepts."""
-
-    generate_vmap_rule = True
-    backward = staticmethod(_Eager.backward)
-
-    @staticmethod
-    def forward(call: Call, *inputs: Any) -> tuple[Tensor, Tensor]:
-        return call.op._by_reference(call, inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.call = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-
-
-def _settle(codes: Tensor, context: list[Tensor], stem: str, label: str, mode: str) -> None:
-    op = _BY_STEM[stem]
-    settle_codes(Policy(op.name, label, mode), codes, lambda: op.explain(label, codes, context))
-
-
-def _settle_vmap(
-    info: Any, in_dims: Any, codes: Tensor, context: list[Tensor], *rest: str
-) -> tuple[None, None]:
-    whole = [
-        registration.batch_first(x, dim, info.batch_size)
-        for x, dim in zip(context, in_dims[1], strict=True)
-    ]
-    _settle_op(registration.batch_first(codes, in_dims[0], info.batch_size), whole, *rest)
-    return None, None
-
-
-_settle_op = registration.define(
-    "settle(Tensor codes, Tensor[] context, str stem, str label, str on_bad) -> ()",
-    _settle,
-    lambda *_: None,
-    checks=True,
-    vmap=_settle_vmap,
-)
+    def _backward(self, ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
+        found = self.gradients(ctx.call, gradient, ctx.saved_tensors)
+        return *self._nested(found), *[None] * (self.option_count + 4)

@@ -93,10 +93,6 @@ def wrapper_tensor(cls: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
-def softmax_backward(gradient: torch.Tensor, output: torch.Tensor, dim: int) -> torch.Tensor:
-    return torch._softmax_backward_data(gradient, output, dim, output.dtype)
-
-
 def needs_derivative(tensor: torch.Tensor) -> bool:
     """`requires_grad`, seen through vmap's wrappers, or the presence of a tangent."""
     if is_compiling():
@@ -110,7 +106,69 @@ def needs_derivative(tensor: torch.Tensor) -> bool:
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def grid_sample_backward(gradient: torch.Tensor, image: torch.Tensor, *rest: Any) -> Any:
-    aten = torch.ops.aten
-    kernel = aten.grid_sampler_2d_backward if image.ndim == 4 else aten.grid_sampler_3d_backward
-    return kernel(gradient, image, *rest)
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a view is a view of, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@contextlib.contextmanager
+def marked(key: str) -> Iterator[None]:
+    """Sets a mark in this thread, which autograd carries into the threads that run its backward."""
+    was_marked = is_marked(key)
+    torch._C._stash_obj_in_tls(key, True)
+    try:
+        yield
+    finally:
+        if not was_marked:
+            torch._C._remove_obj_from_tls(key)
+
+
+def is_marked(key: str) -> bool:
+    return torch._C._is_key_in_tls(key)
+
+
+def bare_apply(function: Any) -> Any:
+    """An `autograd.Function`'s `apply`, without the Python that prepares for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def replace_engine_entry(function: Any, method: Any) -> None:
+    """The engine then calls `method(ctx, gradient)`. Compiled autograd still traces `backward`."""
+    function._backward_cls.apply = method
+
+
+def _holds_values(tensor: torch.Tensor) -> bool:
+    """For a tensor whose data lies at its offset from null."""
+    if tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+        return False
+    if tensor.untyped_storage().nbytes() == 0:
+        raise ValueError("this tensor's storage has been freed, so it has no values to read")
+    return True
+
+
+def for_extension() -> dict[str, Any]:
+    """What csrc/bindings/torch.h calls. All that a healthy call needs are C functions."""
+    aten, tensor = torch.ops.aten, torch.Tensor
+    samplers = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
+    public = (
+        "empty_like is_grad_enabled is_inference_mode_enabled is_autocast_enabled get_num_threads"
+    )
+    methods = "new_empty is_neg is_conj is_inference storage_offset"
+    return {
+        **{name: getattr(torch, name) for name in public.split()},
+        **{name: getattr(tensor, name) for name in methods.split()},
+        "table": tensor.__dlpack_c_exchange_api__,
+        "holds_values": _holds_values,
+        "dispatch_modes": _dispatch_modes,
+        "is_jit_tracing": _is_jit_tracing,
+        "in_func_transform": in_func_transform,
+        "forward_ad": forward_ad,
+        "has_function_modes": torch._C._is_torch_function_mode_enabled,
+        "without_function_modes": torch._C.DisableTorchFunction,
+        "is_deterministic": torch._C._get_deterministic_algorithms,
+        "increment_version": torch._C._increment_version,
+        "exchange_device": torch.cuda._exchange_device,
+        "restore_device": torch.cuda._maybe_exchange_device,
+        "grid_sample": torch.grid_sampler,
+        "grid_sample_backward": tuple(each.default._op for each in samplers),
+    }

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from numguard._core.messages import dtype_name
 from numguard.checkpoints.errors import UnreadableError
 from numguard.checkpoints.spans import Span
-from numguard.ops.finite.report import dtype_name
 
 PIECE_BYTES = 32 << 20
 _MAX_DIMENSIONS = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     rows["CUDA kernels"] = ", ".join(build["cuda_archs"]) or "not built"
     complete = build["native"] and bool(build["cuda_archs"])
     for index in range(torch.cuda.device_count()):
-        usable = gateway.device_kernels(torch.device("cuda", index)) is not None
+        usable = gateway.kernels is not None and gateway.kernels.open(index)
         major, minor = torch.cuda.get_device_capability(index)
         path = "numguard's kernels" if usable else "plain torch"
         rows[f"GPU {index}"] = (

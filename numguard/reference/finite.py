@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -86,3 +86,28 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex64) if tensor.element_size() < 8 else tensor
     return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def sharded_norms(
+    gradients: list[Tensor], local_norm: Callable[[list[Tensor]], Tensor]
+) -> list[Tensor]:
+    """One norm for each mesh and placement, each from one exchange between the ranks."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    groups: dict[tuple[object, ...], list[Tensor]] = {}
+    for gradient in gradients:
+        assert isinstance(gradient, DTensor)
+        whole = [Replicate() if each.is_partial() else each for each in gradient.placements]
+        split = tuple(each if each.is_replicate() else Shard(0) for each in whole)
+        shard = gradient.redistribute(placements=whole).to_local()
+        groups.setdefault((gradient.device_mesh, split), []).append(shard)
+    return [
+        DTensor.from_local(local_norm(shards)[None], *key, run_check=False).full_tensor()  # type: ignore[arg-type]
+        for key, shards in groups.items()
+    ]
+
+
+def join_norms(norms: list[Tensor], order: float) -> Tensor:
+    if len(norms) == 1 and norms[0].ndim == 0:
+        return norms[0]
+    return total_norm(norms, order or 1.0)

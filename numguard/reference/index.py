@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from numguard._torch import for_ops as internals
 from numguard.reasons import NONFINITE_INPUT, OUT_OF_BOUNDS
-from numguard.reference.outcome import Outcome, first_reason
+from numguard.reference.outcome import Outcome, Settings, first_reason
 
 # torch's gather and scatter lack these dtypes, but can move their bits.
 _AS_BITS = {
@@ -95,21 +96,25 @@ def read(table: Tensor, indices: Sequence[Tensor], how: Addressing, fill: Tensor
 
 
 def written(
-    table: Tensor, indices: Sequence[Tensor], source: Tensor, how: Addressing, reduce: str
+    table: Tensor, indices: Sequence[Tensor], source: Tensor, how: Addressing, reduce: str | None
 ) -> Tensor:
     """A copy of the table after the write. What is dropped lands in a spare slice."""
     if table.dtype in _AS_BITS and (
-        reduce == "assign" or (reduce == "sum" and not table.is_floating_point())
+        reduce is None or (reduce == "sum" and not table.is_floating_point())
     ):
         bits = _AS_BITS[table.dtype]
         return written(table.view(bits), indices, source.view(bits), how, reduce).view(table.dtype)
+    if table.dtype is torch.bool and reduce in ("amax", "amin", "prod"):  # which CUDA lacks
+        return written(table.byte(), indices, source.byte(), how, reduce).bool()
+    if reduce == "prod" and internals.in_forward_ad():  # where torch's own gives zeros, silently
+        raise NotImplementedError('safe_scatter_: reduce="prod" has no forward-mode derivative')
     flat, (place, moves, _) = _flattened(table, indices, how)
     size = flat.shape[how.dim]
     flat, place = _with_spare_slice(flat, how.dim), torch.where(moves, place, size)
     if not how.pointwise:
         slices = source.reshape(*flat.shape[: how.dim], place.numel(), *flat.shape[how.dim + 1 :])
         flat = flat.index_add(how.dim, place.reshape(-1), slices)
-    elif reduce == "assign":
+    elif reduce is None:
         flat = flat.scatter(how.dim, place, source)
     elif reduce == "sum":
         flat = flat.scatter_add(how.dim, place, source)
@@ -120,14 +125,31 @@ def written(
     return flat.narrow(how.dim, 0, size).reshape(table.shape)
 
 
-def to_index(
-    x: Tensor, size: Tensor, dtype: torch.dtype, wanted: int, fill: int, clip: bool
-) -> Outcome:
+def read_sparsely(table: Tensor, index: Tensor, how: Addressing, fill: Tensor) -> Tensor:
+    """`read` through torch's gather with a sparse gradient."""
+    place, moves, _ = resolve([index], [table.shape[how.dim]], how.wrap, how.clip, how.padding)
+    return torch.where(moves, table.gather(how.dim, place, sparse_grad=True), fill)
+
+
+def to_index(x: Tensor, size: Tensor, settings: Settings) -> Outcome:
     """An infinite size means anything that fits an int64."""
     cell = x.floor()
     lowest = torch.where(size == math.inf, -(2.0**63), 0.0)
     genuine = (cell >= lowest) & (cell < size) & (cell < 2.0**63)
-    other = torch.where(cell > 0, size - 1, 0.0).long() if clip else fill
+    other = (
+        torch.where(cell > 0, size - 1, 0.0).long() if settings.saturates else int(settings.fill)
+    )
     value = torch.where(genuine, torch.where(genuine, cell, 0.0).long(), other)
     codes = first_reason(~genuine, OUT_OF_BOUNDS, (~x.isfinite(), NONFINITE_INPUT))
     return Outcome(value, genuine, codes, (x, size))
+
+
+def identity(reduce: str, dtype: torch.dtype) -> float:
+    """What a reduction starts from when it leaves out the table's own element."""
+    if reduce not in ("amax", "amin"):
+        return int(reduce == "prod")
+    if dtype.is_floating_point:
+        return math.inf if reduce == "amin" else -math.inf
+    if dtype is torch.bool:
+        return reduce == "amin"
+    return torch.iinfo(dtype).max if reduce == "amin" else torch.iinfo(dtype).min

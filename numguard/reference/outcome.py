@@ -6,6 +6,7 @@ autograd through it gives zero at a replaced element, to every order.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,33 @@ class Outcome(NamedTuple):
     genuine: Tensor
     codes: Tensor  # of each element, vector or point: see numguard.reasons
     context: tuple[Tensor, ...]  # what an error shows; each has the dimensions of `codes` first
+
+
+class Settings(NamedTuple):
+    """Of an elementwise op. Its inputs come broadcast, in the type of the arithmetic."""
+
+    dtype: torch.dtype  # of the result
+    wanted: int  # bit k: input k needs a gradient
+    eps: float
+    fill: float
+    saturates: bool
+
+    def replacement(self, plain: Tensor, may_overflow: Tensor) -> Tensor | float:
+        """What stands in for a result that is not genuine."""
+        if not self.saturates:
+            return self.fill
+        largest = torch.full_like(plain, torch.finfo(self.dtype).max).copysign(plain)
+        return torch.where(may_overflow & ~plain.isnan(), largest, self.fill)
+
+
+class RowSettings(NamedTuple):
+    """Of an op along a dimension. What its outcome has for each row keeps that dimension."""
+
+    dim: int
+    wanted: int
+    order: float
+    eps: float
+    saturates: bool
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
@@ -38,9 +66,35 @@ def first_reason(event: Tensor, otherwise: int, *reasons: tuple[Tensor, int]) ->
     return torch.where(event, codes, 0)
 
 
+def wide_sum(full: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`sum_to_size`, safe from a partial sum that overflows; and where every term is finite."""
+    if full.dtype is torch.float64:
+        shrunk, plain = (full / 2.0**64).sum_to_size(shape), full.sum_to_size(shape)
+        return torch.where(plain.isfinite(), plain, shrunk * 2.0**64), shrunk.isfinite()
+    padded = (1,) * (full.ndim - len(shape)) + tuple(shape)
+    dims = [dim for dim, size in enumerate(padded) if size != full.shape[dim]]
+    total = (full.sum(dims, keepdim=True, dtype=torch.float64) if dims else full).reshape(shape)
+    return total, total.isfinite()
+
+
 def saturate(gradient: Tensor, incoming_finite: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient made finite wherever the incoming one was, and where that changed it."""
     # A float16 overflow passes, since a loss scaler must see it.
     bad = gradient.isnan() if gradient.dtype is torch.float16 else ~gradient.isfinite()
     repair = bad & incoming_finite
     return torch.where(repair, gradient.nan_to_num(0.0), gradient), repair
+
+
+def pull_back(
+    function: Callable[..., Tensor], inputs: list[Tensor], gradient: Tensor, functional: bool
+) -> Sequence[Tensor]:
+    """`functional` where plain autograd is switched off: in a transform, or inside an op."""
+    if functional:
+        return torch.func.vjp(function, *inputs)[1](gradient)
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep apart inputs that are the same, or depend on one another.
+        aliases = [x.view_as(x) for x in inputs]
+        return torch.autograd.grad(
+            function(*aliases), aliases, gradient, create_graph=create_graph, materialize_grads=True
+        )

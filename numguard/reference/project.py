@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from numguard import reasons
 from numguard.reference import lens
 from numguard.reference.outcome import Outcome, arithmetic_type, first_reason, fits
 
 Coordinates = tuple[Tensor, Tensor, Tensor]
+FOCAL, CENTRE, MATRIX, POSE, DISTORTION = range(5)
+OWN_DIMS = (1, 1, 2, 2, 1)
+_POINTS_AT_A_TIME = 2**18
 
 
 class Camera(NamedTuple):
@@ -44,6 +49,23 @@ def _seen(points: Tensor, camera: Camera) -> Coordinates:
     """The coordinates that are divided."""
     local = _transform(camera.pose, (points[..., 0], points[..., 1], points[..., 2]))
     return _transform(camera.matrix if camera.distortion is None else None, local)
+
+
+def context(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
+    """The points, and views of the two matrices that give their depth; empty if there is none."""
+    matrices = camera.pose, camera.matrix if camera.distortion is None else None
+    pose, matrix = (
+        points[..., :0] if m is None else m.expand(*points.shape[:-1], 12) for m in matrices
+    )
+    return points, pose, matrix
+
+
+def depth(points: Tensor, *matrices: Tensor) -> Tensor:
+    """From a `context`, or from the same part of each of its tensors."""
+    x, y, z = points.to(arithmetic_type(points.dtype)).unbind(-1)
+    for matrix in matrices:
+        x, y, z = _transform(matrix if matrix.shape[-1] else None, (x, y, z))
+    return z
 
 
 def _pixel(
@@ -86,11 +108,11 @@ def project(
 
     # A first pass, outside autograd, finds the valid points.
     fixed = Camera(*[None if part is None else part.detach() for part in camera])
-    x, y, depth = _seen(world.detach(), fixed)
-    u, v, radius2, guard = _pixel(x / depth, y / depth, fixed, fisheye)
+    x, y, distance = _seen(world.detach(), fixed)
+    u, v, radius2, guard = _pixel(x / distance, y / distance, fixed, fisheye)
     folded = torch.zeros_like(finite) if fold_limit is None else radius2 > fold_limit[..., 0]
-    on_plane, behind = depth.abs() <= eps, depth.isfinite() & (depth <= near)
-    has_depth = finite & fits(depth, dtype)
+    on_plane, behind = distance.abs() <= eps, distance.isfinite() & (distance <= near)
+    has_depth = finite & fits(distance, dtype)
     valid = (
         usable
         & has_depth
@@ -118,4 +140,33 @@ def project(
     columns = [torch.where(valid, u, fill), torch.where(valid, v, fill)]
     if keep_depth:
         columns.append(torch.where(has_depth, z, fill))
-    return Outcome(torch.stack(columns, -1).to(dtype), valid, codes, (points, depth))
+    return Outcome(torch.stack(columns, -1).to(dtype), valid, codes, context(points, camera))
+
+
+def batch_of(part: Tensor, place: int, ndim: int = 0) -> tuple[int, ...]:
+    """The part's batch shape, without ones at its end, and then padded with ones to `ndim`."""
+    shape = tuple(part.shape[: -OWN_DIMS[place]])
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape + (1,) * (ndim - len(shape))
+
+
+def flattened(part: Tensor, place: int, ndim: int) -> Tensor:
+    """As `Camera` wants it."""
+    batch = batch_of(part, place, ndim)
+    if place in (MATRIX, POSE):
+        return pad(part[..., :3, :], (0, 4 - part.shape[-1])).reshape(*batch, 12)
+    part = pad(part, (0, 8 - part.shape[-1])) if place == DISTORTION else part
+    return part.reshape(*batch, part.shape[-1] if part.ndim else 1)
+
+
+def sides(context: Sequence[Tensor]) -> list[int]:
+    """How many of the points lie in front of the camera's plane, on it, and behind it."""
+    whole, counts = [x[None] for x in context], [0, 0, 0]
+    dim = max(range(whole[0].ndim - 1), key=whole[0].size)
+    pieces = -(-whole[0].numel() // (3 * _POINTS_AT_A_TIME))
+    for piece in zip(*(x.chunk(pieces, dim) for x in whole), strict=True):
+        z = depth(*piece)
+        for place, side in enumerate((z > 0, z == 0, z < 0)):
+            counts[place] += int(side.sum())
+    return counts

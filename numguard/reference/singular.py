@@ -1,4 +1,4 @@
-"""sqrt, log, acos, asin, pow and atan2. Bit k of `wanted` says that input k needs a gradient."""
+"""sqrt, log, acos, asin, pow and atan2."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numguard.reasons import DOMAIN, NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
-from numguard.reference.outcome import Outcome, first_reason, fits
+from numguard.reference.outcome import Outcome, Settings, first_reason, fits
 
 # The log of each dtype's smallest subnormal.
 LOG_FLOOR = {
@@ -37,26 +37,32 @@ def _unary(
     return Outcome(value, genuine, codes, (x,))
 
 
-def sqrt(x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
-    return _unary(torch.sqrt, x, x > 0, x == 0, torch.zeros_like(x), wanted)
+def sqrt(x: Tensor, settings: Settings) -> Outcome:
+    return _unary(torch.sqrt, x, x > 0, x == 0, torch.zeros_like(x), settings.wanted)
 
 
-def log(x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
+def log(x: Tensor, settings: Settings) -> Outcome:
     no_edge = torch.zeros_like(x, dtype=torch.bool)
-    return _unary(torch.log, x, x > 0, no_edge, torch.full_like(x, LOG_FLOOR[dtype]), wanted)
+    return _unary(
+        torch.log, x, x > 0, no_edge, torch.full_like(x, LOG_FLOOR[settings.dtype]), settings.wanted
+    )
 
 
-def acos(x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
-    return _unary(torch.acos, x, x.abs() < 1, x.abs() == 1, x.detach().sign().acos(), wanted)
+def acos(x: Tensor, settings: Settings) -> Outcome:
+    return _unary(
+        torch.acos, x, x.abs() < 1, x.abs() == 1, x.detach().sign().acos(), settings.wanted
+    )
 
 
-def asin(x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
-    return _unary(torch.asin, x, x.abs() < 1, x.abs() == 1, x.detach().sign().asin(), wanted)
+def asin(x: Tensor, settings: Settings) -> Outcome:
+    return _unary(
+        torch.asin, x, x.abs() < 1, x.abs() == 1, x.detach().sign().asin(), settings.wanted
+    )
 
 
-def pow(x: Tensor, y: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
+def pow(x: Tensor, y: Tensor, settings: Settings) -> Outcome:
     plain = x.detach() ** y.detach()
-    genuine = fits(plain, dtype)
+    genuine = fits(plain, settings.dtype)
     finite = x.isfinite() & y.isfinite()
     no_base_slope = (x == 0) & (y > 0) & (y < 1)
     no_exponent_slope = (x < 0) | ((x == 0) & (y == 0))
@@ -65,17 +71,21 @@ def pow(x: Tensor, y: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
     base_only = genuine & finite & (x <= 0) & ~no_base_slope & (y != 0)
     linear = base_only & (y == 1)
     base_only = base_only & ~linear
-    exponent = torch.where(both, y, torch.where(base_only, y.detach(), 1.0))
-    by_both = torch.where(both, x, 1.0) ** exponent
+    # Autograd's slope holds x ** (y - 1), which can overflow where the slope does not.
+    steep = both & ~(plain / x.detach()).isfinite()
+    logarithm = torch.where(steep, y, 0.0) * torch.where(steep, x, 1.0).log()
+    by_logarithm = torch.where(steep, plain, 0.0) * (logarithm - logarithm.detach()).exp()
+    exponent = torch.where(both & ~steep, y, torch.where(base_only, y.detach(), 1.0))
+    by_both = torch.where(steep, by_logarithm, torch.where(both & ~steep, x, 1.0) ** exponent)
     by_base = torch.where(base_only, x, 1.0) ** exponent.detach()
-    constant = torch.where(genuine, plain, 0.0)
+    constant = torch.where(genuine, plain, settings.replacement(plain, x != 0))
     value = torch.where(
         both, by_both, torch.where(base_only, by_base, torch.where(linear, x, constant))
     )
     event = ~genuine
-    if wanted & 1:
+    if settings.wanted & 1:
         event = event | no_base_slope
-    if wanted & 2:
+    if settings.wanted & 2:
         event = event | no_exponent_slope
     codes = first_reason(
         event,
@@ -87,7 +97,7 @@ def pow(x: Tensor, y: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
     return Outcome(value, genuine, codes, (x, y))
 
 
-def atan2(y: Tensor, x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
+def atan2(y: Tensor, x: Tensor, settings: Settings) -> Outcome:
     origin = (y == 0) & (x == 0)
     defined = ~(origin | y.isnan() | x.isnan())
     smooth = defined & y.isfinite() & x.isfinite()
@@ -101,5 +111,7 @@ def atan2(y: Tensor, x: Tensor, dtype: torch.dtype, wanted: int) -> Outcome:
     value = plain + (angle - angle.detach())
     # With x = -0 the plain op gives pi, so there the value changes too.
     genuine = defined | (origin & ~x.signbit())
-    codes = first_reason(~defined if wanted else ~genuine, NONFINITE_INPUT, (origin, DOMAIN))
+    codes = first_reason(
+        ~defined if settings.wanted else ~genuine, NONFINITE_INPUT, (origin, DOMAIN)
+    )
     return Outcome(value, genuine, codes, (y, x))

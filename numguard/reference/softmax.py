@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from numguard.reasons import NONFINITE_INPUT, ZERO_DENOMINATOR
-from numguard.reference.outcome import Outcome, first_reason
+from numguard.reference.outcome import Outcome, RowSettings, arithmetic_type, first_reason
 
 
-def row_codes(x: Tensor, dim: int) -> Tensor:
-    """The code of each row, with `dim` kept."""
-    peak = x.detach().amax(dim, keepdim=True) if x.shape[dim] else x.detach().sum(dim, keepdim=True)
-    return first_reason(~peak.isfinite(), NONFINITE_INPUT, (peak == -math.inf, ZERO_DENOMINATOR))
-
-
-def softmax(x: Tensor, dim: int) -> Outcome:
-    codes = row_codes(x, dim)
-    genuine = codes == 0
-    value = torch.where(genuine, torch.where(genuine, x, 0.0).softmax(dim), 0.0)
-    return Outcome(value, genuine, codes.squeeze(dim), (x.movedim(dim, -1),))
+def softmax(x: Tensor, settings: RowSettings) -> Outcome:
+    dim, fixed = settings.dim, x.detach()
+    peak = fixed.amax(dim, keepdim=True) if x.shape[dim] else fixed.sum(dim, keepdim=True)
+    genuine = peak.isfinite()
+    codes = first_reason(~genuine, NONFINITE_INPUT, (peak == -math.inf, ZERO_DENOMINATOR))
+    other = torch.zeros_like(peak)
+    if settings.saturates:
+        shares = (fixed == math.inf) & (peak == math.inf)
+        other = (
+            shares.to(arithmetic_type(x.dtype)) / shares.sum(dim, keepdim=True).clamp(min=1)
+        ).to(x.dtype)
+    value = torch.where(genuine, torch.where(genuine, x, 0.0).softmax(dim), other)
+    return Outcome(value, genuine, codes, ())

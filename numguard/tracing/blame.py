@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numguard.ops.finite.report import dtype_name, unravel
+from numguard._core.messages import dtype_name, unravel
 from numguard.reference.finite import is_mask
 from numguard.tracing import hints
 from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at

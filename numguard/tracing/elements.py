@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from numguard._core.arrays import dense_values
+from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
-from numguard.ops.finite.leaves import dense_values
-from numguard.ops.finite.report import unravel
 from numguard.reference.finite import classify, has_floats
 
 KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`

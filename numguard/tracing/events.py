@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from numguard import ledger
-from numguard.ops.finite.leaves import dense_values
+from numguard._core.arrays import dense_values
 from numguard.reference.finite import has_floats, is_bad
 from numguard.tracing.ancestry import Summary
 from numguard.tracing.elements import Geometry, numbers_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from numguard.ops.finite.report import dtype_name
+from numguard._core.messages import dtype_name
 from numguard.tracing.origin import Cause, Phase
 
 _SINGULAR_POINTS = {

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from numguard._core.messages import dtype_name
 from numguard._torch import for_tracing as internals
 from numguard.errors import NonFiniteError
 from numguard.ops.finite.check import is_clean
-from numguard.ops.finite.report import dtype_name
 from numguard.tracing import terminal
 from numguard.tracing.ancestry import Lineage
 from numguard.tracing.elements import first_of_each_kind, kind_of, numbers_of

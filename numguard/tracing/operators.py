@@ -33,8 +33,8 @@ _CASTS = {"_to_copy", "to", "type_as", "copy_"}
 _SINGULAR = re.compile(r"(div|true_divide|reciprocal|r?sqrt|log\w*|pow|exp\w*|a(cos|sin|tan)h?)_")
 _REPLAYABLE_NAMESPACES = {"aten", "prims", "numguard"}
 _GUARD_NAMES = {
-    "read": "safe_index",
-    "written": "safe_scatter_",
+    "index_add": "safe_index_add_",
+    "scatter": "safe_scatter_",
     "to_index": "to_index",
     "total_norm": "clip_grad_norm_",
 }
@@ -177,9 +177,10 @@ def _from_schema(op: Any, schema: Any) -> Operator:
     )
     operator.is_collective = "c10d" in namespace
     operator.is_guard = namespace == "numguard"
-    # Only the math ops say which gradients are `wanted`; `settle` stands for one in a transform.
+    # A math op has an `eps`, or samples. `settle` stands for one in a transform.
     operator.is_repairing = operator.is_guard and (
-        name == "settle" or ("wanted" in operator.arguments and not name.endswith("_backward"))
+        name in ("settle", "grid_sample")
+        or ("eps" in operator.arguments and not name.endswith("_backward"))
     )
     operator.is_import = name == "lift_fresh"
     operator.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from numguard.ops.finite.report import dtype_name
+from numguard._core.messages import dtype_name
 from numguard.tracing.elements import kind_of
 from numguard.tracing.terminal import wants_color
 

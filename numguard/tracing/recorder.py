@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numguard._core.messages import dtype_name
 from numguard._torch import for_tracing as internals
 from numguard._torch.for_tracing import next_node_number
 from numguard.errors import NonFiniteError
 from numguard.ops.finite.check import is_clean
-from numguard.ops.finite.report import dtype_name
 from numguard.reference.finite import has_floats
 from numguard.tracing.blame import looks_like_a_mask
 from numguard.tracing.elements import Geometry, kind_of, numbers_of

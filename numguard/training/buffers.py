@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
 from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.check import check_finite_
-from numguard.ops.finite.leaves import dense_values
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.names import NamePatterns, listing
 from numguard.reference.finite import is_mask

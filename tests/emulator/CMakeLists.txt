@@ -50,6 +50,7 @@ function(add_mutant name header right wrong)
 endfunction()
 
 if(NOT SANITIZE)
+  add_emulator(crowded scan)  # with a ledger of its own, for a test to fill
   add_mutant(dropped_barrier cuda/block.h "barrier();  // every warp has written" "")
   add_mutant(short_tail cuda/batch.h "tail + thread * size < bytes" "tail + thread * size < bytes - size")
   add_mutant(misaligned cuda/batch.h "(start) & 15" "(start) & 7")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from numguard._core import gateway
+from numguard._core import deferred, gateway
 
 SOURCE = Path(__file__).parent
 SANITIZED = os.environ.get("NUMGUARD_TEST_SANITIZED") == "1"
@@ -54,25 +54,54 @@ def load(variant="faithful"):
     spec = importlib.util.spec_from_file_location(f"{variant}._C", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return gateway.bind(module)
+    return module
 
 
-class EmulatedKernels(gateway.CudaKernels):
+class Meters(ctypes.Structure):
+    """As in include/cuda_runtime.h."""
+
+    NAMES = "launches waits blocks bytes accesses atomics swaps parameter_bytes is_capturing"
+    _fields_ = tuple((name, ctypes.c_int64) for name in NAMES.split())
+
+
+class EmulatedKernels(gateway.Kernels):
     """The GPU's half of the gateway, on CPU tensors."""
 
-    def selected(self):
-        return contextlib.nullcontext()
+    def __init__(self, module):
+        super().__init__(module)
+        find = ctypes.CDLL(module.__file__).emulator_meters
+        find.restype = ctypes.POINTER(Meters)
+        self.meters = find().contents
 
-    def synchronize(self):
-        pass
+    def device(self, index):
+        return torch.device("cpu")
 
-    def launches(self):
-        return ctypes.CDLL(self.module.__file__).emulator_launches()
+    def prepare(self, index):
+        self.module.cuda_prepare(index)
+
+    def synchronize(self, index):
+        self.meters.waits += 1
 
 
 @functools.cache
 def emulated(variant="faithful"):
-    return EmulatedKernels(load(variant), torch.device("cpu"))
+    return EmulatedKernels(load(variant))
+
+
+@contextlib.contextmanager
+def using(kernels, as_gpu=False, divides_as_cuda=False, on_host=()):
+    """All ops take these kernels. With `as_gpu`, an emulator's take every tensor but those
+    `on_host` for a GPU's.
+    """
+    before = gateway.kernels
+    if isinstance(kernels, EmulatedKernels):
+        kernels.module.emulate(as_gpu, divides_as_cuda, {x.data_ptr() for x in on_host})
+    gateway.use(kernels)
+    try:
+        yield kernels
+    finally:
+        deferred.take()
+        gateway.use(before)
 
 
 if __name__ == "__main__":

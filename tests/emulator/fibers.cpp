@@ -11,6 +11,9 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+Meters meters;
+
 namespace {
 
 constexpr unsigned kMostThreads = 256, kWarp = 32;
@@ -34,7 +37,6 @@ std::minstd_rand dice;
 void (*thread_body)(const void*);
 const void* thread_closure;
 const char* failure;
-int64_t launches;
 
 // Unlike swapcontext, these builtins make no system call. They may not share a function.
 __attribute__((noinline)) void jump(Jump& to) { __builtin_longjmp(to.buffer, 1); }
@@ -100,6 +102,8 @@ void fail(const char* why) { failure = failure ? failure : why; }
 
 bool block_barrier(bool flag) { return meet(block, blockDim.x, flag); }
 
+bool warp_vote(bool flag) { return meet(warps[threadIdx.x / kWarp], kWarp, flag); }
+
 uint64_t exchange(uint64_t value, int lane_mask) {
   // Two sets in turn, since a fast lane may offer again before a slow one has read.
   const unsigned thread = threadIdx.x;
@@ -117,8 +121,9 @@ void maybe_yield() {
 
 cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
                    void (*thread)(const void*), const void* closure) {
-  if (launches++ == 0 || failure) create_fibers();  // a failure may leave some stuck
+  if (meters.launches++ == 0 || failure) create_fibers();  // a failure may leave some stuck
   failure = nullptr;
+  meters.blocks += config.gridDim.x, meters.parameter_bytes += parameter_bytes;
   gridDim = config.gridDim, blockDim = config.blockDim;
   if (blockDim.x > kMostThreads || blockDim.x % kWarp) fail("a block must be whole warps");
   if (parameter_bytes > kMostParameterBytes) fail("the parameters are too large");
@@ -137,6 +142,6 @@ cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
 
 const char* cudaGetErrorString(cudaError_t) { return emulator::failure; }
 
-extern "C" __attribute__((visibility("default"))) int64_t emulator_launches() {
-  return emulator::launches;
+extern "C" __attribute__((visibility("default"))) emulator::Meters* emulator_meters() {
+  return &emulator::meters;
 }

@@ -8,16 +8,9 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard._core import gateway
-from tests.emulator.build import SOURCE, EmulatedKernels, build, emulated
+from tests.emulator.build import SOURCE, EmulatedKernels, build, emulated, load, using
 from tests.ops.support import FLOATS
 from tests.ops.test_finite import assert_every_edge_is_seen
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.setattr(gateway, "cpu", emulated())
-    return emulated()
 
 
 @pytest.mark.parametrize(
@@ -28,18 +21,17 @@ def gpu(monkeypatch):
         ("misaligned", RuntimeError, "misaligned address"),
     ],
 )
-def test_a_planted_bug_is_caught(gpu, monkeypatch, mutant, error, words):
+def test_a_planted_bug_is_caught(gpu, mutant, error, words):
     assert_every_edge_is_seen("cpu", torch.float32)
-    monkeypatch.setattr(gateway, "cpu", emulated(mutant))
-    with pytest.raises(error, match=words):
+    with using(emulated(mutant), as_gpu=True), pytest.raises(error, match=words):
         assert_every_edge_is_seen("cpu", torch.float32)
 
 
 def test_launch_counts(gpu):
     def launches(call):
-        before = gpu.launches()
+        before = gpu.meters.launches
         call()
-        return gpu.launches() - before
+        return gpu.meters.launches - before
 
     tensors = [
         torch.ones(2, 3, 2, 2, dtype=FLOATS[i % 4]).contiguous(memory_format=torch.channels_last)
@@ -57,7 +49,7 @@ def test_launch_counts(gpu):
     assert launches(lambda: ng.safe_project(points, pose=torch.eye(4)).sum().backward()) == 2
     assert (
         launches(lambda: ng.safe_project(points, focal, torch.ones(1, 2), distortion=[0.1] * 4))
-        == 2
+        == 1
     )
     assert launches(lambda: ng.safe_index_select(rows, 0, index, on_bad="fill")) == 1
     assert (
@@ -68,10 +60,9 @@ def test_launch_counts(gpu):
 
 def test_labels_beyond_the_ledgers_slots_are_still_counted(monkeypatch):
     monkeypatch.setattr(ng.ledger, "_device_ledgers", [])
-    kernels = EmulatedKernels(emulated("short_tail").module, torch.device("cpu"))
-    monkeypatch.setattr(gateway, "cpu", kernels)
-    for label in range(kernels.module.LEDGER_SLOTS + 9):
-        ng.safe_div(torch.ones(1), 0, name=str(label))
+    with using(EmulatedKernels(load("crowded")), as_gpu=True) as kernels:
+        for label in range(kernels.module.LEDGER_SLOTS + 9):
+            ng.safe_div(torch.ones(1), 0, name=str(label))
     counted = ng.events()
     assert (
         counted["(other labels)", "zero_denominator"] == 10
@@ -112,11 +103,11 @@ def test_wild_indices_under_address_sanitizer():
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("kernels", ["build.emulated()", "ng._core.gateway.Kernels(build.load())"])
-def test_address_sanitizer_sees_a_read_past_a_tensor(kernels):
+@pytest.mark.parametrize("as_gpu", [True, False])
+def test_address_sanitizer_sees_a_read_past_a_tensor(as_gpu):
     code = f"""
 import numpy as np, torch, numguard as ng
 from tests.emulator import build
-ng._core.gateway.cpu = {kernels}
-ng.safe_index(np.lib.stride_tricks.as_strided(torch.zeros(4).numpy(), (5,)), np.array([4]))"""
+with build.using(build.emulated(), {as_gpu}):
+    ng.safe_index(np.lib.stride_tricks.as_strided(torch.zeros(4).numpy(), (5,)), np.array([4]))"""
     assert "heap-buffer-overflow" in under_address_sanitizer("-c", code).stderr

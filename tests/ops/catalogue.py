@@ -19,9 +19,9 @@ class Entry(NamedTuple):
 
 
 def rows(x):
-    """Valid indices with duplicates, and 99 for a row of `x` that holds a NaN."""
+    """Valid indices with duplicates, and 9999 for a row of `x` with a NaN."""
     return torch.where(
-        x.detach().isnan().any(1), 99, torch.arange(x.shape[0], device=x.device) // 2
+        x.detach().isnan().any(1), 9999, torch.arange(x.shape[0], device=x.device) // 2
     )
 
 

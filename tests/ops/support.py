@@ -1,7 +1,10 @@
+import contextlib
 import math
 
 import pytest
 import torch
+
+from numguard._core import gateway
 
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -67,6 +70,17 @@ def layouts(tensor):
     yield tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] + 3)[..., 1:-2].copy_(tensor)
     backwards = tuple(reversed(range(tensor.ndim)))
     yield tensor.permute(backwards).contiguous().permute(backwards)
+
+
+@contextlib.contextmanager
+def kernel_log():
+    """Gets the name of each op that reaches the extension, and then those of its kernels."""
+    log = []
+    gateway.call("log_kernels", True)
+    try:
+        yield log
+    finally:
+        log += gateway.call("log_kernels", False) or []
 
 
 def leaf(values, device, dtype=torch.float32):

@@ -130,3 +130,18 @@ def test_transforms_inside_a_compiled_function(name):
         lambda y: [each(entry.call)(y) for each in transforms], fullgraph=True, backend="aot_eager"
     )
     torch.testing.assert_close(fast(x), [each(entry.plain)(x) for each in transforms])
+
+
+@pytest.mark.parametrize("on_bad", ["raise", "defer"])
+def test_reduce_overhead_leaves_a_wait_out_of_its_graph(cuda_device, on_bad):
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step(x, index):
+        ng.check_finite_(x * 2, on_bad=on_bad)
+        return ng.safe_index_select(x + 1, 0, index, on_bad=on_bad).sin()
+
+    x, index = healthy(device=cuda_device), torch.tensor([5, 0], device=cuda_device)
+    for _ in range(4):
+        torch.testing.assert_close(step(x, index), (x + 1)[index].sin())
+    with pytest.raises(ng.IndexOutOfBoundsError, match="index 6"):
+        step(x, index + 1), ng.raise_deferred()
+    assert torch.rand(1, device=cuda_device).isfinite()  # a broken capture leaves no generator

@@ -44,6 +44,51 @@ def test_checks_lookups_and_host_cameras_never_wait(cuda_device):
     assert (report.ok, finite.item(), flag.item()) == (False, False, 1)
 
 
+def test_what_is_on_the_host_never_waits(cuda_device):
+    x, flag = healthy(device=cuda_device), torch.zeros(1, device=cuda_device)
+    mixed, poses = [x, torch.tensor(torch.nan), 0.5], torch.eye(4).repeat(50_000, 1, 1)
+    pinned, index = torch.eye(3).pin_memory(), torch.tensor([5, 0])
+    with no_sync():
+        finite = ng.all_finite(mixed)
+        ng.check_finite_(mixed, on_bad="report", found_inf=flag)
+        one, many = ng.safe_project(x, pinned), ng.safe_project(x[None], pose=poses)
+        rows = ng.safe_index(x, index, on_bad="fill")
+    pinned.zero_(), poses.zero_()
+    assert (finite.item(), flag.item()) == (False, 1) and torch.equal(rows, x[index])
+    torch.testing.assert_close(many, one.expand_as(many))
+    torch.testing.assert_close(one, ng.safe_project(x))
+
+
+def test_a_graph_defers_a_fault(cuda_device):
+    table, index = healthy(device=cuda_device), torch.zeros(3, dtype=torch.long, device=cuda_device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ng.safe_index_select(table, 0, index, on_bad="defer")
+        ng.check_finite_({"table": table}, on_bad="defer")
+    for spoil, error, words in [
+        (lambda: table[1].fill_(torch.inf), ng.NonFiniteError, "table"),
+        (lambda: index[2].fill_(6), ng.IndexOutOfBoundsError, r"index 6 at position \[2\]"),
+    ]:
+        ng.raise_deferred()
+        spoil(), graph.replay()
+        with pytest.raises(error, match=words):
+            ng.raise_deferred()
+
+
+def test_strict_reaches_autograds_own_thread(cuda_device):
+    x, zero = healthy(device=cuda_device).requires_grad_(), torch.zeros(1, device=cuda_device)
+    y = x * 2
+    y.register_hook(lambda gradient: ng.safe_div(gradient, zero))
+    with ng.strict(), pytest.raises(ng.NonFiniteError):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_dividing_by_a_number_gives_torchs_bits(cuda_device, dtype):
+    x = torch.randn(4099, device=cuda_device).to(dtype)
+    for number in (torch.rand(100, dtype=torch.float64) * 9 + 0.1).tolist():
+        assert torch.equal(ng.safe_div(x, number), x / number), number
+
+
 @each_op
 def test_a_side_stream_is_followed(cuda_device, name):
     entry, source = CATALOGUE[name], healthy(device=cuda_device)
@@ -94,6 +139,14 @@ def test_autocast_gives_the_plain_ops_dtype(cuda_device, name):
     entry, x = CATALOGUE[name], healthy(device=cuda_device).half()
     with torch.autocast("cuda"):
         assert entry.call(x).dtype is entry.plain(x).dtype
+
+
+def test_autocast_of_a_reciprocal_and_of_sampling(cuda_device):
+    image = torch.rand(1, 2, 2, 2, device=cuda_device).half()
+    with torch.autocast("cuda"):
+        assert ng.safe_div(1.0, image).dtype is (1.0 / image).dtype
+        plain = torch.nn.functional.grid_sample(image, image, align_corners=False)
+        assert ng.safe_grid_sample(image, image).dtype is plain.dtype
 
 
 def test_importing_creates_no_context(cuda_device):

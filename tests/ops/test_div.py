@@ -9,6 +9,7 @@ from tests.ops.support import (
     INF,
     NAN,
     assert_same_bits,
+    assert_within_ulps,
     check_derivatives,
     each_float,
     layouts,
@@ -175,3 +176,41 @@ def test_more_than_2_to_the_31_elements():
     value = ng.safe_div(torch.full((2**16,), 3, dtype=torch.float16), b, fill=5)
     assert value[-2:, -1].tolist() == [3, 5]
     assert ng.events() == {("safe_div", "zero_denominator"): 2**16}
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("full", "small"),
+    [
+        ((1500, 3), (1500, 1)),
+        ((300, 16), (300, 1)),
+        ((9, 40), (9, 1)),
+        ((40, 24), (24,)),
+        ((9000,), (1,)),
+        ((3, 4, 5, 8), (3, 1, 5, 8)),
+        ((3, 4, 5, 6), (4, 1, 1)),
+    ],
+)
+def test_a_broadcast_gradient_is_summed(device, dtype, full, small):
+    start = [(torch.rand(shape) + 0.5).to(dtype) for shape in (full, small)]
+    incoming = torch.rand(full).to(dtype)
+    for order in (1, -1):
+        wide = [leaf(each, "cpu", torch.float64) for each in start][::order]
+        exact = torch.autograd.grad(wide[0] / wide[1], wide, incoming.double())
+        for x in layouts(start[0].to(device)):
+            inputs = [x.detach().requires_grad_(), leaf(start[1], device, dtype)][::order]
+            value = ng.safe_div(*inputs)
+            assert_same_bits(value, inputs[0] / inputs[1])
+            for actual, expected in zip(
+                torch.autograd.grad(value, inputs, incoming.to(device)), exact, strict=True
+            ):
+                assert_within_ulps(actual, expected, 8)
+
+
+@pytest.mark.parametrize("width", [4, 40])
+def test_a_sum_of_gradients_overflows_only_if_the_whole_does(device, backend, width):
+    a, incoming = leaf([[1], [1]], device), torch.zeros(2, width, device=device)
+    incoming[:, :3] = torch.tensor([[3e38, 3e38, -3e38], [3e38, 3e38, 0]])
+    ng.safe_div(a, torch.ones(2, width, device=device)).backward(incoming)
+    assert a.grad[1] == torch.finfo().max and a.grad.isfinite().all()
+    assert backend == "reference" or a.grad[0].item() == pytest.approx(3e38)

@@ -16,7 +16,7 @@ DTYPES = [
     torch.bool,
     torch.complex128,
 ]
-REDUCTIONS = [None, "sum", "mean", "amax", "amin"]
+REDUCTIONS = [None, "sum", "prod", "mean", "amax", "amin"]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -52,7 +52,10 @@ def test_reads_equal_torch(device, dtype, index_type):
             torch.randint(6, shape, device=device, dtype=index_type) for shape in [(4, 1), (5,), ()]
         )
         for indices in [(i,), (i, j), (i, j, k), (2, j), (k,)]:
-            assert_same_bits(ng.safe_index(table, *indices), start[indices])
+            assert_same_bits(
+                ng.safe_index(table, *indices),
+                start.cpu()[tuple(torch.as_tensor(x).cpu() for x in indices)],
+            )
 
 
 @each_dtype
@@ -155,12 +158,16 @@ def test_derivatives(device):
         [table, source],
     )
     for reduce in REDUCTIONS:
-        check_derivatives(
-            lambda x, s, r=reduce: ng.safe_scatter_(
-                x.clone(), 0, index, s, reduce=r, on_bad="drop"
-            ),
-            [table, source],
-        )
+
+        def scatter(x, s, reduce=reduce):
+            return ng.safe_scatter_(x.clone(), 0, index, s, reduce=reduce, on_bad="drop")
+
+        if reduce != "prod":
+            check_derivatives(scatter, [table, source])
+            continue
+        assert torch.autograd.gradcheck(scatter, [table, source], nondet_tol=1e-12)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(scatter, (table, source), (table, source))
 
 
 def test_writing_to_a_view_that_needs_a_gradient(device):
@@ -237,19 +244,14 @@ def test_an_edge_into_the_next_graph_of_a_batch(device):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_a_write_that_raises_leaves_its_target_untouched(device, reduce):
-    table, index = (
-        torch.zeros(5, device=device),
-        torch.zeros(9000, dtype=torch.int64, device=device),
-    )
-    index[-1] = 5
+    table = torch.full((5,), 2.0, device=device)
+    index = torch.zeros(9000, dtype=torch.int64, device=device)
+    index[-1], value = 5, 1.0 if reduce == "amin" else 3.0
     with pytest.raises(ng.IndexOutOfBoundsError):
-        ng.safe_scatter_(table, 0, index, 1.0, reduce=reduce)
-    assert table.eq(0).all() and table._version == 0
-    ng.safe_scatter_(table, 0, index, 1.0, reduce=reduce, on_bad="clip")
-    assert (
-        table.ne(0).tolist() == [reduce != "amin", False, False, False, reduce != "amin"]
-        and table._version > 0
-    )
+        ng.safe_scatter_(table, 0, index, value, reduce=reduce)
+    assert table.eq(2).all() and table._version == 0
+    ng.safe_scatter_(table, 0, index, value, reduce=reduce, on_bad="clip")
+    assert table.ne(2).tolist() == [True, False, False, False, True] and table._version > 0
 
 
 def test_a_source_that_overlaps_its_target_is_read_first(device):

@@ -111,3 +111,26 @@ def test_empty_and_scalar_inputs(device):
     ) == (3, -1)
     with pytest.raises(ValueError, match="dim=2"):
         ng.safe_norm(torch.ones(2, 2), dim=2)
+
+
+def test_a_small_entry_beside_a_huge_one_keeps_its_digits(device):
+    x = torch.tensor([1e20, 1e-17], device=device)
+    assert_within_ulps(ng.safe_normalize(x), unit(x.cpu().double(), 0), 2)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 50_001), 1), ((20_000, 5), 0)])
+def test_few_long_vectors_that_are_zero_tiny_huge_or_bad(device, shape, dim):
+    for factor in (1, 0, 1e-30, 1e30, torch.nan):
+        start = torch.randn(shape)
+        start.movedim(dim, -1)[1] *= factor
+        x, wide = leaf(start, device), leaf(start.nan_to_num(), "cpu", torch.float64)
+        for ours, theirs in ((ng.safe_norm, torch.linalg.vector_norm), (ng.safe_normalize, unit)):
+            value, plain = ours(x, dim=dim), theirs(wide, dim=dim)
+            assert_within_ulps(value, plain.detach().nan_to_num(), 8)
+            assert sum(ng.events(reset=True).values()) == (not factor > 0)
+            gradient, expected = (
+                torch.autograd.grad(y.sum(), z)[0].cpu().double().nan_to_num()
+                for y, z in ((value, x), (plain, wide))
+            )
+            scale = expected.abs().amax(dim, keepdim=True) + 1e-300
+            torch.testing.assert_close(gradient / scale, expected / scale, rtol=0, atol=1e-5)

@@ -12,7 +12,6 @@ import torch
 
 import numguard as ng
 from numguard import ledger
-from numguard._core import gateway
 from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
 
 
@@ -46,30 +45,6 @@ def test_every_mode_is_heard(device, name):
         torch.testing.assert_close(entry.call(x, on_bad="warn", name="mine"), repaired)
     assert [str(each.message) for each in heard] == [str(caught.value)] and ng.events() == counted
     assert "numguard" not in heard[0].filename.split(os.sep)[-3:-1]
-
-
-@each_op
-def test_the_kernels_really_run(device, backend, name, monkeypatch):
-    """Or every other test here could be testing the reference."""
-    if backend == "reference" or name == "grid_sample":
-        pytest.skip("it has no kernel")
-
-    class Unexpected(Exception):
-        pass
-
-    kind = type(gateway.kernels_for(healthy(device=device)))
-    original = kind.run
-
-    def run(kernels, *arguments):
-        try:
-            return original(kernels, *arguments)
-        except gateway.Unreadable:
-            raise Unexpected(arguments[0]) from None
-
-    monkeypatch.setattr(kind, "run", run)
-    x = faulty(device=device).requires_grad_()
-    CATALOGUE[name].call(x, on_bad=CATALOGUE[name].repair).sum().backward()
-    assert ng.events()
 
 
 def test_a_swallowed_nan_warns_once_for_each_op(device):

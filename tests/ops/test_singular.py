@@ -150,3 +150,24 @@ def test_derivatives_of_a_negative_base(device):
         lambda x: ng.safe_pow(x, 3) + ng.safe_pow(x, 1) + ng.safe_pow(x, 2),
         [leaf([-2, 0, 1], device, torch.float64)],
     )
+
+
+@pytest.mark.parametrize(("base", "exponent"), [(1.18e-38, -0.01844), (1e-44, 0.11), (1e-39, 1e-3)])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_slope_that_fits_is_not_saturated(device, base, exponent, as_tensor):
+    x, y = leaf([base], device), torch.tensor([exponent], device=device)
+    wide = leaf(x.detach(), "cpu", torch.float64)
+    (ng.safe_pow(x, y if as_tensor else y.item()).sum() + (wide ** y.item()).sum()).backward()
+    torch.testing.assert_close(x.grad.cpu().double(), wide.grad, rtol=1e-5, atol=0)
+    assert ng.events() == {}
+
+
+@pytest.mark.parametrize("exponent", [0.4, 2.2, -1.7, 15.9, 1e-3])
+def test_common_powers_are_good_to_an_ulp_or_so(device, exponent):
+    x = torch.cat(
+        [torch.rand(6000) * 2, torch.randn(6000).mul(70 / max(abs(exponent), 1) / 4).exp()]
+    ).to(device)
+    exact = x.cpu().double() ** torch.tensor(exponent).item()
+    assert_within_ulps(
+        ng.safe_pow(x, exponent), torch.where(exact.float().isfinite(), exact, 0), 1.5
+    )

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import numguard as ng
@@ -5,8 +6,10 @@ from tests.ops.support import (
     INF,
     NAN,
     assert_same_bits,
+    assert_within_ulps,
     check_derivatives,
     each_float,
+    layouts,
     leaf,
     random_bits,
 )
@@ -40,3 +43,46 @@ def test_derivatives(device):
     check_derivatives(
         lambda x: ng.safe_softmax(x, 0), [leaf(torch.randn(3, 4), device, torch.float64)]
     )
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((1100, 3), 1),
+        ((37, 10), 1),
+        ((9, 197), 1),
+        ((3, 4096), 1),
+        ((2, 9001), 1),
+        ((1, 70_000), 1),
+        ((2, 300, 35), 1),
+        ((2, 7, 40), 1),
+    ],
+)
+def test_values_and_gradients_equal_torch(device, backend, dtype, shape, dim):
+    start = (torch.randn(shape) * 5).masked_fill(torch.rand(shape) < 0.1, -INF).to(dtype)
+    start.select(dim, 0).zero_()
+    wide, incoming = leaf(start, "cpu", torch.float64), torch.randn(shape).to(dtype)
+    plain = wide.softmax(dim)
+    (expected,) = torch.autograd.grad(plain, wide, incoming.double())
+    slack = torch.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 16)
+    for x in layouts(start.to(device)):
+        value = ng.safe_softmax(x := x.detach().requires_grad_(), dim)
+        if backend == "reference":  # torch's own op, whose sum drifts further in a long row
+            assert torch.equal(value, x.softmax(dim))
+            (expected,) = torch.autograd.grad(x.softmax(dim), x, incoming)
+            expected = expected.double()
+        else:
+            assert_within_ulps(value, plain.detach(), 1 if dtype.itemsize == 2 else 24)
+        (gradient,) = torch.autograd.grad(value, x, incoming.to(device))
+        torch.testing.assert_close(
+            gradient.cpu().double(), expected, rtol=slack, atol=slack * expected.abs().max().item()
+        )
+    assert ng.events() == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_exponential_holds_down_to_the_subnormals(device, dtype):
+    scores = torch.linspace(-110 if dtype is torch.float32 else -750, 0, 3000, dtype=dtype)
+    x = torch.stack([scores, torch.zeros_like(scores)], 1)
+    assert_within_ulps(ng.safe_softmax(x.to(device), 1), x.double().softmax(1), 3)

@@ -1,5 +1,7 @@
 """Every op under autograd's other modes, torch.func, autocast, checkpointing and fake tensors."""
 
+import itertools
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -185,8 +187,13 @@ def test_every_registered_op_passes_opcheck():
 
     x = healthy().requires_grad_()
     with Collect():
-        for entry in CATALOGUE.values():
-            entry.call(x.t().contiguous().t()).sum().backward()
+        for entry, on_bad in itertools.product(CATALOGUE.values(), ["raise", None]):
+            entry.call(x.t().contiguous().t(), on_bad=on_bad or entry.repair).sum().backward()
+        ng.sparse_add(*[torch.arange(6)[:, None], x] * 2)
+        ng.safe_scatter_(x.clone(), 0, x.long(), x, "mean", include_self=False)
+        ng.check_finite_([x], on_bad="report"), ng.check_index(x.long(), 1, on_bad="defer")
+        ng.clip_grad_norm_(x, 1.0, error_if_nonfinite=True)
+        grad(loss_of(lambda y: ng.safe_sqrt(y, on_bad="raise")))(x.detach())
         ng.safe_div(x, 2, return_mask=True), ng.safe_project(x, return_mask=True)
         (
             ng.check_finite_([x]),

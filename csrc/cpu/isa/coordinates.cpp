@@ -1,6 +1,6 @@
 // Every step of a search is a cache miss, so a batch takes each step together, with prefetches.
+#include "cpu/isa/copy.h"
 #include "cpu/isa/loops.h"
-#include "cpu/isa/rows.h"
 
 namespace numguard::cpu::NG_ISA {
 namespace {
@@ -14,7 +14,7 @@ NG_INLINE uint32_t compare_and_swap(uint32_t* slot, uint32_t expected, uint32_t 
 
 // A `kKnownWidth` of 0 leaves the width to run time.
 template <int kWidth, int kKnownWidth>
-int64_t run(const CoordinateJob& shared, Span span) {
+void run(const CoordinateJob& shared, Span span, Counts& counts) {
   CoordinateJob job = shared;
   if (kKnownWidth) job.width = kKnownWidth;
   const FillRow fill(job.fill, job.row_bytes);
@@ -44,6 +44,10 @@ int64_t run(const CoordinateJob& shared, Span span) {
     }
     for (int j = 0; j < opened; ++j) rows[open[j]] = job.find(keys[open[j]], hashes[open[j]]);
     for (int i = 0; i < count; ++i) faults += rows[i] < 0;
+    for (int i = 0; faults && !counts.first && i < count; ++i) {
+      if (rows[i] < 0) counts.note(begin + i);
+    }
+    for (int i = 0; job.mask && i < count; ++i) job.mask[begin + i] = rows[i] >= 0;
     if (job.rows) memcpy(job.rows + begin, rows, count * sizeof *rows);
     if (!job.out) continue;
     const auto feature = [&](int i) NG_LAMBDA {
@@ -54,7 +58,7 @@ int64_t run(const CoordinateJob& shared, Span span) {
     for (int i = 0; i < count; ++i)
       fill.copy(job.out + (begin + i) * job.row_bytes, feature(i), job.row_bytes);
   }
-  return faults;
+  counts.add(kMissingKey, faults);
 }
 
 }  // namespace
@@ -64,7 +68,7 @@ void coordinates(const CoordinateJob& job, Span span, Counts& counts) {
                     : job.width == 4 ? run<4, 4>
                     : job.width < 3  ? run<4, 0>
                                      : run<8, 0>;
-  counts.add(kMissingKey, loop(job, span));
+  loop(job, span, counts);
 }
 
 }  // namespace numguard::cpu::NG_ISA

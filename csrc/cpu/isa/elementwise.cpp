@@ -14,18 +14,19 @@ constexpr int64_t kLongRow = 128;  // from here on, blocks end with rows so that
 using Pointers = char* [kElementwiseOperands];
 
 template <class C>
-using BlockLoop = void (*)(const Pointers&, int64_t, const Options<C>&, Counts&);
+using BlockLoop = void (*)(const Pointers&, int64_t, int64_t, const Options<C>&, Counts&);
 
 // Over contiguous operands of type T. A `count` short of a whole pack means that every operand is
 // in a buffer, which has room.
 template <class Rule, bool kBackward, class T>
-void run_block(const Pointers& pointers, int64_t count, const Options<Widened<T>>& shared,
-               Counts& counts) {
+void run_block(const Pointers& pointers, int64_t first, int64_t count,
+               const Options<Widened<T>>& shared, Counts& counts) {
   using V = Pack<Widened<T>>;
   const Options<Widened<T>> options = shared;
   const char* const in[] = {pointers[kFirstIn], pointers[kSecondIn], pointers[kIncoming]};
   char* const out[] = {pointers[kFirstOut], pointers[kSecondOut]};
   Tally tally;
+  tally.counts.first = counts.first;
   if (count < V::kLanes) tally.use_lanes(count);
   for (size_t byte = 0; byte < count * sizeof(T); byte += V::kLanes * sizeof(T)) {
     V x[3] = {}, results[2] = {};
@@ -33,11 +34,12 @@ void run_block(const Pointers& pointers, int64_t count, const Options<Widened<T>
     for (int k = 0; k < 3; ++k) {
       if (reads_input<Rule, kBackward>(k)) x[k] = load_pack<T>(in[k] + byte);
     }
+    if (!kBackward) tally.position = first + byte / sizeof(T);
     apply<Rule, kBackward>(x, results, options, tally);
     if (!kBackward || out[0]) store_pack<T>(out[0] + byte, results[0]);
     if (out[1]) store_pack<T>(out[1] + byte, results[1]);
   }
-  tally.add_to(counts);
+  counts.join(tally.counts);
 }
 
 template <class C>
@@ -45,8 +47,7 @@ class Blocks {
  public:
   explicit Blocks(const ElementwiseJob& job) : job_(job), loop_(job.loop) {
     for (int k = 0; k < kElementwiseOperands; ++k) {
-      const DType dtype = job.stored[k];
-      size_[k] = dtype == DType::kBool ? 1 : dtype == DType::kInt64 ? 8 : float_size(dtype);
+      size_[k] = number_size(job.stored[k]);
       linear_[k] = loop_.is_linear(k, size_[k]);
     }
   }
@@ -79,7 +80,7 @@ class Blocks {
           for (int64_t i = count; i < kLanes; ++i) buffer_[k][i] = buffer_[k][0];
         }
       }
-      block_loop(pointers, count, job_.options<C>(), counts);
+      block_loop(pointers, begin, count, job_.options<C>(), counts);
       for (int k = 0; k < kFirstIn; ++k) {
         if (pointers[k] == buffer(k))
           write(k, is_run[k] ? job_.data[k] + offset[k] : nullptr, begin, count);
@@ -172,7 +173,7 @@ void elementwise(const ElementwiseJob& job, Span span, Counts& counts) {
       for (int k = 0; k < kElementwiseOperands; ++k) {
         pointers[k] = job.data[k] ? job.data[k] + span.begin * sizeof stored : nullptr;
       }
-      direct(pointers, count, job.options<C>(), counts);
+      direct(pointers, span.begin, count, job.options<C>(), counts);
       span.begin += count;
     }
     if (span.begin < span.end) Blocks<C>(job).run(loop_of<C>(job, inputs), span, counts);

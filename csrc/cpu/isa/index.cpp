@@ -1,7 +1,7 @@
 // Indexing works in blocks: resolve the indices to addresses without a branch, then move the rows
 // with the next ones already requested. Single elements first try a tighter loop.
+#include "cpu/isa/copy.h"
 #include "cpu/isa/loops.h"
-#include "cpu/isa/rows.h"
 
 namespace numguard::cpu::NG_ISA {
 namespace {
@@ -236,7 +236,7 @@ bool all_inside(const char* address, int64_t count, int64_t size) {
 }
 
 template <int N>
-int64_t check(const IndexJob& shared, Span span) {
+int64_t check(const IndexJob& shared, Span span, Counts& counts) {
   const IndexJob job = shared;  // a copy that the mask's stores cannot alias
   const int64_t* const stride = job.loop.stride[0];
   const bool can_skim = job.indices == 1 && !job.data[kSizes] &&
@@ -245,7 +245,7 @@ int64_t check(const IndexJob& shared, Span span) {
   const auto skim = job.is_int64[0] ? all_inside<int64_t> : all_inside<int32_t>;
   int64_t bad = 0;
   job.loop.for_each_run(
-      span.begin, span.end, [&](const int64_t* start, int64_t, int64_t length) NG_LAMBDA {
+      span.begin, span.end, [&](const int64_t* start, int64_t first, int64_t length) NG_LAMBDA {
         for (int64_t done = 0; done < length; done += 4 * kBlock) {
           const int64_t count = smaller<int64_t>(4 * kBlock, length - done);
           int64_t offset[N];
@@ -255,7 +255,10 @@ int64_t check(const IndexJob& shared, Span span) {
             continue;
           }
           for (int64_t i = 0; i < count; ++i) {
-            bad += job.check(offset);
+            const Resolved found = job.examine(offset);
+            if (job.data[kMask]) at<bool>(job.data[kMask] + offset[kMask]) = found.genuine();
+            if (bad == 0 && found.bad) counts.note((first + done + i) * job.weight);
+            bad += found.bad;
             for (int k = 0; k < N; ++k) offset[k] += stride[k];
           }
         }
@@ -267,8 +270,8 @@ int64_t check(const IndexJob& shared, Span span) {
 
 void index(const IndexJob& job, Span span, Span owned, Counts& counts) {
   const auto checker = job.indices == 1 ? check<kIndex + 1> : check<kIndexOperands>;
-  counts.add(kOutOfBounds,
-             job.weight * (job.move == Move::kCheck ? checker(job, span) : move(job, span, owned)));
+  counts.add(kOutOfBounds, job.weight * (job.move == Move::kCheck ? checker(job, span, counts)
+                                                                  : move(job, span, owned)));
 }
 
 }  // namespace numguard::cpu::NG_ISA

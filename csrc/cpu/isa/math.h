@@ -1,4 +1,4 @@
-// Vectorised log, pow and inverse trigonometry. Finite results are within 2 units in the last
+// Vectorised exp, log, pow and inverse trigonometry. Finite results are within 2 units in the last
 // place.
 #pragma once
 
@@ -36,8 +36,40 @@ constexpr double kAtanDouble[] = {-0.3333333333333333,  0.19999999999995513,  -0
 // Taylor series: (2 atanh(s) - 2 s) / s^3 in s^2, and exp.
 constexpr double kAtanh[] = {2. / 3,  2. / 5,  2. / 7,  2. / 9,  2. / 11,
                              2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
-constexpr double kExp[] = {1,        1,        1. / 2,    1. / 6,    1. / 24,
-                           1. / 120, 1. / 720, 1. / 5040, 1. / 40320};
+constexpr double kExp[] = {1,
+                           1,
+                           1. / 2,
+                           1. / 6,
+                           1. / 24,
+                           1. / 120,
+                           1. / 720,
+                           1. / 5040,
+                           1. / 40320,
+                           1. / 362880,
+                           1. / 3628800,
+                           1. / 39916800,
+                           1. / 479001600,
+                           1. / 6227020800};
+
+// For `x` of at most 0, or NaN.
+template <class T>
+NG_INLINE Pack<T> exponential(Pack<T> x) {
+  using P = Pack<T>;
+  using Bits = Vector<std::make_unsigned_t<typename P::Int>>;
+  constexpr bool kSingle = sizeof(T) == 4;
+  // Arithmetic that underflows is slow, and masked scores are common.
+  const auto vanishes = x < P(kSingle ? -104 : -746);
+  x = keep_if(!vanishes, x);
+  // The sum leaves the doublings in the low bits, biased so that a subnormal result is rounded
+  // once.
+  const P rounder(kSingle ? 0x1.8p23 + 127 + 64 : 0x1.8p52 + 1023 + 64);
+  const P rounded = multiply_add(x, P(M_LOG2E), rounder), halvings = rounder - rounded;
+  const P rest =
+      multiply_add(halvings, P(1.428606820309417232e-6), multiply_add(halvings, P(0x1.62e4p-1), x));
+  const P doublings = (Vector<T>)((Bits)rounded.bits() << (kSingle ? 23 : 52));
+  const P series = multiply_add(rest, polynomial<kSingle ? 7 : 13>(rest, kExp + 1), P(1));
+  return keep_if(!vanishes, series * doublings * P(0x1p-64));
+}
 
 // For a positive normal `x`, whose true value is x / 2^lift.
 template <int kTerms, class T>

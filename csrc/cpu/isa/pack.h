@@ -124,7 +124,23 @@ struct Pack {
 #if defined(NG_X86) && NG_VECTOR_BYTES == 32
     return mask.raw < 0 ? yes.raw : no.raw;  // one blend
 #else
+#if defined(NG_X86) && NG_VECTOR_BYTES == 16
+    // GCC 12 may rebuild this as a 64-bit comparison, which SSE2 lacks, and then crashes.
+    if constexpr (sizeof(T) == 8) asm("" : "+x"(mask.raw));
+#endif
     return from_bits((mask.raw & yes.bits()) | (~mask.raw & no.bits()));
+#endif
+  }
+  // If `b` is NaN, `a`.
+  NG_INLINE friend Pack maximum(Pack a, Pack b) {
+#ifdef NG_X86
+    if constexpr (sizeof(T) == 4) {
+      return NG_X86(max_ps)(b.raw, a.raw);
+    } else {
+      return NG_X86(max_pd)(b.raw, a.raw);
+    }
+#else
+    return select(b > a, b, a);
 #endif
   }
   NG_INLINE friend Pack magnitude(Pack x) { return from_bits(x.bits() & ~kSignBit); }
@@ -176,21 +192,20 @@ struct Pack {
   }
 };
 
-// Counts events in the lanes that hold real data.
+// Counts events in the lanes that hold real data, and keeps the lowest position of any.
 struct Tally {
   Counts counts;
   unsigned live = ~0u;
+  int64_t position = 0, lane_step = 1;
 
   NG_INLINE void use_lanes(int64_t lanes) { live = (1u << lanes) - 1; }
 
   template <class T>
   NG_INLINE void add(Reason reason, PackMask<T> mask) {
-    counts.add(reason, __builtin_popcount(mask.bits() & live));
-  }
-  NG_INLINE void add(Reason reason, bool happened) { counts.add(reason, happened); }
-
-  NG_INLINE void add_to(Counts& total) const {
-    for (int reason = 0; reason < kReasons; ++reason) total.of[reason] += counts.of[reason];
+    const unsigned bits = mask.bits() & live;
+    counts.add(reason, __builtin_popcount(bits));
+    if (position < counts.first_position() && bits)
+      counts.note(position + __builtin_ctz(bits) * lane_step);
   }
 };
 
@@ -208,6 +223,19 @@ NG_INLINE Pack<T> shuffle(Pack<T> a, Pack<T> b, std::integer_sequence<int, kLane
 template <class Pick, class T>
 NG_INLINE Pack<T> shuffle(Pack<T> a, Pack<T> b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, Pack<T>::kLanes>{});
+}
+
+template <int kDistance>
+struct Across {
+  static constexpr int from(int lane) { return lane ^ kDistance; }
+};
+
+// Every lane gets all of them, joined.
+template <class T, class Join, int kDistance = Pack<T>::kLanes / 2>
+NG_INLINE Pack<T> join_lanes(Pack<T> x, Join join) {
+  x = join(x, shuffle<Across<kDistance>>(x, x));
+  if constexpr (kDistance > 1) x = join_lanes<T, Join, kDistance / 2>(x, join);
+  return x;
 }
 
 }  // namespace numguard::cpu::NG_ISA

@@ -68,12 +68,12 @@ NG_INLINE void store_points(Point<Pack<C>> p, const Lanes& to, DType dtype, int6
 // A series of packs that share their cameras.
 struct Series {
   Lanes in, incoming, out, mask;
-  int64_t packs, lanes;
+  int64_t packs, lanes, first;
 
   // With `across`, a lane is a camera and a pack is one point of each; else a lane is a point.
   Series(const ProjectJob& job, int64_t camera, int64_t point, bool across, int64_t packs,
          int64_t lanes)
-      : packs(packs), lanes(lanes) {
+      : packs(packs), lanes(lanes), first(camera * job.points + point) {
     const auto place = [&](const PointArray& array, int width) {
       return Lanes{array.data ? array.address(camera, point) : nullptr,
                    across ? array.camera_stride : array.point_stride, array.coordinate_stride,
@@ -96,6 +96,8 @@ void run_series(const ProjectJob& job, const Camera<Pack<C>>& camera, Series ser
   const int64_t lanes = series.lanes;
   Tally tally;
   tally.use_lanes(lanes);
+  tally.position = series.first, tally.lane_step = series.mask.lane_stride;
+  const int64_t advance = series.mask.lane_stride == 1 ? lanes : 1;
   for (int64_t pack = 0; pack < series.packs; ++pack) {
     const Projection<V, kBends> projection(form, options, camera,
                                            load_points<C>(series.in, dtype, lanes));
@@ -108,11 +110,11 @@ void run_series(const ProjectJob& job, const Camera<Pack<C>>& camera, Series ser
       store_points(projection.result(tally), series.out, dtype, lanes);
       if (series.mask.data)
         store_mask(projection.valid, series.mask.data, series.mask.lane_stride, lanes);
-      series.mask.data += series.mask.step;
+      series.mask.data += series.mask.step, tally.position += advance;
     }
     series.in.data += series.in.step, series.out.data += series.out.step;
   }
-  tally.add_to(counts);
+  counts.join(tally.counts);
 }
 
 template <class C>
@@ -156,9 +158,11 @@ void run_cameras(const ProjectJob& job, Span span, Counts& counts) {
     const int64_t lanes = smaller<int64_t>(V::kLanes, span.end - begin);
     for (int i = 0; i < kSlots; ++i) {
       const SlotArray& array = job.slots[i];
-      if (array.stride)
-        camera.slot[i] =
-            gather_lanes<C>(array.data + begin * array.stride, kOwnType, array.stride, lanes);
+      if (!array.stride) continue;
+      C numbers[V::kLanes];
+      for (int lane = 0; lane < V::kLanes; ++lane)
+        numbers[lane] = job.slot<C>(begin + (lane < lanes ? lane : 0), i);
+      camera.slot[i] = load_vector<Vector<C>>(numbers);
     }
     camera.inspect(job.form);
     V sums[kSlots];
@@ -172,7 +176,7 @@ void run_cameras(const ProjectJob& job, Span span, Counts& counts) {
       scatter_lanes(gradient, array.data + begin * array.stride, kOwnType, array.stride, lanes);
     }
   }
-  tally.add_to(counts);
+  counts.join(tally.counts);
 }
 
 }  // namespace

@@ -104,7 +104,8 @@ void count_and_fill(char* address, int64_t count, const ScanTensor& tensor,
   with_bits_type(test.size, [&](auto bits) NG_LAMBDA {
     using Bits = decltype(bits);
     using Counter = std::conditional_t<sizeof(Bits) == 1, uint16_t, Bits>;
-    Bits* const numbers = reinterpret_cast<Bits*>(address);
+    typedef Bits AtAnyAddress __attribute__((aligned(1)));
+    AtAnyAddress* const numbers = reinterpret_cast<AtAnyAddress*>(address);
     const Bits mask = test.mask, positive = test.value, negative = test.value | test.sign();
     Counter bad = 0, plus = 0, minus = 0;
     for (int64_t i = 0; i < count; ++i) {
@@ -204,7 +205,8 @@ void scan(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& ef
                                  [&](char* start, int64_t step, int64_t numbers) NG_LAMBDA {
                                    if (factor != 1)
                                      scale_numbers(start, step, numbers, tensor.dtype, factor);
-                                   finite &= numbers_are_finite(start, step, numbers, test);
+                                   finite &= effects.only_scales ||
+                                             numbers_are_finite(start, step, numbers, test);
                                  });
                    if (!NG_LIKELY(finite))
                      examine(tensor, loops, effects, address, stride, first, count, finding);

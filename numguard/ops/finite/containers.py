@@ -1,4 +1,4 @@
-"""Finding, and naming, everything that can hold a NaN inside nested Python data."""
+"""Finding everything that can hold a NaN inside nested Python data, and naming it on demand."""
 
 from __future__ import annotations
 
@@ -11,69 +11,101 @@ from typing import Any
 import numpy as np
 import torch
 
-Leaf = torch.Tensor | np.ndarray | np.generic | float | complex
+from numguard._core.arrays import Leaf
+from numguard._torch import for_ops as internals
 
+DEEPEST = 1000
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # no values yet
 _NUMBERS = (float, complex, np.inexact)
 _NO_FLOATS = (str, bytes, bytearray, int, range, os.PathLike, np.generic, torch.dtype, torch.device)
 
 
-class Walk:
-    """The leaves of `root` in order, with names such as `fc.weight.grad` and `rays[2]`."""
+class Path:
+    """The way to an item. As text it is a name such as `fc.weight.grad` or `rays[2]`."""
 
-    def __init__(self, root: Any, on_unknown: Callable[[str, Any], None] | None = None) -> None:
-        self.names: list[str] = []
+    def __init__(self, parent: Path | None, key: Any) -> None:
+        self.parent, self.key = parent, key
+        self.depth: int = 0 if parent is None else parent.depth + 1
+
+    def __str__(self) -> str:
+        keys, path = [], self
+        while path.parent is not None:
+            keys.append(path.key)
+            path = path.parent
+        return spell(keys[::-1]) or path.key
+
+
+def spell(keys: Sequence[Any]) -> str:
+    name = ""
+    for key in keys:
+        if isinstance(key, str):
+            name += f".{key}" if name and key else key
+        elif isinstance(key, torch.Tensor):  # as in `optimizer.state`
+            name += f"[tensor {tuple(key.shape)}]"
+        else:
+            name += repr(key) if isinstance(key, list) else f"[{key!r}]"
+    return name
+
+
+class Walk:
+    """The leaves of `root` in order. A container that is met twice is looked into once."""
+
+    def __init__(
+        self, root: Any, on_unknown: Callable[[str, Any], None] | None = None, root_name: str = ""
+    ) -> None:
+        self.paths: list[Path] = []
         self.leaves: list[Leaf] = []
         self.holds_model_state = False
         self._on_unknown = on_unknown
-        self._ancestors: list[Any] = []
-        self._visit("", root)
+        seen: dict[int, Any] = {}  # the values keep each id from being used again
+        pending = [(Path(None, root_name), root)]
+        while pending:
+            path, item = pending.pop()
+            if isinstance(item, (torch.Tensor, *_NUMBERS)) or (
+                isinstance(item, np.ndarray) and item.dtype.kind not in "OV"
+            ):
+                if not isinstance(item, _LAZY) and (
+                    not isinstance(item, np.ndarray) or item.dtype.kind in "fc"
+                ):
+                    self.paths.append(path)
+                    self.leaves.append(item)
+            elif item is None or (isinstance(item, _NO_FLOATS) and not isinstance(item, np.void)):
+                pass
+            elif _is_new(item, seen):
+                if path.depth >= DEEPEST:
+                    raise ValueError(
+                        f"cannot look for NaN in containers that are nested over {DEEPEST} deep"
+                    )
+                pending += [(Path(path, key), child) for key, child in self._children(path, item)][
+                    ::-1
+                ]
 
-    def _visit(self, name: str, item: Any) -> None:
-        if isinstance(item, (torch.Tensor, *_NUMBERS)):
-            if not isinstance(item, _LAZY):
-                self._add(name, item)
-        elif isinstance(item, np.ndarray) and item.dtype.kind not in "OV":
-            if item.dtype.kind in "fc":
-                self._add(name, item)
-        elif item is None or (isinstance(item, _NO_FLOATS) and not isinstance(item, np.void)):
-            pass
-        elif not any(item is ancestor for ancestor in self._ancestors):
-            self._ancestors.append(item)
-            for child_name, child in self._children(name, item):
-                self._visit(child_name, child)
-            self._ancestors.pop()
-
-    def _add(self, name: str, leaf: Leaf) -> None:
-        self.names.append(name)
-        self.leaves.append(leaf)
-
-    def _children(self, name: str, item: Any) -> list[tuple[str, Any]]:
+    def _children(self, path: Path, item: Any) -> list[tuple[Any, Any]]:
         if isinstance(item, (torch.nn.Module, torch.optim.Optimizer)):
             self.holds_model_state = True
-            state = _module(item) if isinstance(item, torch.nn.Module) else _optimizer(item)
-            return [(_member(name, key), value) for key, value in state]
+            return list(_module(item) if isinstance(item, torch.nn.Module) else _optimizer(item))
         if isinstance(item, Mapping):
-            return [(_member(name, key), value) for key, value in item.items()]
+            return list(item.items())
         if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return [(_member(name, key), getattr(item, key)) for key in item._fields]
+            return [(key, getattr(item, key)) for key in item._fields]
         if isinstance(item, (Sequence, Iterator, Set, MappingView)):
-            return [_entry(name, place, value) for place, value in enumerate(item)]  # type: ignore[arg-type]
+            return [_entry(place, value) for place, value in enumerate(item)]  # type: ignore[arg-type]
         if isinstance(item, (np.ndarray, np.void)) and item.dtype.names:
-            return [(_member(name, key), item[key]) for key in item.dtype.names]
+            return [(key, item[key]) for key in item.dtype.names]
         if isinstance(item, np.ndarray) and item.dtype.kind == "O":
-            return [(f"{name}{list(index)}", value) for index, value in np.ndenumerate(item)]
+            return [(list(index), value) for index, value in np.ndenumerate(item)]
         if isinstance(item, enum.Enum):
-            return [(name, item.value)]
+            return [("", item.value)]
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            keys = [field.name for field in dataclasses.fields(item)]
-            return [(_member(name, key), getattr(item, key, None)) for key in keys]
+            return [
+                (field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)
+            ]
         if self._on_unknown is None:
             raise TypeError(
-                f"cannot look for NaN in {name or 'the argument'}, which is a "
+                f"cannot look for NaN in {path if path.depth else 'the argument'}, which is a "
                 f"{type(item).__qualname__}. Pass its tensors, or leave it out."
             )
-        self._on_unknown(name, item)
+        self._on_unknown(str(path), item)
         return []
 
 
@@ -82,22 +114,21 @@ def named_leaves(
 ) -> list[tuple[str, Leaf]]:
     """Each tensor, float array and float in `root`. Other objects go to `on_unknown`, or raise."""
     walk = Walk(root, on_unknown)
-    return list(zip(walk.names, walk.leaves, strict=True))
+    return list(zip(map(str, walk.paths), walk.leaves, strict=True))
 
 
-def _member(name: str, key: Any) -> str:
-    if isinstance(key, torch.Tensor):  # as in `optimizer.state`
-        return f"{name}[tensor {tuple(key.shape)}]"
-    if not isinstance(key, str):
-        return f"{name}[{key!r}]"
-    return f"{name}.{key}" if name else key
+def _is_new(item: Any, seen: dict[int, Any]) -> bool:
+    if internals.is_compiling():  # which has no id for what it has built itself
+        key, is_new = len(seen), not any(item is other for other in seen.values())
+    else:
+        key, is_new = id(item), id(item) not in seen
+    seen[key] = item
+    return is_new
 
 
-def _entry(name: str, place: int, value: Any) -> tuple[str, Any]:
-    is_pair = type(value) is tuple and len(value) == 2
-    if is_pair and isinstance(value[0], str):  # as from `named_parameters()`
-        return _member(name, value[0]), value[1]
-    return f"{name}[{place}]", value
+def _entry(place: int, value: Any) -> tuple[Any, Any]:
+    is_named = type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
+    return value if is_named else (place, value)  # as from `named_parameters()`
 
 
 def _module(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -111,9 +142,7 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Any]]:
     names: dict[int, str] = {}
     for group in optimizer.param_groups:
         for place, parameter in enumerate(group["params"]):
-            if "param_names" in group:
-                names[id(parameter)] = group["param_names"][place]
-            else:
-                names[id(parameter)] = f"state[{len(names)}]"
+            named = "param_names" in group
+            names[id(parameter)] = group["param_names"][place] if named else f"state[{len(names)}]"
     for parameter, state in optimizer.state.items():
         yield names.get(id(parameter), "state"), state

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
+from numguard._core.messages import dtype_name
 
 _MOST_LINES = 12
 
@@ -81,12 +80,3 @@ class FiniteReport:
         if len(self.bad) > _MOST_LINES:
             lines.append(f"  and {len(self.bad) - _MOST_LINES} more, listed in the report's .bad")
         return "\n".join(lines)
-
-
-def dtype_name(dtype: torch.dtype | Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
-    """The index of the element at row-major place `flat`."""
-    return tuple(flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))

@@ -1,18 +1,15 @@
-"""`safe_grid_sample`, around torch's own kernels."""
+"""`safe_grid_sample`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from numguard._core import arguments, gateway
-from numguard._core.policy import choose
-from numguard._core.router import Call, GuardedOp, Inputs
-from numguard._torch import for_ops as internals
-from numguard.ledger import Counts
-from numguard.ops.finite.check import is_clean_natively
+from numguard._core import arguments
+from numguard._core.math_op import MathOp
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard.reference import grid_sample as reference
 from numguard.reference.outcome import Outcome
 
@@ -21,65 +18,59 @@ _MODES = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
 
 
-class _GridSample(GuardedOp):
-    """On the CPU, healthy data goes straight through torch. Anything else takes the reference."""
-
-    unit = "sample"
+class _GridSample(MathOp):
+    family = "sample"
+    inputs_schema = "Tensor image, Tensor grid"
+    options_schema = "str mode, str padding, bool corners"
+    unit, shown = "sample", ["grid"]
     hint = "Interpolating these pixels overflows. Use a wider dtype."
 
-    def allocate(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        image, grid = inputs
-        value = image.new_empty((*image.shape[:2], *grid.shape[1:-1]))
+    def evaluate(self, call: Call, inputs: Inputs) -> Result:
+        numpy = arguments.wants_numpy(*inputs)
+        pair = [
+            arguments.as_floats(_OP, *each, numpy)
+            for each in zip(("input", "grid"), inputs, strict=True)
+        ]
+        # The CPU's autocast widens both, and CUDA's the narrower.
+        devices = ("cpu",) if pair[0].dtype is pair[1].dtype else ("cpu", "cuda")
+        return super().evaluate(call, [arguments.autocast_to_float32(x, devices) for x in pair])
+
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        (mode, padding, corners), (image, grid) = options, inputs
+        arguments.require_same_device(_OP, input=image, grid=grid)
+        if image.dtype is not grid.dtype:
+            raise TypeError(f"{_OP}: input is {image.dtype}, but grid is {grid.dtype}")
+        ndim = image.ndim
+        if (
+            ndim not in (4, 5)
+            or grid.ndim != ndim
+            or grid.shape[-1] != ndim - 2
+            or grid.shape[0] != image.shape[0]
+        ):
+            raise ValueError(
+                f"{_OP}: input {tuple(image.shape)} and grid {tuple(grid.shape)} must be "
+                "(N, C, H, W) and (N, h, w, 2), or (N, C, D, H, W) and (N, d, h, w, 3)"
+            )
+        if mode not in _MODES or padding not in _PADDINGS:
+            raise ValueError(
+                f"{_OP}: mode must be one of {_MODES}, and padding_mode one of {_PADDINGS}"
+            )
+        return (mode, padding, bool(corners)), inputs
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        value = inputs[0].new_empty(self.context(call, inputs)[0])
         return value, torch.empty_like(value, dtype=torch.bool) if call.with_mask else None
 
-    def forward(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None, Counts | None]:
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
         image, grid = inputs
-        _require_tame(grid)
-        value = torch.nn.functional.grid_sample(image, grid, *call.options)
-        if not is_clean_natively(value):
-            raise gateway.Unreadable
-        return value, torch.ones_like(value, dtype=torch.bool) if call.with_mask else None, None
-
-    def backward(
-        self, call: Call, gradient: Tensor, inputs: Inputs
-    ) -> tuple[list[Any], Counts | None]:
-        image, grid = inputs
-        mode, padding, corners = call.options
-        _require_tame(grid)
-        # Only bicubic weights can take a finite image's sample out of range.
-        if not is_clean_natively(image) or (
-            mode == "bicubic" and image.abs().max() > arguments.FLOATS[image.dtype] / 4
-        ):
-            raise gateway.Unreadable
-        wanted = [call.wants(0), call.wants(1)]
-        both = internals.grid_sample_backward(
-            gradient, image, grid, _MODES.index(mode), _PADDINGS.index(padding), corners, wanted
-        )
-        found = [each if wants else None for each, wants in zip(both, wanted, strict=True)]
-        if not all(is_clean_natively(each) for each in found if each is not None):
-            raise gateway.Unreadable
-        return found, None
+        coordinates = grid[:, None].expand(*image.shape[:2], *grid.shape[1:])
+        return coordinates.shape[:-1], [coordinates]
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
         return reference.grid_sample(inputs[0], inputs[1], *call.options)
 
 
-def _require_tame(grid: Tensor) -> None:
-    if (
-        not (
-            gateway.kernels_for(grid).on_host and type(grid) in gateway.PLAIN_TYPES and grid.numel()
-        )
-        or grid.element_size() < 4
-    ):
-        raise gateway.Unreadable
-    lowest, highest = grid.aminmax()
-    if not -reference.FARTHEST <= lowest.item() <= highest.item() <= reference.FARTHEST:
-        raise gateway.Unreadable
-
-
-_GRID_SAMPLE = _GridSample(
-    "grid_sample", "Tensor image, Tensor grid", "str mode, str padding, bool corners", ["grid"]
-)
+_GRID_SAMPLE = _GridSample(_OP)
 
 
 def safe_grid_sample(
@@ -94,32 +85,6 @@ def safe_grid_sample(
     name: str | None = None,
 ) -> Any:
     """`torch.nn.functional.grid_sample`, but 0 where the coordinate or the sample is not finite."""
-    policy = choose(_OP, on_bad, name)
-    numpy = arguments.wants_numpy(input, grid)
-    image = arguments.autocast_to_float32(
-        arguments.as_floats(_OP, "input", input, numpy), ("cpu", "cuda")
+    return _GRID_SAMPLE.enter(
+        None, on_bad, return_mask, name, mode, padding_mode, align_corners, input, grid
     )
-    grid = arguments.autocast_to_float32(
-        arguments.as_floats(_OP, "grid", grid, numpy), ("cpu", "cuda")
-    )
-    arguments.require_same_device(_OP, input=image, grid=grid)
-    if image.dtype is not grid.dtype:
-        raise TypeError(f"{_OP}: input is {image.dtype}, but grid is {grid.dtype}")
-    ndim = image.ndim
-    if (
-        ndim not in (4, 5)
-        or grid.ndim != ndim
-        or grid.shape[-1] != ndim - 2
-        or grid.shape[0] != image.shape[0]
-    ):
-        raise ValueError(
-            f"{_OP}: input {tuple(image.shape)} and grid {tuple(grid.shape)} must be (N, C, H, W) "
-            "and "
-            "(N, h, w, 2), or (N, C, D, H, W) and (N, d, h, w, 3)"
-        )
-    if mode not in _MODES or padding_mode not in _PADDINGS:
-        raise ValueError(
-            f"{_OP}: mode must be one of {_MODES}, and padding_mode one of {_PADDINGS}"
-        )
-    options = mode, padding_mode, bool(align_corners)
-    return arguments.deliver(*_GRID_SAMPLE((image, grid), options, policy, return_mask), numpy)

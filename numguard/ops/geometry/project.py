@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from numguard._core import arguments, gateway, messages, registration, saturation
-from numguard._core.policy import choose
-from numguard._core.router import Call, GuardedOp, Inputs
+from numguard._core import arguments, gateway, messages, registration
+from numguard._core.math_op import MathOp
+from numguard._core.messages import Fault
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard.errors import NonFiniteError, NumguardError
-from numguard.ledger import Counts
 from numguard.ops.geometry import camera as cameras
-from numguard.ops.geometry.camera import DISTORTION, FOCAL, MATRIX, OP, OWN_DIMS, POSE
+from numguard.ops.geometry.camera import OP, PARTS
 from numguard.reasons import FOLD_BACK
 from numguard.reference import lens
 from numguard.reference import project as reference
 from numguard.reference.outcome import Outcome, arithmetic_type
+from numguard.reference.project import DISTORTION, OWN_DIMS
 
 
 def safe_project(
@@ -52,208 +52,117 @@ def safe_project(
         distortion: OpenCV's 4, 5 or 8 coefficients; for `model="fisheye"`, its 4.
         near: 0.0 rejects points behind the camera. None projects them as the formula says.
     """
-    policy = choose(OP, on_bad, name)
-    numpy = not isinstance(points, Tensor) and arguments.wants_numpy(
-        points, camera, princpt, pose, distortion
+    options = model, eps, near, fill, keep_depth
+    return _PROJECT.enter(
+        None, on_bad, return_mask, name, *options, points, camera, princpt, pose, distortion
     )
-    points = arguments.as_floats(OP, "points", points, numpy)
-    if points.ndim == 0 or points.shape[-1] != 3:
-        raise ValueError(f"{OP}: points must have shape (..., 3), not {tuple(points.shape)}")
-    if model not in ("pinhole", "fisheye"):
-        raise ValueError(f"{OP}: model must be 'pinhole' or 'fisheye', not {model!r}")
-    fisheye = model == "fisheye"
-    near = -math.inf if near is None else float(near)
-    if not near < math.inf:
-        raise ValueError(f"{OP}: near must be a finite number or None, not {near}")
-    parts = cameras.read_parts(
-        camera, princpt, pose, distortion, fisheye, arithmetic_type(points.dtype)
+
+
+class _Project(MathOp):
+    family, unit = "project", "point"
+    inputs_schema = (
+        "Tensor points, Tensor? camera, Tensor? princpt, Tensor? pose, Tensor? distortion"
     )
-    options = (
-        fisheye,
-        arguments.as_eps(OP, eps),
-        max(near, 0.0) if fisheye else near,
-        arguments.as_finite_fill(OP, fill, points.dtype),
-        bool(keep_depth),
-    )
-    return arguments.deliver(*_PROJECT((points, *parts), options, policy, return_mask), numpy)
+    options_schema = "str model, float eps, float near, float fill, bool keep_depth"
 
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        model, eps, near, fill, keep_depth = options
+        points = arguments.as_floats(OP, "points", inputs[0], arguments.wants_numpy(*inputs))
+        if points.ndim == 0 or points.shape[-1] != 3:
+            raise ValueError(f"{OP}: points must have shape (..., 3), not {tuple(points.shape)}")
+        if model not in ("pinhole", "fisheye"):
+            raise ValueError(f"{OP}: model must be 'pinhole' or 'fisheye', not {model!r}")
+        near = -math.inf if near is None else float(near)
+        if not near < math.inf:
+            raise ValueError(f"{OP}: near must be a finite number or None, not {near}")
+        eps, fill = arguments.as_eps(OP, eps), arguments.as_finite_fill(OP, fill, points.dtype)
+        options = model, eps, max(near, 0.0) if model == "fisheye" else near, fill, bool(keep_depth)
+        parts = cameras.read(inputs[1:], model == "fisheye", arithmetic_type(points.dtype))
+        return options, [points, *parts]
 
-class _Project(GuardedOp):
-    unit = "point"
-
-    def allocate(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        return self._allocate(call, inputs[0], cameras.line_up(inputs[0], inputs[1:])[0])
-
-    def _allocate(
-        self, call: Call, points: Tensor, shape: tuple[int, ...]
-    ) -> tuple[Tensor, Tensor | None]:
-        value = points.new_empty(*shape, 3 if call.options[-1] else 2)
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        shape = cameras.line_up(inputs[0], inputs[1:])
+        value = inputs[0].new_empty(*shape, 3 if call.options[-1] else 2)
         return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
-    def forward(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None, Counts | None]:
-        points, parts = inputs[0], inputs[1:]
-        if parts[MATRIX] is not None and (call.options[0] or parts[DISTORTION] is not None):
-            matrix = parts[MATRIX]
-            if matrix.is_cpu and type(matrix) in gateway.PLAIN_TYPES:
-                cameras.require_intrinsics(matrix)
-        shape, batch_dims = cameras.line_up(points, parts)
-        value, mask = self._allocate(call, points, shape)
-        return value, mask, self._launch(call, inputs, shape, batch_dims, value, mask)
-
-    def backward(
-        self, call: Call, gradient: Tensor, inputs: Inputs
-    ) -> tuple[list[Any], Counts | None]:
-        points, parts = inputs[0], inputs[1:]
-        shape, batch_dims = cameras.line_up(points, parts)
-        by_point = points.new_empty((*shape, 3)) if call.wants(0) else None
-        by_camera: list[Any] = [None] * len(parts)
-        for place, part in enumerate(parts):
-            if call.wants(place + 1):
-                own = (2,) if place == FOCAL else part.shape[-OWN_DIMS[place] :]
-                # Zeros, for the last row of a 4 x 4 pose.
-                by_camera[place] = points.new_zeros(
-                    shape[:batch_dims] + own, dtype=arithmetic_type(points.dtype)
+    def _lined_up(self, call: Call, inputs: Inputs) -> tuple[Tensor, reference.Camera]:
+        points, shape = inputs[0], cameras.line_up(inputs[0], inputs[1:])
+        dtype, parts = arithmetic_type(points.dtype), dict.fromkeys(range(len(PARTS)))
+        if call.options[0] == "fisheye":
+            parts[DISTORTION] = torch.zeros(8, dtype=dtype, device=points.device)
+        for place, x in zip(cameras.places(inputs[1:]), inputs[1:], strict=True):
+            if x is not None:
+                parts[place] = reference.flattened(
+                    arguments.to_device(x, points.device).to(dtype), place, len(shape)
                 )
-        counts = self._launch(
-            call, inputs, shape, batch_dims, by_point, None, gradient, tuple(by_camera)
-        )
-        found = [
-            None
-            if by_point is None
-            else saturation.reduce_to(by_point, points.shape, points, call.policy)
-        ]
-        for place, (part, full) in enumerate(zip(parts, by_camera, strict=True)):
-            if full is not None:
-                took_part = (
-                    cameras.batch_of(part, place, batch_dims) + part.shape[-OWN_DIMS[place] :]
-                )
-                full = saturation.reduce_to(full, took_part, part, call.policy)
-            found.append(full)
-        return found, counts
-
-    def _launch(
-        self,
-        call: Call,
-        inputs: Inputs,
-        shape: tuple[int, ...],
-        batch_dims: int,
-        out: Tensor | None,
-        mask: Tensor | None,
-        gradient: Tensor | None = None,
-        by_camera: tuple[Any, ...] = (),
-    ) -> Counts | None:
-        points = inputs[0]
-        kernels = gateway.kernels_for(points)
-        if type(points) not in gateway.PLAIN_TYPES:
-            raise gateway.Unreadable
-        batch, dtype, device = shape[:batch_dims], arithmetic_type(points.dtype), points.device
-        parts = [
-            None if x is None else cameras.for_kernel(x, k, batch, dtype, device)
-            for k, x in enumerate(inputs[1:])
-        ]
-        lens_part = parts[DISTORTION]
-        parts.append(None if lens_part is None else _fold_limits(lens_part, call.options[0]))
-        scratch = None
-        if not kernels.on_host and gradient is not None and call.wanted > 1:
-            size = kernels.module.project_scratch(math.prod(batch), math.prod(shape[batch_dims:]))
-            scratch = torch.empty(size, dtype=torch.float64, device=device)
-        middle = tuple(parts), batch_dims, *call.options[:-1], out, mask
-        try:
-            return kernels.run(
-                "project", call.policy, points, *middle, gradient, by_camera, scratch
-            )
-        except gateway.Unreadable:
-            # The kernel takes one stride between cameras and one between points.
-            points = points.expand(*shape, 3).contiguous()
-            gradient = None if gradient is None else gradient.contiguous()
-            return kernels.run(
-                "project", call.policy, points, *middle, gradient, by_camera, scratch
-            )
+        return points.expand(*shape, 3), reference.Camera(*parts.values())
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
-        points = inputs[0]
-        fisheye, eps, near, fill, keep_depth = call.options
-        shape, _ = cameras.line_up(points, inputs[1:])
-        dtype = arithmetic_type(points.dtype)
-        parts = [
-            None if x is None else _flattened(x.to(points.device, dtype), k, len(shape))
-            for k, x in enumerate(inputs[1:])
-        ]
-        if fisheye and parts[DISTORTION] is None:
-            parts[DISTORTION] = torch.zeros(8, dtype=dtype, device=points.device)
-        lens_part = parts[DISTORTION]
-        limit = None if lens_part is None else _fold_limits_op(lens_part.detach(), fisheye)
-        return reference.project(
-            points.expand(*shape, 3),
-            reference.Camera(*parts),
-            limit,
-            fisheye=fisheye,
-            eps=eps,
-            near=near,
-            fill=fill,
-            keep_depth=keep_depth,
-        )
+        model, eps, near, fill, keep_depth = call.options
+        (points, camera), fisheye = self._lined_up(call, inputs), model == "fisheye"
+        bends = camera.distortion
+        limit = None if bends is None else _fold_limits_op(bends.detach(), fisheye)
+        rule = {"eps": eps, "near": near, "fill": fill, "keep_depth": keep_depth}
+        return reference.project(points, camera, limit, fisheye=fisheye, **rule)
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
         x, by_point = inputs[place], marks.any(-1)
         if place == 0:
             return by_point[..., None].sum_to_size(*x.shape[:-1], 1) != 0
-        own = OWN_DIMS[place - 1]
-        by_camera = by_point.sum_to_size(cameras.batch_of(x, place - 1, by_point.ndim))
-        return by_camera.reshape(x.shape[:-own] + (1,) * own) != 0
+        part = cameras.places(inputs[1:])[place - 1]
+        by_camera = by_point.sum_to_size(reference.batch_of(x, part, by_point.ndim))
+        return (
+            by_camera.reshape(x.shape[: -OWN_DIMS[part]] + (1,) * min(OWN_DIMS[part], x.ndim)) != 0
+        )
 
-    def explain(self, label: str, codes: Tensor, context: Sequence[Tensor]) -> NumguardError:
-        depth = context[1]
-        ahead, on, behind = int((depth > 0).sum()), int((depth == 0).sum()), int((depth < 0).sum())
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
+        points, camera = self._lined_up(call, inputs)
+        return points.shape[:-1], reference.context(points, camera)
+
+    def explain(self, label: str, fault: Fault) -> NumguardError:
+        ahead, on, behind = reference.sides(fault.context)
         hint = f"  {ahead} points lie in front of the camera (z > 0), {on} on its plane "
         hint += f"and {behind} behind it\n"
-        if (codes == FOLD_BACK).any():
+        if fault.counts[FOLD_BACK - 1]:
             hint += "Rays past the peak of the distortion would fold back into the image. "
         if ahead and behind:
             hint += "The cloud straddles the camera plane, which usually means wrong extrinsics."
         else:
             hint += 'If such points are expected, use on_bad="fill" with return_mask=True.'
-        operands = [("point", context[0]), ("z", depth)]
-        return NonFiniteError(messages.describe(label, self.unit, codes, operands, hint))
+        depth = reference.depth(*(x[fault.position] for x in fault.context)).item()
+        operands = [("point", fault.values[0]), ("z", depth)]
+        return NonFiniteError(messages.describe(label, self.unit, fault, operands, hint))
 
+    def for_kernel(
+        self, part: Tensor, shape: tuple[int, ...], batch: tuple[int, ...], points: Tensor
+    ) -> Tensor:
+        """For the extension: a camera argument beside the points, with a row for each camera."""
+        part = arguments.to_device(part.detach(), points.device).reshape(shape)
+        return part.expand(batch + shape[len(batch) :]).contiguous()
 
-def _flattened(part: Tensor, place: int, ndim: int) -> Tensor:
-    """As `reference.Camera` wants it."""
-    batch = cameras.batch_of(part, place, ndim)
-    if place in (MATRIX, POSE):
-        return pad(part[..., :3, :], (0, 4 - part.shape[-1])).reshape(*batch, 12)
-    part = pad(part, (0, 8 - part.shape[-1])) if place == DISTORTION else part
-    return part.reshape(*batch, part.shape[-1])
+    def refuse_last_row(self, *row: float) -> None:
+        raise ValueError(
+            f"{OP}: with a lens, camera must hold intrinsics, whose last row is [0, 0, 1], "
+            f"not {list(row)}"
+        )
 
-
-def _empty_limits(distortion: Tensor, fisheye: bool) -> Tensor:
-    return distortion.new_empty((*distortion.shape[:-1], 1))
+    def refuse_host_camera(self, place: int) -> None:
+        raise RuntimeError(
+            f"{OP}: a CUDA graph would not see a change to {PARTS[place]}, which is on the CPU. "
+            "Pass a tensor on the GPU, or plain numbers."
+        )
 
 
 def _fold_limits(distortion: Tensor, fisheye: bool) -> Tensor:
-    limits = _empty_limits(distortion, fisheye)
-    try:
-        gateway.kernels_for(distortion).run(
-            "fold_limits", None, distortion.contiguous(), fisheye, limits
-        )
-    except gateway.Unreadable:
-        return lens.fold_limits(distortion, fisheye)
-    return limits
+    limits = gateway.call("fold_limits", distortion.contiguous(), fisheye)
+    return lens.fold_limits(distortion, fisheye) if limits is None else limits
 
 
 _fold_limits_op: Any = registration.define(
-    "fold_limits(Tensor distortion, bool fisheye) -> Tensor",
+    "fold_limits",
+    "(Tensor distortion, bool fisheye) -> Tensor",
     _fold_limits,
-    _empty_limits,
-    vmap=lambda info, dims, distortion, fisheye: (
-        _fold_limits_op(distortion.movedim(dims[0], 0), fisheye),
-        0,
-    ),
+    lambda distortion, _: distortion.new_empty((*distortion.shape[:-1], 1)),
+    vmap=lambda info, dims, k, fisheye: (_fold_limits_op(k.movedim(dims[0], 0), fisheye), 0),
 )
-_PROJECT = _Project(
-    "project",
-    "Tensor points, Tensor? focal, Tensor? princpt, Tensor? matrix, Tensor? pose, Tensor? "
-    "distortion",
-    "bool fisheye, float eps, float near, float fill, bool keep_depth",
-    ["point", "z"],
-)
+_PROJECT = _Project(OP)

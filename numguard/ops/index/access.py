@@ -6,26 +6,21 @@ All take `padding_idx`, an index that is filled or dropped in every mode and is 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
-from numguard._core.policy import choose
-from numguard._torch import for_ops as internals
-from numguard.ledger import Policy
-from numguard.ops.finite import leaves
-from numguard.ops.finite.report import dtype_name
+from numguard._core.messages import dtype_name
 from numguard.ops.index import moves
-from numguard.reference.index import Addressing
+from numguard.ops.index.moves import GATHER, INDEX, INDEX_ADD, INDEX_SELECT, SCATTER
+from numguard.ops.index.operands import Operands
+from numguard.reference import index as reference
 
-READ_MODES = ("raise", "warn", "fill", "clip")
-_WRITE_MODES = ("raise", "warn", "drop", "clip")
-_REDUCTIONS = (None, "sum", "mean", "amax", "amin")
+_REDUCTIONS = (None, "sum", "prod", "mean", "amax", "amin")
+_OLDER_NAMES = {"add": "sum", "multiply": "prod"}  # those of `Tensor.scatter_`
 
 
 def safe_index_select(
@@ -39,22 +34,17 @@ def safe_index_select(
     fill: Any = 0.0,
     return_mask: bool = False,
     name: str | None = None,
+    out: Any = None,
 ) -> Any:
-    """`torch.index_select`. `on_bad` is "raise", "warn", "fill" or "clip"."""
-    call = _Call(
-        "safe_index_select",
-        READ_MODES,
-        on_bad,
-        name,
-        input,
-        dim,
-        (index,),
-        False,
-        wrap_negative,
-        padding_idx,
-    )
-    call.require_vector()
-    return call.read(fill, return_mask)
+    """`torch.index_select`. `on_bad` is "raise", "warn", "fill", "clip" or "defer"."""
+    if out is None and not is_dynamo_compiling():
+        result = INDEX_SELECT.native(
+            on_bad, return_mask, name, dim, wrap_negative, padding_idx, fill, input, index
+        )
+        if result is not None:
+            return result
+    given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
+    return Operands(INDEX_SELECT, *given, input, [index]).read(fill, out)
 
 
 def safe_gather(
@@ -62,28 +52,22 @@ def safe_gather(
     dim: int,
     index: Any,
     *,
+    sparse_grad: bool = False,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
     on_bad: str = "raise",
     fill: Any = 0.0,
     return_mask: bool = False,
     name: str | None = None,
+    out: Any = None,
 ) -> Any:
-    """`torch.gather`. `on_bad` is "raise", "warn", "fill" or "clip"."""
-    call = _Call(
-        "safe_gather",
-        READ_MODES,
-        on_bad,
-        name,
-        input,
-        dim,
-        (index,),
-        True,
-        wrap_negative,
-        padding_idx,
-    )
-    call.require_pointwise()
-    return call.read(fill, return_mask)
+    """`torch.gather`. `on_bad` is "raise", "warn", "fill", "clip" or "defer"."""
+    given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
+    if out is None and not sparse_grad and not is_dynamo_compiling():
+        result = GATHER.native(*given, fill, input, index)
+        if result is not None:
+            return result
+    return Operands(GATHER, *given, input, [index]).read(fill, out, sparse_grad)
 
 
 def safe_index(
@@ -97,14 +81,9 @@ def safe_index(
     name: str | None = None,
 ) -> Any:
     """`input[i]` or `input[i, j, k]`, for integer indices that broadcast together."""
-    call = _Call(
-        "safe_index", READ_MODES, on_bad, name, input, 0, indices, False, wrap_negative, padding_idx
-    )
-    if not 0 < len(indices) <= call.input.ndim:
-        raise ValueError(
-            f"safe_index: a {call.input.ndim}-dim input cannot take {len(indices)} indices"
-        )
-    return call.read(fill, return_mask)
+    given = on_bad, return_mask, name, 0, wrap_negative, padding_idx
+    result = None if is_dynamo_compiling() else INDEX.native(*given, fill, input, *indices)
+    return Operands(INDEX, *given, input, indices).read(fill, None) if result is None else result
 
 
 def safe_index_add_(
@@ -120,229 +99,80 @@ def safe_index_add_(
     return_mask: bool = False,
     name: str | None = None,
 ) -> Any:
-    """`input.index_add_`. `on_bad` is "raise", "warn", "drop" or "clip". Returns `input`."""
-    call = _Call(
-        "safe_index_add_",
-        _WRITE_MODES,
-        on_bad,
-        name,
-        input,
-        dim,
-        (index,),
-        False,
-        wrap_negative,
-        padding_idx,
-    )
-    call.require_vector()
-    slices, shape = call.source("source", source), call.how.flat_shape(call.table, call.indices)
-    if slices.shape != shape:
-        raise ValueError(
-            f"{call.op}: source must have shape {shape}, a slice of input for each index, not "
-            f"{tuple(slices.shape)}"
-        )
-    scaled = slices if alpha == 1 else slices * as_element(call.op, "alpha", alpha, slices.dtype)
-    return call.write_(input, scaled, "sum", return_mask)
+    """`input.index_add_`. `on_bad` is "raise", "warn", "drop", "clip" or "defer"."""
+    given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
+    if alpha == 1 and not is_dynamo_compiling():
+        result = INDEX_ADD.native(*given, "sum", input, source, index)
+        if result is not None:
+            return result
+    call = Operands(INDEX_ADD, *given, input, [index])
+    slices = call.source("source", source)
+    if alpha != 1:
+        alpha = arguments.as_element(call.name, "alpha", alpha, slices.dtype)
+        slices = slices * (bool(alpha) if slices.dtype is torch.bool else alpha)
+    return call.write_(slices, "sum")
 
 
 def safe_scatter_(
     input: Any,
     dim: int,
     index: Any,
-    src: Any,
-    *,
+    src: Any = None,
     reduce: str | None = None,
+    *,
+    include_self: bool = True,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
     on_bad: str = "raise",
     return_mask: bool = False,
     name: str | None = None,
+    **spelled: Any,
 ) -> Any:
-    """`input.scatter_`, or `scatter_reduce_` with "sum", "mean", "amax" or "amin"."""
-    call = _Call(
-        "safe_scatter_",
-        _WRITE_MODES,
-        on_bad,
-        name,
-        input,
-        dim,
-        (index,),
-        True,
-        wrap_negative,
-        padding_idx,
-    )
-    call.require_pointwise()
-    table, shape = call.table, call.indices[0].shape
+    """`input.scatter_`, or `scatter_reduce_` with "sum", "prod", "mean", "amax" or "amin".
+
+    `src` may be a number, which is also spelled `value`. Returns `input`.
+    """
+    if spelled:
+        (src,) = arguments.respell("safe_scatter_", spelled, value=src)
+    given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
+    reduce = _OLDER_NAMES.get(reduce, reduce)  # type: ignore[arg-type]
+    is_mean = reduce == "mean"
+    is_plain = not is_mean or (type(input) is Tensor and input.is_floating_point())
+    if include_self and is_plain and not is_dynamo_compiling():
+        result = SCATTER.native(*given, "sum" if is_mean else reduce, input, src, index)
+        if result is not None:
+            if is_mean:
+                _divide_by_counts(input, index, given[3:], on_bad, True, SCATTER.native)
+            return result
+    call = Operands(SCATTER, *given, input, [index])
+    table = call.table
     if reduce not in _REDUCTIONS:
-        raise ValueError(f"{call.op}: reduce must be one of {_REDUCTIONS}, not {reduce!r}")
+        raise ValueError(f"{call.name}: reduce must be one of {_REDUCTIONS}, not {reduce!r}")
     if (table.is_complex() and reduce in ("amax", "amin")) or (
-        table.dtype is torch.bool and reduce == "mean"
+        table.dtype is torch.bool and is_mean
     ):
-        raise TypeError(f"{call.op}: input is {dtype_name(table.dtype)}, which has no {reduce}")
-    if isinstance(src, (int, float, complex)):
-        number = as_element(call.op, "src", src, table.dtype)
-        values = torch.full((), number, dtype=table.dtype, device=table.device).expand(shape)
-    else:
-        values = call.source("src", src)
-    if values.shape != shape:
-        if values.ndim != len(shape) or any(
-            have < need for have, need in zip(values.shape, shape, strict=True)
-        ):
-            raise ValueError(
-                f"{call.op}: src {tuple(values.shape)} does not cover index {tuple(shape)}"
-            )
-        values = values[tuple(slice(size) for size in shape)]
-    result = call.write_(
-        input, values, "sum" if reduce == "mean" else reduce or "assign", return_mask
-    )
-    if reduce == "mean":
-        _divide_by_counts(table, call.indices, call.how)
+        raise TypeError(f"{call.name}: input is {dtype_name(table.dtype)}, which has no {reduce}")
+    identity = None if include_self or reduce is None else reference.identity(reduce, table.dtype)
+    result = call.write_(call.source("src", src), "sum" if is_mean else reduce, identity)
+    if is_mean:
+        _divide_by_counts(table, call.indices[0], call.call.options[:3], on_bad, include_self)
     return result
 
 
-def as_element(op: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
-    """A number that `dtype` can hold."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, (int, float, complex)):
-        raise TypeError(f"{op}: {argument} must be a number, not {type(value).__name__}")
-    if isinstance(value, complex):
-        fits = dtype.is_complex
-    elif dtype.is_floating_point or dtype.is_complex:
-        fits = value == 0 or abs(value) == math.inf or not abs(value) > torch.finfo(dtype).max
-    else:
-        lowest, highest = (
-            (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        )
-        fits = lowest <= value <= highest and value == int(value)
-        value = int(value) if fits else value
-    if not fits:
-        raise ValueError(f"{op}: {argument}={value} is not a value of {dtype_name(dtype)}")
-    return value
-
-
-class _Call:
-    """The arguments that all five ops share, checked, with 0-dim tensors given one dimension."""
-
-    def __init__(
-        self,
-        op: str,
-        modes: tuple[str, ...],
-        on_bad: str,
-        name: str | None,
-        input: Any,
-        dim: int,
-        indices: Sequence[Any],
-        pointwise: bool,
-        wrap: bool,
-        padding: int | None,
-    ) -> None:
-        self.op, self.policy = op, choose(op, on_bad, name, modes)
-        self.numpy = not isinstance(input, Tensor) and arguments.wants_numpy(input, *indices)
-        self.input = arguments.as_tensor(op, "input", input)
-        self.table = table = self.input if self.input.ndim else self.input[None]
-        dim = arguments.as_dim(op, dim, table.ndim)
-        self.indices = [self._index(index) for index in indices]
-        if len(indices) > 1:
-            self._broadcast_indices()
-        self.index_shape = self.indices[0].shape if indices else ()
-        padding = None if padding is None else arguments.as_int(op, "padding_idx", padding)
-        self.how = Addressing(dim, pointwise, bool(wrap), on_bad == "clip", padding)
-        if on_bad == "clip" and 0 in table.shape[dim : dim + len(indices)]:  # nothing to clip to
-            self.policy = Policy(op, self.policy.label, "raise")
-
-    def _index(self, value: Any) -> Tensor:
-        if type(value) is Tensor and value.is_cpu and self.table.is_cpu:
-            return arguments.as_integers(self.op, "index", value)
-        if type(value) is int:
-            return torch.full(
-                (), arguments.as_int(self.op, "index", value), device=self.table.device
-            )
-        index = arguments.as_integers(self.op, "index", value)
-        if isinstance(value, (list, tuple, range)):
-            return index.to(self.table.device, non_blocking=True)
-        arguments.require_same_device(self.op, input=self.table, index=index)
-        return index
-
-    def _broadcast_indices(self) -> None:
-        shape: Any = ()
-        for index in self.indices:
-            if (shape := arguments.broadcast(shape, index.shape)) is None:
-                shapes = ", ".join(str(tuple(each.shape)) for each in self.indices)
-                raise ValueError(f"{self.op}: indices of shapes {shapes} do not broadcast")
-        self.indices = [
-            each if each.shape == shape else each.expand(shape) for each in self.indices
-        ]
-
-    def require_vector(self) -> None:
-        if len(self.index_shape) > 1:
-            raise ValueError(
-                f"{self.op}: index must have one dimension, not shape {tuple(self.index_shape)}"
-            )
-        if not self.index_shape:
-            self.indices = [self.indices[0][None]]
-
-    def require_pointwise(self) -> None:
-        if not self.index_shape:
-            self.indices = [self.indices[0][None]]
-        shape, limit = self.indices[0].shape, self.table.shape
-        if len(shape) != len(limit) or any(
-            size > limit[k] for k, size in enumerate(shape) if k != self.how.dim
-        ):
-            raise ValueError(
-                f"{self.op}: index {tuple(shape)} must have as many dimensions as input "
-                f"{tuple(limit)}, "
-                f"and be no larger except in dim {self.how.dim}"
-            )
-
-    def source(self, argument: str, value: Any) -> Tensor:
-        source = arguments.as_tensor(self.op, argument, value)
-        arguments.require_same_device(self.op, input=self.table, **{argument: source})
-        if source.dtype is not self.table.dtype:
-            raise TypeError(
-                f"{self.op}: input is {dtype_name(self.table.dtype)}, but {argument} is "
-                f"{dtype_name(source.dtype)}"
-            )
-        return source if source.ndim else source[None]
-
-    def read(self, fill: Any, with_mask: bool) -> Any:
-        fill = (
-            0
-            if type(fill) is float and fill == 0
-            else as_element(self.op, "fill", fill, self.table.dtype)
-        )
-        value, mask = moves.read(self.table, self.indices, self.how, fill, self.policy, with_mask)
-        if not self.index_shape or not self.input.ndim:
-            mask = None if mask is None else mask.reshape(self.index_shape)
-            if self.how.pointwise or (not self.input.ndim and value.numel() == 1):
-                value = value.reshape(self.index_shape if self.how.pointwise else ())
-        return arguments.deliver(value, mask, self.numpy)
-
-    def write_(self, original: Any, source: Tensor, reduce: str, with_mask: bool) -> Any:
-        table, eager = self.table, internals.is_plain_eager()
-        if eager or not isinstance(original, Tensor):
-            leaves.require_writable(original, f"{self.op}: input")
-        if eager and not (type(table) is Tensor and table.is_contiguous()):
-            leaves.require_distinct_elements(table, f"{self.op}: input")
-        if source.requires_grad and torch.is_grad_enabled() and not isinstance(original, Tensor):
-            raise TypeError(
-                f"{self.op}: input is an array, so it cannot take a source that requires grad"
-            )
-        _, mask = moves.write_(
-            table, self.indices, source, self.how, reduce, self.policy, with_mask
-        )
-        if mask is None:
-            return original
-        return original, arguments.deliver(mask.reshape(self.index_shape), None, self.numpy)
-
-
-def _divide_by_counts(table: Tensor, indices: Sequence[Tensor], how: Addressing) -> None:
-    """The second half of a mean, in which the table's own value counts as one."""
-    is_integer = not (table.is_floating_point() or table.is_complex())
+def _divide_by_counts(
+    table: Tensor, index: Tensor, rule: Any, on_bad: str, counts_self: bool, native: Any = None
+) -> None:
+    """The second half of a mean. `rule` is dim, wrap_negative and padding_idx."""
     # Integer counts, since a 16-bit float stops counting at 256 or 2048.
-    counts = torch.ones_like(
-        table, dtype=torch.int32 if indices[0].shape[how.dim] < 2**31 - 1 else torch.int64
-    )
-    moves.write_(counts, indices, counts.new_ones(()).expand(indices[0].shape), how, "sum")
-    if is_integer:
+    dtype = torch.int32 if index.shape[rule[0]] < 2**31 - 1 else torch.int64
+    counts = torch.full_like(table, counts_self, dtype=dtype)
+    ones = counts.new_ones(()).expand(index.shape)
+    mode = "clip" if on_bad == "clip" else "fill"
+    if native is None or native(mode, False, ..., *rule, "sum", counts, ones, index) is None:
+        how = moves.Addressing(rule[0] % table.ndim, True, rule[1], mode == "clip", rule[2])
+        moves.write_(counts, [index], ones, how, "sum")
+    counts = counts if counts_self else counts.clamp(min=1)
+    if not (table.is_floating_point() or table.is_complex()):
         table.copy_(table.div(counts, rounding_mode="floor"))
     elif table.element_size() == 2:
         table.copy_(table.float() / counts)

@@ -7,185 +7,169 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from numguard._core import arguments, gateway, messages, registration
-from numguard._core.policy import counts_of, settle, settle_tensor
-from numguard._torch import for_ops as internals
+from numguard._core import arguments, messages, registration
+from numguard._core.messages import Fault
+from numguard._core.policy import choose, counts_of, settle_tensor
+from numguard._core.router import Call, Inputs, Result, TensorOp
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
 from numguard.reasons import OUT_OF_BOUNDS
 from numguard.reference import index as reference
 
-# An int for each index; or, for one index, a tensor with a size for each element.
-Sizes = Sequence[int] | Tensor
+READ_MODES = ("raise", "warn", "fill", "clip", "defer")
+WRITE_MODES = ("raise", "warn", "drop", "clip", "defer")
+
+
+class IndexOp(TensorOp):
+    """Its faults' values are each index, each size, whether negative ones wrap, and any padding."""
+
+    def settle_marks(self, call: Call, inputs: Inputs, code: int, bad: Tensor) -> None:
+        counts = counts_of(code, bad.sum())
+
+        def explain() -> IndexOutOfBoundsError:
+            shape, context = self.context(call, inputs)
+            fault = Fault.among(context, counts.tolist(), shape, messages.first_marked(bad))
+            return self.explain(call.policy.label, fault)
+
+        settle_tensor(call.policy, counts, explain)
+
+    def fill_on_host(self, fill: Any, like: Tensor) -> Tensor:
+        """For the extension, which converts only to the common floats by itself."""
+        fill = arguments.as_element(self.name, "fill", fill, like.dtype)
+        return torch.full((), fill, dtype=like.dtype, device="cpu")
+
+    def explain(self, label: str, fault: Fault) -> IndexOutOfBoundsError:
+        *both, wrap, pads, padding = fault.values
+        count = len(both) // 2
+        pairs = [
+            (value, max(size, 0)) for value, size in zip(both[:count], both[count:], strict=True)
+        ]
+        axis = [
+            -size * wrap <= value < size or (pads and value == padding) for value, size in pairs
+        ].index(False)
+        value, size = pairs[axis]
+        if value in (-(2**63), -(2**31)):
+            hint = "A NaN or inf that is cast to an integer becomes this: use numguard.to_index."
+        elif value < 0 and not wrap:
+            hint = (
+                "A negative index usually means padding or a failed lookup. Name it in "
+                "padding_idx or ignore_index, or pass wrap_negative=True to count from the end."
+            )
+        elif value == size:
+            hint = (
+                "It is one past the end: look for counting from 1, or a table that was not resized."
+            )
+        else:
+            hint = "Check that the index was made for this tensor, not an earlier or larger one."
+        which = f" of index {axis}" if count > 1 else ""
+        return IndexOutOfBoundsError(
+            f"{label}: index {value} at position {list(fault.position)}{which} is out of bounds "
+            f"for size {size} ({fault.bad} of {fault.total} are)\n{hint}",
+            value=value,
+            position=fault.position,
+            size=size,
+            count=fault.bad,
+        )
+
+
+def shown(
+    indices: Inputs, sizes: Sequence[Any], wrap: bool, padding: int | None
+) -> tuple[Any, list[Any]]:
+    """The context of an `IndexOp`."""
+    shape = torch.broadcast_shapes(*(x.shape for x in indices if isinstance(x, Tensor)))
+    operands = [x.expand(shape) if isinstance(x, Tensor) else x for x in (*indices, *sizes)]
+    return shape, [*operands, wrap, padding is not None, padding or 0]
+
+
+class _Check(IndexOp):
+    family, differentiable, modes = "check", False, READ_MODES + WRITE_MODES
+    inputs_schema = "Tensor? own_sizes, Tensor[] indices"
+    options_schema = "SymInt[] sizes, bool wrap, SymInt? padding"
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        mask = torch.empty(inputs[1].shape, dtype=torch.bool, device=inputs[1].device)
+        return mask.new_empty(0), mask if call.with_mask else None
+
+    def compute(self, call: Call, inputs: Inputs) -> Result:
+        return self.allocate(call, inputs)[0], super().compute(call, inputs)[1]
+
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
+        sizes, *rule = call.options
+        return shown(inputs[1:], sizes if inputs[0] is None else inputs[:1], *rule)
+
+    def without_kernels(self, call: Call, inputs: Inputs) -> Result:
+        sizes, wrap, padding = call.options
+        bounds = [max(size, 0) for size in sizes] if inputs[0] is None else [inputs[0].clamp(min=0)]
+        _, moves, bad = reference.resolve(inputs[1:], bounds, wrap, False, padding)
+        self.settle_marks(call, inputs, OUT_OF_BOUNDS, bad)
+        return inputs[1], moves
+
+    def vmap(self, info: Any, dims: Any, *given: Any) -> Any:
+        call, (own, *indices) = self.from_schema(given)
+        whole = [
+            registration.batch_first(x, dim, info.batch_size)
+            for x, dim in zip(indices, dims[1], strict=True)
+        ]
+        if dims[0] is not None:
+            own = own.movedim(dims[0], 0)
+            own = own.reshape(len(own), *(1,) * (whole[0].ndim - own.ndim), *own.shape[1:])
+        nothing, mask = self.observed(call, [own, *whole])
+        return (
+            ((nothing, mask), (None, 0)) if call.with_mask else ((nothing, nothing), (None, None))
+        )
+
+
+CHECK = _Check("check_index", "check_indices")
+
+
+def check(
+    indices: Sequence[Tensor],
+    sizes: Sequence[int] | Tensor,
+    wrap: bool,
+    padding: int | None,
+    policy: Policy,
+    with_mask: bool,
+) -> Tensor | None:
+    """Acts as the policy says, and returns the mask if it is wanted. `sizes` has an int for each
+    index; or, for one index, it is a tensor with a size for each element.
+    """
+    if not policy.label and not with_mask:
+        return None
+    listed, own = ((), sizes) if isinstance(sizes, Tensor) else (tuple(sizes), None)
+    return CHECK.route(Call((listed, wrap, padding), policy, with_mask), [own, *indices])[1]
 
 
 def check_index(
-    index: Any, size: Any, *, ignore_index: int | None = None, name: str | None = None
+    index: Any,
+    size: Any,
+    *,
+    ignore_index: int | None = None,
+    on_bad: str = "raise",
+    name: str | None = None,
 ) -> Any:
     """Raise `IndexOutOfBoundsError` unless `0 <= index < size` everywhere. Returns `index`.
 
-    `size` is an int, or a tensor that broadcasts to the shape of `index`.
+    `size` is an int, or a tensor that broadcasts to the shape of `index`. With `on_bad="defer"`
+    it does not wait, and `raise_deferred` raises the error.
     """
-    op = "check_index"
-    tensor = arguments.as_integers(op, "index", index)
-    sizes: Sizes
+    op, modes = "check_index", ("raise", "defer")
+    if on_bad in modes and not is_dynamo_compiling():
+        own = None if type(size) is int else size
+        if CHECK.native(on_bad, False, name, (size,), False, ignore_index, own, index) is not None:
+            return index
+    policy, tensor = choose(op, on_bad, name, modes), arguments.as_integers(op, "index", index)
+    sizes: Any
     if isinstance(size, (Tensor, list, tuple)) or getattr(size, "ndim", 0) > 0:
         sizes = arguments.as_integers(op, "size", size).long()
         if arguments.broadcast(tensor.shape, sizes.shape) != tuple(tensor.shape):
             raise ValueError(
                 f"{op}: size {tuple(sizes.shape)} does not broadcast to index {tuple(tensor.shape)}"
             )
-        sizes = sizes.to(tensor.device)
+        sizes = arguments.to_device(sizes, tensor.device)
     else:
         sizes = (arguments.as_int(op, "size", size),)
     padding = None if ignore_index is None else arguments.as_int(op, "ignore_index", ignore_index)
-    check([tensor], sizes, False, padding, Policy(op, name or op, "raise"), False)
+    check([tensor], sizes, False, padding, policy, False)
     return index
-
-
-def check(
-    indices: Sequence[Tensor],
-    sizes: Sizes,
-    wrap: bool,
-    padding: int | None,
-    policy: Policy | None,
-    with_mask: bool,
-) -> Tensor | None:
-    """Raise, warn or count as the policy says. Returns the mask, if it is wanted."""
-    if policy is None and not with_mask:
-        return None
-    if (
-        internals.is_plain_eager()
-        and type(indices[0]) in gateway.PLAIN_TYPES
-        and not indices[0].is_meta
-    ):
-        return check_now(indices, sizes, wrap, padding, policy, with_mask)
-    listed, own = ((), sizes) if isinstance(sizes, Tensor) else (sizes, None)
-    mask = _check_op(
-        indices, listed, own, wrap, padding, with_mask, *registration.pack_policy(policy)
-    )
-    return mask if with_mask else None
-
-
-def check_now(
-    indices: Sequence[Tensor],
-    sizes: Sizes,
-    wrap: bool,
-    padding: int | None,
-    policy: Policy | None,
-    with_mask: bool,
-) -> Tensor | None:
-    """`check`, for real tensors."""
-    mask = empty_mask(indices[0]) if with_mask else None
-    bound = sizes if isinstance(sizes, Tensor) else tuple(sizes)
-    try:
-        counts = gateway.kernels_for(indices[0]).run(
-            "check_indices", policy, indices, bound, wrap, padding, mask
-        )
-    except gateway.Unreadable:
-        _, moves, bad = reference.resolve(indices, _each(sizes), wrap, False, padding)
-        if policy is not None:
-            found = counts_of(OUT_OF_BOUNDS, bad.sum())
-            settle_tensor(policy, found, lambda: error(policy.label, indices, sizes, wrap, padding))
-        return None if mask is None else mask.copy_(moves)
-    if counts is not None and policy is not None:
-        settle(policy, counts, lambda: error(policy.label, indices, sizes, wrap, padding))
-    return mask
-
-
-def empty_mask(index: Tensor) -> Tensor:
-    return torch.empty(index.shape, dtype=torch.bool, device=index.device)
-
-
-def error(
-    label: str, indices: Sequence[Tensor], sizes: Sizes, wrap: bool, padding: int | None
-) -> IndexOutOfBoundsError:
-    bounds = _each(sizes)
-    by_axis = [
-        reference.resolve([index], [size], wrap, False, padding).bad
-        for index, size in zip(indices, bounds, strict=True)
-    ]
-    bad = torch.stack(by_axis).any(0)
-    position, count = messages.first_index(bad), int(bad.sum())
-    axis = next(axis for axis, marks in enumerate(by_axis) if marks[position])
-    value, bound = int(indices[axis][position]), bounds[axis]
-    size = int(bound.expand(bad.shape)[position]) if isinstance(bound, Tensor) else bound
-    if value in (-(2**63), -(2**31)):
-        hint = "A NaN or inf that is cast to an integer becomes this: use numguard.to_index."
-    elif value < 0 and not wrap:
-        hint = (
-            "A negative index usually means padding or a failed lookup. Name it in padding_idx or "
-            "ignore_index, or pass wrap_negative=True to count from the end."
-        )
-    elif value == size:
-        hint = "It is one past the end: look for counting from 1, or a table that was not resized."
-    else:
-        hint = (
-            "Check that the index was made for this tensor, and not for an earlier or larger one."
-        )
-    which = f" of index {axis}" if len(indices) > 1 else ""
-    return IndexOutOfBoundsError(
-        f"{label}: index {value} at position {list(position)}{which} is out of bounds for size "
-        f"{size} "
-        f"({count} of {bad.numel()} are)\n{hint}",
-        value=value,
-        position=position,
-        size=size,
-        count=count,
-    )
-
-
-def _each(sizes: Sizes) -> Sequence[int | Tensor]:
-    return [sizes.clamp(min=0)] if isinstance(sizes, Tensor) else [max(size, 0) for size in sizes]
-
-
-def _check_kernel(
-    indices: list[Tensor],
-    sizes: list[int],
-    own: Tensor | None,
-    wrap: bool,
-    padding: int | None,
-    with_mask: bool,
-    *policy: str,
-) -> Tensor:
-    mask = check_now(
-        indices,
-        sizes if own is None else own,
-        wrap,
-        padding,
-        registration.unpack_policy(policy),
-        with_mask,
-    )
-    return registration.no_mask(indices[0]) if mask is None else mask
-
-
-def _check_fake(
-    indices: list[Tensor], sizes: Any, own: Any, wrap: bool, padding: Any, with_mask: bool, *_: str
-) -> Tensor:
-    return empty_mask(indices[0]) if with_mask else registration.no_mask(indices[0])
-
-
-def _check_vmap(
-    info: Any, dims: Any, indices: list[Tensor], sizes: Any, own: Tensor | None, *rest: Any
-) -> tuple[Tensor, int | None]:
-    whole = [
-        registration.batch_first(x, dim, info.batch_size)
-        for x, dim in zip(indices, dims[0], strict=True)
-    ]
-    if own is not None and dims[2] is not None:
-        own = own.movedim(dims[2], 0)
-        own = own.reshape(len(own), *(1,) * (whole[0].ndim - own.ndim), *own.shape[1:])
-    with_mask = rest[2]
-    return _check_op(whole, sizes, own, *rest), 0 if with_mask else None
-
-
-_check_op = registration.define(
-    "check_indices(Tensor[] indices, SymInt[] sizes, Tensor? own_sizes, bool wrap, SymInt? "
-    "padding, "
-    "bool with_mask, str op, str label, str on_bad) -> Tensor",
-    _check_kernel,
-    _check_fake,
-    checks=True,
-    vmap=_check_vmap,
-)

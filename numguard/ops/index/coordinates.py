@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments, gateway, messages, registration
-from numguard._core.policy import choose, counts_of, settle, settle_tensor
-from numguard._torch import for_ops as internals
+from numguard._core.messages import Fault
+from numguard._core.policy import choose, require_no_capture
+from numguard._core.router import Call, Inputs, Result
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
-from numguard.ops.index import moves
-from numguard.ops.index.access import as_element
+from numguard.ops.index import bounds, moves
 from numguard.reasons import MISSING_KEY
 from numguard.reference import coordinates as reference
 from numguard.reference.index import Addressing
 
 _OP = "CoordinateMap"
-_MODES = ("raise", "warn", "fill")
+_QUIET = Policy(_OP, "", "fill")
 _WIDEST = 8
 _SLOTS_PER_ROW = 4  # three in four misses then end at their first slot
 _ROWS = Addressing(dim=0, pointwise=False, wrap=False, clip=False, padding=-1)
@@ -66,7 +67,13 @@ class CoordinateMap:
         name: str | None = None,
     ) -> Any:
         """The int64 row of each coordinate in `query` `(..., D)`, or -1 for a repaired miss."""
-        policy = choose(f"{_OP}.lookup", on_bad, name, _MODES)
+        if not is_dynamo_compiling():
+            result = _LOOKUP.native(
+                on_bad, return_mask, name, 0, query, self._coords, self._slots, None
+            )
+            if result is not None:
+                return result
+        policy = choose(_LOOKUP.name, on_bad, name, _LOOKUP.modes)
         rows = self._rows(self._query(policy.op, query), policy)
         return arguments.deliver(rows, rows >= 0 if return_mask else None, self._gives_numpy(query))
 
@@ -81,29 +88,35 @@ class CoordinateMap:
         name: str | None = None,
     ) -> Any:
         """`features[self.lookup(query)]` in one kernel, with `fill` for a miss. Differentiable."""
-        policy = choose(f"{_OP}.gather", on_bad, name, _MODES)
-        numpy = self._gives_numpy(features, query)
-        table, query = (
-            arguments.as_tensor(policy.op, "features", features),
-            self._query(policy.op, query),
-        )
+        if not is_dynamo_compiling():
+            given = on_bad, return_mask, name, fill, query, self._coords, self._slots
+            result = _GATHER.native(*given, features)
+            if result is not None:
+                return result
+            # Backward needs the rows, so then they are found first and read as any index is.
+            is_fresh = isinstance(features, Tensor) and features.shape[:1] == self._coords.shape[:1]
+            is_plain = is_fresh and features.device == self._coords.device and not return_mask
+            if is_plain and (rows := _GATHER.native(*given, None)) is not None:
+                result = moves.INDEX.native("fill", False, ..., 0, False, -1, fill, features, rows)
+                return self._read(features, rows, fill) if result is None else result
+        policy = choose(_GATHER.name, on_bad, name, _GATHER.modes)
+        table = arguments.as_tensor(policy.op, "features", features)
         arguments.require_same_device(policy.op, map=self._coords, features=table)
         if table.ndim == 0 or table.shape[0] != len(self._coords):
             raise ValueError(
                 f"{policy.op}: features has shape {tuple(table.shape)}, but the map has "
-                f"{len(self)} rows. "
-                "The map is stale: build it again from the coordinates that belong to these "
-                "features."
+                f"{len(self)} rows. The map is stale: build it again from the coordinates that "
+                "belong to these features."
             )
-        fill = as_element(policy.op, "fill", fill, table.dtype)
-        if not self._is_direct(query) or type(table) not in gateway.PLAIN_TYPES:
-            rows = self._rows(query, policy)
-            value = moves.read(table, [rows], _ROWS, fill)[0]
-        elif table.requires_grad and torch.is_grad_enabled():
-            value, rows = _Gather.apply(table, self, query, fill, policy)
-        else:
-            value, rows = self._gather(table, query, fill, policy, return_mask)
-        return arguments.deliver(value, rows >= 0 if return_mask else None, numpy)
+        rows = self._rows(self._query(policy.op, query), policy)
+        value, mask = self._read(table, rows, fill), rows >= 0 if return_mask else None
+        return arguments.deliver(value, mask, self._gives_numpy(features, query))
+
+    @staticmethod
+    def _read(table: Tensor, rows: Tensor, fill: Any) -> Tensor:
+        return moves.read(
+            table, [rows], _ROWS, arguments.as_element(_GATHER.name, "fill", fill, table.dtype)
+        )
 
     def _gives_numpy(self, *values: Any) -> bool:
         return arguments.wants_numpy(*values) or (
@@ -113,7 +126,7 @@ class CoordinateMap:
     def _query(self, op: str, value: Any) -> Tensor:
         query = arguments.as_integers(op, "query", value)
         if isinstance(value, (list, tuple)):
-            query = query.to(self._coords.device, non_blocking=True)
+            query = arguments.to_device(query, self._coords.device)
         arguments.require_same_device(op, map=self._coords, query=query)
         if query.ndim == 0 or query.shape[-1] != self._coords.shape[1]:
             raise ValueError(
@@ -122,53 +135,52 @@ class CoordinateMap:
             )
         return query
 
-    @staticmethod
-    def _is_direct(query: Tensor) -> bool:
-        return (
-            internals.is_plain_eager() and type(query) in gateway.PLAIN_TYPES and not query.is_meta
+    def _rows(self, query: Tensor, policy: Policy) -> Tensor:
+        return _LOOKUP.route(Call((0,), policy), [query, self._coords, self._slots, None])[0]
+
+
+class _Lookup(bounds.IndexOp):
+    """Only its entry takes features. A fault's values are the coordinate and the map's size."""
+
+    family, differentiable, has_quiet_calls = "lookup", False, True
+    modes = ("raise", "warn", "fill", "defer")
+    inputs_schema = "Tensor query, Tensor coords, Tensor slots, Tensor? features"
+    options_schema = "int fill"
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        return torch.empty(inputs[0].shape[:-1], dtype=torch.int64, device=inputs[0].device), None
+
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
+        return inputs[0].shape[:-1], [*inputs[0].unbind(-1), len(inputs[1])]
+
+    def without_kernels(self, call: Call, inputs: Inputs) -> Result:
+        query, coords, *_ = inputs
+        rows = reference.lookup(coords, query.reshape(-1, query.shape[-1])).reshape(
+            query.shape[:-1]
+        )
+        self.settle_marks(call, inputs, MISSING_KEY, rows < 0)
+        return rows, None
+
+    def explain(self, label: str, fault: Fault) -> IndexOutOfBoundsError:
+        *value, size = fault.values
+        return IndexOutOfBoundsError(
+            f"{label}: coordinate {tuple(value)} at position {list(fault.position)} is not among "
+            f"the map's {size} ({fault.bad} of {fault.total} are missing)\n"
+            "If the coordinates have changed, the map is stale: build it again. If misses are "
+            'expected, pass on_bad="fill".',
+            value=tuple(value),
+            position=fault.position,
+            size=size,
+            count=fault.bad,
         )
 
-    def _rows(self, query: Tensor, policy: Policy | None) -> Tensor:
-        return _lookup_op(self._coords, self._slots, query, *registration.pack_policy(policy))
-
-    def _gather(
-        self, table: Tensor, query: Tensor, fill: Any, policy: Policy, with_rows: bool
-    ) -> tuple[Tensor, Any]:
-        rows = _empty_rows(query) if with_rows else None
-        value = torch.empty(
-            (*query.shape[:-1], *table.shape[1:]), dtype=table.dtype, device=table.device
-        )
-        flat = table if table.ndim == 2 else table.reshape(len(table), math.prod(table.shape[1:]))
-        try:
-            _search(
-                self._coords,
-                self._slots,
-                query,
-                policy,
-                rows,
-                flat,
-                value,
-                moves.fill_on_host(fill, table.dtype),
-            )
-        except gateway.Unreadable:
-            rows = self._rows(query, policy)
-            value = moves.read(table, [rows], _ROWS, fill)[0]
-        return value, rows
+    def vmap(self, info: Any, dims: Any, query: Tensor, *rest: Any) -> Any:
+        rows, _ = self.observed(*self.from_schema((query.movedim(dims[0], 0), *rest)))
+        return (rows, rows.new_empty(0, dtype=torch.bool)), (0, None)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, table: Tensor, where: CoordinateMap, query: Tensor, fill: Any, policy: Policy
-    ) -> tuple[Tensor, Tensor]:
-        value, rows = where._gather(table, query, fill, policy, True)
-        ctx.shape = table.shape
-        ctx.save_for_backward(rows)
-        return value, rows
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
-        return moves.gradient_of_read(gradient, ctx.shape, ctx.saved_tensors, _ROWS), *[None] * 4
+_LOOKUP = _Lookup(f"{_OP}.lookup", "lookup")
+_GATHER = _Lookup(f"{_OP}.gather", "lookup", registers=False)
 
 
 def sparse_add(coords_a: Any, features_a: Any, coords_b: Any, features_b: Any) -> tuple[Any, Any]:
@@ -178,14 +190,10 @@ def sparse_add(coords_a: Any, features_a: Any, coords_b: Any, features_b: Any) -
     """
     op = "sparse_add"
     numpy = arguments.wants_numpy(coords_a, features_a, coords_b, features_b)
-    at_a, at_b = (
-        arguments.as_integers(op, "coords_a", coords_a),
-        arguments.as_integers(op, "coords_b", coords_b),
-    )
-    a, b = (
-        arguments.as_tensor(op, "features_a", features_a),
-        arguments.as_tensor(op, "features_b", features_b),
-    )
+    at_a = arguments.as_integers(op, "coords_a", coords_a)
+    at_b = arguments.as_integers(op, "coords_b", coords_b)
+    a = arguments.as_tensor(op, "features_a", features_a)
+    b = arguments.as_tensor(op, "features_b", features_b)
     arguments.require_same_device(op, coords_a=at_a, features_a=a, coords_b=at_b, features_b=b)
     for side, coords, features in (("a", at_a, a), ("b", at_b, b)):
         if coords.ndim != 2 or features.ndim == 0 or features.shape[0] != coords.shape[0]:
@@ -200,63 +208,14 @@ def sparse_add(coords_a: Any, features_a: Any, coords_b: Any, features_b: Any) -
             f"and features_b {tuple(b.shape)}, may differ only in their first dimension"
         )
     CoordinateMap(at_b)  # refuses duplicates, which would otherwise become two rows
-    rows = CoordinateMap(at_a)._rows(at_b, None)
+    rows = CoordinateMap(at_a)._rows(at_b, _QUIET)
     is_new, dtype = rows < 0, torch.promote_types(a.dtype, b.dtype)
     new = is_new.nonzero()[:, 0]
     rows = torch.where(is_new, is_new.cumsum(0) + (a.shape[0] - 1), rows)
     total = torch.cat([a.to(dtype), b.new_zeros((new.shape[0], *b.shape[1:]), dtype=dtype)])
     moves.write_(total, [rows], b.to(dtype), _ROWS, "sum")
-    return arguments.deliver(torch.cat([at_a, at_b[new]]), None, numpy), arguments.deliver(
-        total, None, numpy
-    )
-
-
-def _empty_rows(query: Tensor) -> Tensor:
-    return torch.empty(query.shape[:-1], dtype=torch.int64, device=query.device)
-
-
-def _search(
-    coords: Tensor, slots: Tensor, query: Tensor, policy: Policy | None, *results: Tensor | None
-) -> None:
-    flat = query if query.ndim == 2 else query.reshape(-1, query.shape[-1])
-    counts = gateway.kernels_for(coords).run("coordinates", policy, slots, coords, flat, *results)
-    if counts is not None and policy is not None:
-        settle(
-            policy,
-            counts,
-            lambda: _miss(policy.label, coords, query, _lookup(coords, slots, query, "")),
-        )
-
-
-def _lookup(coords: Tensor, slots: Tensor, query: Tensor, *strings: str) -> Tensor:
-    policy, rows = registration.unpack_policy(strings), _empty_rows(query)
-    try:
-        _search(coords, slots, query, policy, rows, None, None, None)
-    except gateway.Unreadable:
-        rows.copy_(reference.lookup(coords, query.reshape(-1, query.shape[-1])).reshape(rows.shape))
-        if policy is not None:
-            settle_tensor(
-                policy,
-                counts_of(MISSING_KEY, (rows < 0).sum()),
-                lambda: _miss(policy.label, coords, query, rows),
-            )
-    return rows
-
-
-def _miss(label: str, coords: Tensor, query: Tensor, rows: Tensor) -> IndexOutOfBoundsError:
-    position, count = messages.first_index(rows < 0), int((rows < 0).sum())
-    value = tuple(query[position].tolist())
-    return IndexOutOfBoundsError(
-        f"{label}: coordinate {value} at position {list(position)} is not among the map's "
-        f"{len(coords)} "
-        f"({count} of {rows.numel()} are missing)\n"
-        "If the coordinates have changed, the map is stale: build it again. If misses are "
-        'expected, pass on_bad="fill".',
-        value=value,
-        position=position,
-        size=len(coords),
-        count=count,
-    )
+    coords = torch.cat([at_a, at_b[new]])
+    return arguments.deliver(coords, None, numpy), arguments.deliver(total, None, numpy)
 
 
 def _empty_table(coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -267,30 +226,23 @@ def _empty_table(coords: Tensor) -> tuple[Tensor, Tensor]:
 def _build(given: Tensor) -> tuple[Tensor, Tensor]:
     if len(given) >= 2**31 - 1:
         raise ValueError(f"{_OP}: coords has {len(given)} rows, more than an int32 can count")
-    policy = Policy(_OP, _OP, "raise")
-    gateway.refuse_capture(policy, given.device)
+    require_no_capture(Policy(_OP, _OP, "raise"), given.device)
     coords, slots = _empty_table(given)
     coords.copy_(given)
     if given.dtype is torch.int64 and len(given):
         lowest, highest = given.aminmax()
         if lowest < -(2**31) or highest >= 2**31:
-            row = messages.first_index(coords != given)[0]
+            row = messages.first_marked(coords != given) // given.shape[1]
             raise ValueError(
                 f"{_OP}: coordinate {tuple(given[row].tolist())} in row {row} is outside the "
                 "int32 range"
             )
-    try:
-        if (
-            gateway.kernels_for(coords).run("coordinates", policy, slots, coords, *[None] * 5)
-            is None
-        ):
-            return coords, slots
-    except gateway.Unreadable:
-        pass
-    first = _lookup(coords, slots, coords, "")
+    if gateway.call("insert_keys", slots, coords):
+        return coords, slots
+    first = _LOOKUP.compute(Call((0,), _QUIET), [coords, coords, slots, None])[0]
     repeated = first != torch.arange(len(coords), device=coords.device)
     if count := int(repeated.sum()):
-        (row,) = messages.first_index(repeated)
+        row = messages.first_marked(repeated)
         raise ValueError(
             f"{_OP}: coordinate {tuple(coords[row].tolist())} is a duplicate, in rows "
             f"{int(first[row])} and {row} "
@@ -307,19 +259,11 @@ def _refuse_vmap(*_: Any) -> Any:
 
 
 _build_op = registration.define(
-    "coordinate_table(Tensor coords) -> (Tensor, Tensor)",
+    "coordinate_table",
+    "(Tensor coords) -> (Tensor, Tensor)",
     _build,
     _empty_table,
     checks=True,
+    waits=True,
     vmap=_refuse_vmap,
-)
-_lookup_op: Any = registration.define(
-    "lookup(Tensor coords, Tensor slots, Tensor query, str op, str label, str on_bad) -> Tensor",
-    _lookup,
-    lambda coords, slots, query, *_: _empty_rows(query),
-    checks=True,
-    vmap=lambda info, dims, coords, slots, query, *rest: (
-        _lookup_op(coords, slots, query.movedim(dims[2], 0), *rest),
-        0,
-    ),
 )

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments, messages
-from numguard._core.policy import choose
-from numguard._core.router import Call, Inputs
+from numguard._core.messages import Fault
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard.errors import IndexOutOfBoundsError, NumguardError
-from numguard.ledger import Policy
 from numguard.ops.index import bounds
-from numguard.ops.index.access import READ_MODES
-from numguard.ops.math.elementwise import ElementwiseOp, empty_result
+from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import index as reference
 
 _OP = "to_index"
@@ -25,26 +22,59 @@ _OP = "to_index"
 class _ToIndex(ElementwiseOp):
     """Its dtype option is that of the arithmetic, which holds the size and the fill exactly."""
 
-    differentiable = False
+    differentiable, modes = False, bounds.READ_MODES
 
-    def allocate(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        value = empty_result(inputs, torch.int64)
-        return value, torch.empty_like(value, dtype=torch.bool) if call.with_mask else None
+    def evaluate(self, call: Call, inputs: Inputs) -> Result:
+        (x, size), clips = inputs, call.policy.mode == "clip"
+        x = arguments.as_tensor(_OP, "x", x).detach()
+        fill = arguments.as_int(_OP, "fill", call.options[2])
+        arguments.require_real(_OP, "x", x)
+        if clips and size is None:
+            raise ValueError(f'{_OP}: on_bad="clip" needs a size')
+        if abs(fill) > 2**53:
+            raise ValueError(f"{_OP}: fill must lie within 2**53 of zero, not {fill}")
+        limit = (
+            arguments.number_tensor(math.inf)
+            if size is None
+            else arguments.as_integers(_OP, "size", size)
+        )
+        if arguments.broadcast(x.shape, limit.shape) != tuple(x.shape):
+            raise ValueError(
+                f"{_OP}: size {tuple(limit.shape)} does not broadcast to x {tuple(x.shape)}"
+            )
+        sizes = [] if size is None else list(size) if isinstance(size, (list, tuple)) else [size]
+        known = all(isinstance(each, int) for each in sizes)
+        if clips and known and 0 in sizes:  # nothing to clip to
+            call.policy = call.policy._replace(mode="raise")
+        if x.is_floating_point():
+            fits = x.element_size() < 8 and known and max([abs(fill), *sizes]) <= 2**24
+            dtype = torch.float32 if fits else torch.float64
+            call.options = dtype, 0.0, float(fill), "fill"
+            limit = arguments.to_device(limit.to(dtype), x.device) if limit.ndim else limit.double()
+            return self.route(call, [x, limit])
+        # Not through a float, which would round a large integer.
+        x, mask = x.long(), torch.ones_like(x, dtype=torch.bool)
+        if size is not None:
+            limit = arguments.to_device(limit.long(), x.device)
+            mask = bounds.check([x], limit, False, None, call.policy, True)  # type: ignore[assignment]
+        other = torch.where(x > 0, limit - 1, 0) if clips else fill
+        return torch.where(mask, x, other), mask if call.with_mask else None
 
-    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
-        _, fill, clip = call.options
-        return 0.0, fill, clip
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        return options, self.operands(inputs)
 
-    def explain(self, label: str, codes: Tensor, context: Sequence[Tensor]) -> NumguardError:
-        position = messages.first_index(codes != 0)
-        value, size = (each[position].item() for each in context)
-        operands = list(zip(self.shown, context, strict=True))[: 1 if size == math.inf else 2]
+    def allocate(self, call: Call, inputs: Inputs, dtype: torch.dtype | None = None) -> Result:
+        return super().allocate(call, inputs, torch.int64)
+
+    def explain(self, label: str, fault: Fault) -> NumguardError:
+        value, size = fault.values
+        operands = [("x", value), ("size", size)][: 1 if size == math.inf else 2]
         return IndexOutOfBoundsError(
-            messages.describe(label, self.unit, codes, operands, self.hint),
+            messages.describe(label, self.unit, fault, operands, self.hint),
             value=value,
-            position=position,
+            position=fault.position,
             size=None if size == math.inf else int(size),
-            count=int(codes.count_nonzero()),
+            count=fault.bad,
         )
 
 
@@ -54,8 +84,6 @@ _TO_INDEX = _ToIndex(
     reference.to_index,
     'These lie outside [0, size), or beyond int64. on_bad="fill" marks them with -1, for '
     "padding_idx=-1.",
-    ", int fill, bool clip",
-    public=_OP,
 )
 
 
@@ -71,47 +99,11 @@ def to_index(
     """`floor(x)` as int64. NaN, inf, and what lies beyond int64 or outside `[0, size)`, are bad.
 
     `size` is an int, or integers that broadcast against `x`, such as a grid's size on each axis.
-    `on_bad` is "raise", "warn", "fill" or, with a size, "clip".
+    `on_bad` is "raise", "warn", "fill", "defer" or, with a size, "clip".
     """
-    policy = choose(_OP, on_bad, name, READ_MODES)
-    numpy = arguments.wants_numpy(x, size)
-    x, fill = arguments.as_tensor(_OP, "x", x).detach(), arguments.as_int(_OP, "fill", fill)
-    arguments.require_real(_OP, "x", x)
-    if on_bad == "clip" and size is None:
-        raise ValueError(f'{_OP}: on_bad="clip" needs a size')
-    if abs(fill) > 2**53:
-        raise ValueError(f"{_OP}: fill must lie within 2**53 of zero, not {fill}")
-    limit = (
-        arguments.number_tensor(math.inf)
-        if size is None
-        else arguments.as_integers(_OP, "size", size)
-    )
-    if arguments.broadcast(x.shape, limit.shape) != tuple(x.shape):
-        raise ValueError(
-            f"{_OP}: size {tuple(limit.shape)} does not broadcast to x {tuple(x.shape)}"
-        )
-    limit = limit.to(x.device, non_blocking=True) if limit.ndim else limit
-    sizes = [] if size is None else list(size) if isinstance(size, (list, tuple)) else [size]
-    known = all(isinstance(each, int) for each in sizes)
-    if on_bad == "clip" and known and 0 in sizes:  # nothing to clip to
-        policy = Policy(_OP, policy.label, "raise")
-    if not x.is_floating_point():
-        result = _from_integers(
-            x.long(), None if size is None else limit, policy, fill, on_bad == "clip"
-        )
-        return arguments.deliver(result[0], result[1] if return_mask else None, numpy)
-    fits_float32 = x.element_size() < 8 and known and max([abs(fill), *sizes]) <= 2**24
-    options = torch.float32 if fits_float32 else torch.float64, fill, on_bad == "clip"
-    return arguments.deliver(*_TO_INDEX((x, limit), options, policy, return_mask), numpy)
-
-
-def _from_integers(
-    x: Tensor, size: Tensor | None, policy: Policy, fill: int, clip: bool
-) -> tuple[Tensor, Tensor]:
-    """Not through a float, which would round a large integer."""
-    if size is None:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    size = size.long().to(x.device, non_blocking=True)
-    mask = bounds.check([x], size, False, None, policy, True)
-    assert mask is not None
-    return torch.where(mask, x, torch.where(x > 0, size - 1, 0) if clip else fill), mask
+    given = on_bad, return_mask, name, None, 0.0, fill, "fill", x
+    if type(fill) is int and (size is None or type(size) is int) and not is_dynamo_compiling():
+        result = _TO_INDEX.native(*given, math.inf if size is None else size)
+        if result is not None:
+            return result
+    return _TO_INDEX.run(None, *given, size)

@@ -2,69 +2,84 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
-from numguard._core.arrays import torch_dtype
-from numguard._core.policy import choose
-from numguard._core.router import Call, Inputs
-from numguard.ops.math.elementwise import ElementwiseOp, is_host_number
-from numguard.reference.div import div
+from numguard._core.router import Call, Inputs, Result
+from numguard.ops.math.elementwise import ElementwiseOp
+from numguard.reference import div as reference
+from numguard.reference.outcome import Outcome, Settings
 
-
-class _Div(ElementwiseOp):
-    def numpy_type(self, common: np.dtype) -> torch.dtype:
-        return torch_dtype(common) if common.kind == "f" else torch.float64
-
-    def converted(self, x: Tensor, place: int, dtype: torch.dtype) -> Tensor:
-        # torch does not round a single denominator to 16 bits before it divides.
-        if place == 1 and dtype.itemsize == 2 and x.numel() == 1 and x.is_cpu:
-            return x.float()
-        return super().converted(x, place, dtype)
-
-    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
-        _, eps, fill = call.options
-        a, b = inputs
-        if a.is_cuda and is_host_number(b) and math.isfinite(number := b.item()) and number:
-            return eps, fill, 1 / number
-        return eps, fill, 0.0
-
-
-_DIV = _Div(
-    "div",
-    ("a", "b"),
-    div,
+_HINT = (
     'If such denominators are expected, on_bad="fill" replaces the quotient, and return_mask=True '
-    "says where.",
-    ", float eps, float fill",
+    "says where."
 )
 
 
+class _RoundedDiv(ElementwiseOp):
+    """In plain torch ops, on every route. Its gradient is 0, so nothing can need saturating."""
+
+    family = ""
+
+    def evaluate(self, call: Call, inputs: Inputs) -> Result:
+        tensors = self.operands(inputs)
+        if any(x.is_floating_point() for x in tensors):
+            call.options, _ = self.tidy(call.options, inputs)
+        else:
+            _, eps, fill, overflow = call.options
+            pair: Any = [x if isinstance(x, int) else tensors[k] for k, x in enumerate(inputs)]
+            dtype, eps = torch.result_type(*pair), arguments.as_eps(self.name, eps)
+            fill = arguments.as_element(self.name, "fill", fill, dtype)
+            call.options = dtype, eps, fill, arguments.as_overflow(self.name, overflow)
+        value, mask = self.without_kernels(call, tensors)
+        return value, mask if call.with_mask else None
+
+    def reference(self, call: Call, inputs: Inputs) -> Outcome:
+        dtype, eps, fill, overflow = call.options
+        settings = Settings(dtype, 0, eps, fill, overflow == "saturate")
+        return reference.rounded(inputs[0], inputs[1], self.stem, settings)
+
+
+_DIV = ElementwiseOp("safe_div", ("a", "b"), reference.div, _HINT, numpy_integers=np.float64)
+_ROUNDED = {
+    mode: _RoundedDiv("safe_div", ("a", "b"), reference.div, _HINT, stem=mode)
+    for mode in ("trunc", "floor")
+}
+
+
 def safe_div(
-    a: Any,
-    b: Any,
+    a: Any = None,
+    b: Any = None,
     *,
+    rounding_mode: str | None = None,
     eps: float = 0.0,
+    overflow: str = "fill",
     on_bad: str = "fill",
     fill: float = 0.0,
     return_mask: bool = False,
     name: str | None = None,
+    out: Any = None,
+    **spelled: Any,
 ) -> Any:
     """`torch.div(a, b)`, bit for bit, but `fill` where `|b| <= eps` or the quotient is not finite.
 
-    A replaced element passes no gradient. `a` and `b` broadcast and promote as in torch, or as in
-    NumPy if they are arrays.
+    A replaced element passes no gradient. `a` and `b`, also spelled `input` and `other`, broadcast
+    and promote as in torch, or as in NumPy if they are arrays. With `overflow="saturate"`, a
+    quotient that is too large becomes the dtype's largest number, with its sign.
     """
-    policy = choose("safe_div", on_bad, name)
-    tensors, dtype, numpy = _DIV.operands((a, b))
-    options = (
-        dtype,
-        arguments.as_eps("safe_div", eps),
-        arguments.as_finite_fill("safe_div", fill, dtype),
-    )
-    return arguments.deliver(*_DIV(tensors, options, policy, return_mask), numpy)
+    if spelled:
+        a, b = arguments.respell("safe_div", spelled, input=a, other=b)
+    if rounding_mode is None and out is None and not is_dynamo_compiling():
+        result = _DIV.native(on_bad, return_mask, name, None, eps, fill, overflow, a, b)
+        if result is not None:
+            return result
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise ValueError(
+            f"safe_div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}"
+        )
+    op = _DIV if rounding_mode is None else _ROUNDED[rounding_mode]
+    return op.run(out, on_bad, return_mask, name, None, eps, fill, overflow, a, b)

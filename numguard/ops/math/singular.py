@@ -2,83 +2,101 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from numguard._core import arguments
-from numguard._core.arguments import autocast_to_float32
-from numguard._core.arrays import torch_dtype
 from numguard._core.messages import HOW_TO_REPAIR
-from numguard._core.policy import choose
-from numguard._core.router import Call, Inputs
-from numguard.ops.math.elementwise import ElementwiseOp, is_host_number
+from numguard._core.router import Call, Inputs, Result
+from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import singular as reference
 
 
-class _Log(ElementwiseOp):
-    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
-        return 0.0, 0.0, reference.LOG_FLOOR[call.options[0]]
-
-
 class _Pow(ElementwiseOp):
-    def numpy_type(self, common: np.dtype) -> torch.dtype:
-        return torch_dtype(common) if common.kind == "f" else torch.float64
+    def evaluate(self, call: Call, inputs: Inputs) -> Result:
+        if not all(map(_is_integer, inputs)):
+            return super().evaluate(call, inputs)
+        base, exponent = inputs  # the result is an integer too, so never NaN
+        if arguments.wants_numpy(*inputs):
+            value = torch.as_tensor(np.power(base, exponent))
+        else:
+            is_number = not isinstance(exponent, torch.Tensor)
+            value = torch.pow(
+                arguments.as_tensor(self.name, "input", base) if is_number else base, exponent
+            )
+        return value, torch.ones_like(value, dtype=torch.bool) if call.with_mask else None
 
-    def constants(self, call: Call, inputs: Inputs) -> tuple[float, float, float]:
-        exponent = inputs[1]
-        return 0.0, 0.0, exponent.item() if is_host_number(exponent) else math.nan
+
+def _unary(stem: str, needs: str, autocasts: bool = True) -> ElementwiseOp:
+    hint = f"{stem} needs {needs}. {HOW_TO_REPAIR}"
+    return ElementwiseOp(f"safe_{stem}", ["x"], getattr(reference, stem), hint, autocasts=autocasts)
 
 
-_SQRT = ElementwiseOp(
-    "sqrt", ["x"], reference.sqrt, f"sqrt needs x >= 0, and its gradient x > 0. {HOW_TO_REPAIR}"
-)
-_LOG = _Log("log", ["x"], reference.log, f"log needs x > 0. {HOW_TO_REPAIR}")
-_ACOS = ElementwiseOp(
-    "acos", ["x"], reference.acos, f"acos needs |x| <= 1, and its gradient |x| < 1. {HOW_TO_REPAIR}"
-)
-_ASIN = ElementwiseOp(
-    "asin", ["x"], reference.asin, f"asin needs |x| <= 1, and its gradient |x| < 1. {HOW_TO_REPAIR}"
+_SQRT = _unary("sqrt", "x >= 0, and its gradient x > 0", autocasts=False)
+_LOG = _unary("log", "x > 0")
+_ACOS = _unary("acos", "|x| <= 1, and its gradient |x| < 1")
+_ASIN = _unary("asin", "|x| <= 1, and its gradient |x| < 1")
+_ATAN2 = ElementwiseOp(
+    "safe_atan2", ["y", "x"], reference.atan2, f"The origin has no angle. {HOW_TO_REPAIR}"
 )
 _POW = _Pow(
-    "pow",
+    "safe_pow",
     ["base", "exponent"],
     reference.pow,
     f"The power, or a derivative of it, is not finite there. {HOW_TO_REPAIR}",
-)
-_ATAN2 = ElementwiseOp(
-    "atan2", ["y", "x"], reference.atan2, f"The origin has no angle. {HOW_TO_REPAIR}"
+    autocasts=True,
+    numpy_integers=np.float64,
 )
 
 
 def safe_sqrt(
-    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+    input: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`torch.sqrt`, but 0 where `input <= 0` or is not finite."""
-    return _SQRT.run((input,), on_bad, return_mask, name)
+    return _SQRT.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
 def safe_log(
-    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+    input: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`torch.log`, but the log of the smallest subnormal for `input <= 0`; 0 if not finite."""
-    return _LOG.run((autocast_to_float32(input),), on_bad, return_mask, name)
+    return _LOG.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
 def safe_acos(
-    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+    input: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`torch.acos`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
-    return _ACOS.run((autocast_to_float32(input),), on_bad, return_mask, name)
+    return _ACOS.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
 def safe_asin(
-    input: Any, *, on_bad: str = "fill", return_mask: bool = False, name: str | None = None
+    input: Any,
+    *,
+    on_bad: str = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`torch.asin`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
-    return _ASIN.run((autocast_to_float32(input),), on_bad, return_mask, name)
+    return _ASIN.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
 def safe_atan2(
@@ -88,35 +106,27 @@ def safe_atan2(
     on_bad: str = "fill",
     return_mask: bool = False,
     name: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`torch.atan2`, but 0 at the origin and for NaN."""
-    return _ATAN2.run((input, other), on_bad, return_mask, name)
+    return _ATAN2.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input, other)
 
 
 def safe_pow(
     input: Any,
     exponent: Any,
     *,
+    overflow: str = "fill",
     on_bad: str = "fill",
     return_mask: bool = False,
     name: str | None = None,
+    out: Any = None,
 ) -> Any:
-    """`torch.pow`, but 0 where that is not finite. An undefined partial derivative is 0."""
-    if _is_integer(input) and _is_integer(exponent):  # the result is an integer too, so never NaN
-        choose("safe_pow", on_bad, name)
-        numpy = arguments.wants_numpy(input, exponent)
-        base = (
-            input
-            if isinstance(exponent, torch.Tensor)
-            else arguments.as_tensor("safe_pow", "input", input)
-        )
-        value = torch.as_tensor(np.power(input, exponent)) if numpy else torch.pow(base, exponent)
-        return arguments.deliver(
-            value, torch.ones_like(value, dtype=torch.bool) if return_mask else None, numpy
-        )
-    return _POW.run(
-        (autocast_to_float32(input), autocast_to_float32(exponent)), on_bad, return_mask, name
-    )
+    """`torch.pow`, but 0 where that is not finite. An undefined partial derivative is 0.
+
+    With `overflow="saturate"`, a power that is too large becomes the dtype's largest number.
+    """
+    return _POW.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, overflow, input, exponent)
 
 
 def _is_integer(value: Any) -> bool:

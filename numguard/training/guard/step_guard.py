@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from numguard._core import deferred
 from numguard._torch import for_training as internals
 from numguard.errors import MissingGradientError, NumguardError
 from numguard.ops.finite.clip import clip_grad_norm_
@@ -146,6 +147,7 @@ class StepGuard:
             self._steps = number
             if idle is not None:
                 step.verdict.flag(Flag.IDLE).fill_(1.0)
+            deferred.raise_flag(step.verdict.flag(Flag.DEFERRED))
             step.verdict.share()
             decision = step.verdict.decide_on_device() if on_device else step.verdict.decide()
             self._buffers.settle(decision.roll_back)
@@ -249,6 +251,14 @@ class StepGuard:
         if verdict.ranks_with(Flag.IDLE):
             where = f"at step {result.step}, an optimizer had no gradient{verdict.where(Flag.IDLE)}"
             self._error = idle or MissingGradientError(f"{where}. The error there has the names.")
+        elif verdict.ranks_with(Flag.DEFERRED):
+            self._log.skipped += 1
+            where = (
+                f"step {result.step} was skipped for a deferred fault{verdict.where(Flag.DEFERRED)}"
+            )
+            self._error = deferred.take() or NumguardError(
+                f"{where}. The error there has the details."
+            )
         else:
             self._error = self._log.record(result.step, stepping, verdict, result.report)
 

@@ -21,6 +21,7 @@ class Flag(enum.IntEnum):
     IDLE = 3  # an optimizer has no gradient at all
     HEADROOM = 4  # there is a loss scale, and it can still come down
     STATE = 5  # a parameter or optimizer state is not finite after the step
+    DEFERRED = 6  # an op with on_bad="defer" has met a fault
 
 
 class Decision(NamedTuple):
@@ -35,6 +36,8 @@ class Decision(NamedTuple):
     def from_flags(cls, raised: Any) -> Decision:
         # `^ True` is a "not" that means the same for bools and for tensors.
         beyond_scaling = raised[Flag.LOSS] | raised[Flag.BUFFER] | raised[Flag.IDLE]
+        for flag in raised[Flag.DEFERRED :]:  # a result that was pickled in format 1 has none
+            beyond_scaling = beyond_scaling | flag
         skip = beyond_scaling | raised[Flag.GRADIENT]
         back_off = raised[Flag.GRADIENT] & (raised[Flag.LOSS] ^ True)
         routine = back_off & raised[Flag.HEADROOM] & (beyond_scaling ^ True)

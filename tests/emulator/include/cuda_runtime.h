@@ -26,6 +26,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 using cudaStream_t = void*;
 struct cudaFuncAttributes {};
 struct cudaLaunchConfig_t {
@@ -37,13 +38,21 @@ namespace emulator {
 cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
                    void (*thread)(const void*), const void* closure);
 bool block_barrier(bool flag);
+bool warp_vote(bool flag);
 uint64_t exchange(uint64_t value, int lane_mask);
 // May switch to another thread, so that atomics land in any order.
 void maybe_yield();
 void fail(const char* why);
 
+// What the tests read, and set. Waits are counted whether or not anything is running.
+struct Meters {
+  int64_t launches, waits, blocks, bytes, accesses, atomics, swaps, parameter_bytes, is_capturing;
+};
+extern Meters meters;
+
 template <class T>
 T* aligned(T* address) {
+  meters.bytes += sizeof(T), ++meters.accesses;
   if (reinterpret_cast<uintptr_t>(address) % sizeof(T)) fail("misaligned address");
   return address;
 }
@@ -51,6 +60,7 @@ T* aligned(T* address) {
 template <class T, class Update>
 T atomic(T* address, Update update) {
   maybe_yield();
+  ++meters.atomics;
   const T before = *aligned(address);
   *address = update(before);
   return before;
@@ -79,11 +89,29 @@ cudaError_t cudaGetSymbolAddress(void** address, T& symbol) {
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   cudaStream_t) {
   memcpy(to, from, bytes);
   return cudaSuccess;
 }
 
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  memset(to, value, bytes);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  return ++emulator::meters.waits, cudaSuccess;
+}
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = static_cast<cudaStreamCaptureStatus>(emulator::meters.is_capturing);
+  return cudaSuccess;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __all_sync(unsigned, int flag) { return !emulator::warp_vote(!flag); }
 inline void __syncthreads() { emulator::block_barrier(false); }
 inline int __syncthreads_or(int flag) { return emulator::block_barrier(flag); }
 
@@ -99,6 +127,11 @@ T __shfl_xor_sync(unsigned, T value, int lane_mask) {
 template <class T>
 T __ldca(const T* address) {
   return *emulator::aligned(address);
+}
+
+template <class T>
+T __ldcg(const T* address) {
+  return __ldca(address);
 }
 
 template <class T>
@@ -118,5 +151,6 @@ T atomicMax(T* address, T value) {
 
 template <class T>
 T atomicCAS(T* address, T expected, T desired) {
+  ++emulator::meters.swaps;
   return emulator::atomic(address, [&](T held) { return held == expected ? desired : held; });
 }

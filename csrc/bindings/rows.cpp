@@ -1,0 +1,122 @@
+// Options: dim, keepdim, the order, eps and overflow. The one input is a tensor.
+#include "bindings/target.h"
+
+namespace numguard::bindings {
+namespace {
+
+struct RowCall {
+  View in;
+  int dim;
+  bool keepdim;
+  RowJob job = {};
+
+  explicit RowCall(Call& call) {
+    decline_unless(call.inputs == 1);
+    in = call.autocast(0, view(call.input(0)));
+    const int64_t given = as_integer(call.option(0));
+    decline_unless(in.is_real_float() && in.count > 0 && given >= -in.ndim && given < in.ndim);
+    dim = given < 0 ? given + in.ndim : given, keepdim = as_flag(call.option(1));
+    job.rule = static_cast<RowRule>(call.op.rule), job.backward = call.backward;
+    job.gradient_wanted = call.wanted, job.dtype = in.dtype, job.length = in.shape[dim];
+    job.order = as_number(call.option(2)), job.eps = as_number(call.option(3));
+    job.saturates = is_text(call.option(4), NG_NAME("saturate"));
+    decline_unless(job.order > 0 && job.eps >= 0 &&
+                   (job.saturates || is_text(call.option(4), NG_NAME("fill"))));
+  }
+
+  Shape one_per_row() const {
+    Shape shape(in.shape, in.shape + dim);
+    if (keepdim) shape.append(1);
+    return shape.append(in.shape + dim + 1, in.end());
+  }
+
+  // Returns whether the rows are taken in another order than the row-major one.
+  bool run(Target& target, std::array<View, kRowOperands> views, py::handle like,
+           bool in_memory_order) {
+    Plan<kRowOperands> plan;
+    for (int i = 0; i < in.ndim; ++i) plan.add(in.shape[i]);
+    for (int k = 0; k < kRowOperands; ++k) {
+      if (!views[k].data) continue;
+      plan.broadcast(k, views[k].ndim < in.ndim ? views[k].unsqueezed(dim) : views[k]);
+      job.data[k] = views[k].data, job.step[k] = plan[dim].stride[k];
+    }
+    plan[dim].size = 1;
+    const bool reorders = in_memory_order && !in.is_contiguous();
+    job.rows = (reorders ? plan.follow(kRowIn) : plan).loop();
+    target.run_with_scratch(job, in.count, like);
+    return reorders;
+  }
+};
+
+Result rows_forward(Call& call) {
+  RowCall rows(call);
+  const py::handle x = call.input(0);
+  Target target(rows.in.device, &call);
+  // As torch's softmax, which is contiguous whatever its input is.
+  const bool as_input = rows.job.rule == RowRule::kNormalize || rows.in.is_contiguous();
+  Result result = {!rows.job.writes_elements() ? new_empty(x, rows.one_per_row())
+                   : as_input                  ? empty_like(x)
+                                               : new_empty(x, rows.in)};
+  if (call.with_mask) result.mask = new_empty(x, rows.one_per_row(), dtype_object(DType::kBool));
+  const std::array views = {rows.in, View(), target.output(result.value),
+                            target.output(result.mask)};
+  target.run_and_settle(
+      [&](bool in_memory_order) { return rows.run(target, views, x, in_memory_order); });
+  return result;
+}
+
+void rows_backward(Call& call, py::handle gradient, Gradients& found) {
+  RowCall rows(call);
+  Target target(rows.in.device, &call);
+  const View incoming = target.input(gradient);
+  decline_unless(
+      incoming.has_dtype_of(rows.in) &&
+      incoming.has_shape_of(rows.job.rule == RowRule::kNorm ? rows.one_per_row() : rows.in));
+  found[0] = empty_like(call.input(0));
+  rows.run(target, {rows.in, incoming, target.output(found[0]), View()}, gradient, true);
+  call.settle(target.take());
+}
+
+// If the dimensions that are summed can be walked with one stride.
+py::object sum_natively(Target& target, const py::object& full, const Shape& shape,
+                        py::handle like) {
+  const View terms = fresh_view(full), wanted = raw_view(like);
+  decline_unless(wanted.has_dtype_of(terms) && wanted.device == terms.device &&
+                 wanted.count == shape.elements());
+  if (wanted.count == terms.count)
+    return wanted.has_shape_of(terms) ? full : full.attr("reshape")(wanted.as_tuple());
+  Plan<kRowOperands> rows;
+  Plan<1> along;
+  int64_t step = terms.item_size * wanted.count;
+  for (int dim = 0, own = shape.ndim - terms.ndim; dim < terms.ndim; ++dim, ++own) {
+    if (own < 0 || shape.shape[own] == 1) {
+      along.add(terms.shape[dim]).stride = {terms.stride[dim]};
+    } else {
+      rows.add(terms.shape[dim]).stride = {terms.stride[dim], 0, step /= shape.shape[own], 0};
+    }
+  }
+  const Loop<1> summed = along.follow(0).loop();
+  decline_unless(summed.ndim == 1);
+  RowJob job = {};
+  job.rule = RowRule::kSum, job.dtype = terms.dtype, job.rows = rows.follow(kRowIn).loop();
+  job.length = summed.count, job.step[kRowIn] = summed.stride[0][0];
+  const py::object total = new_empty(full, wanted);
+  job.data[kRowIn] = terms.data, job.data[kRowOut] = target.output(total).data;
+  target.run_with_scratch(job, terms.count, full);
+  return total;
+}
+
+}  // namespace
+
+py::object sum_to(const Call& call, Target& target, const py::object& full, const Shape& shape,
+                  py::handle like) {
+  try {
+    return sum_natively(target, full, shape, like);
+  } catch (const Declined&) {
+    return call.op.python.attr("sum_to")(full, shape.as_tuple(), like, call.on_bad, call.name);
+  }
+}
+
+const Family kRows = {"rows", 5, rows_forward, rows_backward, {"norm", "normalize", "softmax"}};
+
+}  // namespace numguard::bindings

@@ -1,0 +1,174 @@
+// Options: mode, padding_mode and align_corners. The inputs are the image and the grid.
+//
+// On the CPU, torch's own vectorised kernels take float32 and float64, so that those results stay
+// torch's to the bit. The rule then only looks at a call in which a scan has found something.
+#include "bindings/tensors.h"
+
+namespace numguard::bindings {
+namespace {
+
+int place_among(py::handle text, std::initializer_list<PyObject*> names) {
+  const auto found =
+      std::find_if(names.begin(), names.end(), [&](PyObject* name) { return is_text(text, name); });
+  decline_unless(found != names.end());
+  return found - names.begin();
+}
+
+// NaN if it holds one.
+double largest_magnitude(const View& view) {
+  Tensors one;
+  one.add(view, 0);
+  return Target::on_cpu(
+      view.count, [&](int threads) { return cpu::total_norm(one.list(), Order::kMax, threads); });
+}
+
+bool is_clean(py::handle tensor) {
+  if (tensor.is_none()) return true;
+  Tensors one;
+  one.add(fresh_view(tensor), 0);
+  return one.scan_on_cpu(ScanEffects()).empty();
+}
+
+class SampleCall {
+ public:
+  py::object image_tensor, grid_tensor;
+  View image, grid;
+  Shape result;
+  SampleJob job = {};
+
+  explicit SampleCall(const Call& call) {
+    decline_unless(call.inputs == 2);
+    image = view(image_tensor = share(call.input(0))),
+    grid = view(grid_tensor = share(call.input(1)));
+    job.backward = call.backward, job.dtype = image.dtype, job.dims = image.ndim - 2;
+    job.interpolation = Interpolation(
+        place_among(call.option(0), {NG_NAME("bilinear"), NG_NAME("nearest"), NG_NAME("bicubic")}));
+    job.padding = Padding(
+        place_among(call.option(1), {NG_NAME("zeros"), NG_NAME("border"), NG_NAME("reflection")}));
+    job.corners = !call.option(2).is_none() && as_flag(call.option(2));
+    decline_unless(image.is_real_float() && grid.has_dtype_of(image) &&
+                   grid.device == image.device && image.count && grid.count);
+    decline_unless(
+        (job.dims == 2 || (job.dims == 3 && job.interpolation != Interpolation::kCubic)) &&
+        grid.ndim == image.ndim && grid.shape[0] == image.shape[0] &&
+        grid.shape[grid.ndim - 1] == job.dims && image.shape[1] <= INT32_MAX);
+    // The CPU's autocast widens both.
+    if (call.is_eager && image.item_size == 2 && image.in_host_memory)
+      decline_unless(!ask(torch.is_autocast_enabled, py::handle(NG_NAME("cpu"))));
+    job.channels = image.shape[1];
+    result.append(image.shape, image.shape + 2).append(grid.shape + 1, grid.end() - 1);
+    // Offsets within a channel are 32 bits, and not negative.
+    if (!fits(image)) make_image_contiguous();
+  }
+
+  bool suits_torch() const { return image.device == kHost && image.item_size > 2; }
+
+  void make_image_contiguous() {
+    image_tensor = image_tensor.attr("clone")(
+        py::arg("memory_format") = py::module_::import("torch").attr("contiguous_format"));
+    decline_unless(fits(image = view(image_tensor)));
+  }
+
+  // `leading` come before the image, and `trailing` after the options.
+  template <class... Trailing>
+  py::object by_torch(py::handle function, py::handle leading, const py::object& coordinates,
+                      Trailing... trailing) const {
+    const py::object pixels = image_tensor.attr("detach")();
+    const int mode = int(job.interpolation), padding = int(job.padding);
+    if (leading)
+      return function(leading, pixels, coordinates, mode, padding, job.corners, trailing...);
+    return function(pixels, coordinates, mode, padding, job.corners);
+  }
+
+  void run(Target& target, const View& values, const View& by_image) {
+    Plan<kSampleOperands> plan;
+    plan.add(grid.shape[0]).stride = {grid.stride[0], values.stride[0], image.stride[0],
+                                      by_image.data ? by_image.stride[0] : 0};
+    for (int axis = 0; axis < job.dims; ++axis) {
+      plan.add(grid.shape[1 + axis]).stride = {grid.stride[1 + axis], values.stride[2 + axis], 0,
+                                               0};
+      job.size[axis] = image.shape[image.ndim - 1 - axis],
+      job.stride[axis] = image.stride[image.ndim - 1 - axis];
+    }
+    job.places = plan.loop();
+    job.data[kGrid] = grid.data, job.step[kGrid] = grid.stride[grid.ndim - 1];
+    job.data[kValues] = values.data, job.step[kValues] = values.stride[1];
+    job.data[kImage] = image.data, job.step[kImage] = image.stride[1];
+    if ((job.data[kByImage] = by_image.data))
+      job.step[kByImage] = by_image.stride[1], job.by_image_end = by_image.span().second;
+    target.run(job, values.count);
+  }
+
+ private:
+  static bool fits(const View& image) {
+    int64_t reach = 0;
+    for (int dim = 2; dim < image.ndim; ++dim)
+      reach += image.stride[dim] < 0 || image.shape[dim] > INT32_MAX
+                   ? INT32_MAX
+                   : image.stride[dim] * image.shape[dim];
+    return reach < INT32_MAX;
+  }
+};
+
+Result sample_forward(Call& call) {
+  SampleCall sample(call);
+  Target target(sample.image.device, &call);
+  Result result;
+  if (call.with_mask)
+    result.mask = new_empty(call.input(0), sample.result, dtype_object(DType::kBool));
+  sample.job.mask = target.output(result.mask).as<bool>();
+  if (sample.suits_torch()) {
+    py::object grid = sample.grid_tensor.attr("detach")();
+    const bool is_tame = largest_magnitude(sample.grid) <= kFarthest;
+    if (!is_tame) grid = grid.attr("nan_to_num")().attr("clamp_")(-kFarthest, kFarthest);
+    result.value = sample.by_torch(torch.grid_sample, {}, grid).attr("contiguous")();
+    if (is_tame && is_clean(result.value)) {
+      if (call.with_mask) memset(sample.job.mask, 1, sample.result.elements());
+      return result;
+    }
+    sample.job.repairs_only = true;
+  } else {
+    result.value = new_empty(call.input(0), sample.result);
+  }
+  sample.run(target, fresh_view(result.value), View());
+  call.settle(target.take());
+  return result;
+}
+
+void sample_backward(Call& call, py::handle gradient, Gradients& found) {
+  SampleCall sample(call);
+  Target target(sample.image.device, &call);
+  const View incoming = target.input(gradient);
+  decline_unless(incoming.has_dtype_of(sample.image) && incoming.has_shape_of(sample.result));
+  // torch has no kernel for that mode either, and its reference says so.
+  decline_unless(!target.on_gpu() || !ask(torch.is_deterministic));
+  // Bicubic weights can take the sample of a finite image out of range.
+  if (sample.suits_torch() && largest_magnitude(sample.grid) <= kFarthest &&
+      largest_magnitude(sample.image) <= range_of<double>(sample.job.dtype).largest / 4) {
+    const py::tuple both = sample.by_torch(
+        PyTuple_GET_ITEM(torch.grid_sample_backward.ptr(), sample.job.dims - 2), gradient,
+        sample.grid_tensor.attr("detach")(), py::make_tuple(call.wants(0), call.wants(1)));
+    for (int k = 0; k < 2; ++k) found[k] = call.wants(k) ? py::object(both[k]) : py::none();
+    if (is_clean(found[0]) && is_clean(found[1])) return;
+  }
+  View by_image;
+  if (call.wants(0)) {
+    by_image = target.output(found[0] = empty_like(sample.image_tensor));
+    if (!std::equal(by_image.stride + 2, by_image.stride + by_image.ndim,
+                    sample.image.stride + 2)) {
+      sample.make_image_contiguous();
+      by_image = target.output(found[0] = empty_like(sample.image_tensor));
+    }
+    target.clear(found[0], by_image);
+  }
+  if (call.wants(1))
+    sample.job.by_grid = target.output(found[1] = new_empty(gradient, sample.grid)).data;
+  sample.run(target, incoming, by_image);
+  call.settle(target.take());
+}
+
+}  // namespace
+
+const Family kSample = {"sample", 3, sample_forward, sample_backward, {}};
+
+}  // namespace numguard::bindings

@@ -1,0 +1,77 @@
+// What every rule along one dimension is given.
+//
+// A rule sees its vector through a `Row`:
+//   sum(term), largest(term)  join `term(x, g)` over each element and its incoming gradient
+//   write(value)              stores `value(x, g)` for each element
+//   memo(f)                   `f`, with its results kept if there is room
+//   all(mask)                 whether it holds for every row that must take the same branch
+// A row may be lengthened with the rule's `kPadding`, whose gradient is 0, so that must change no
+// result. No join may follow a write or a count, and there are at most `kJoins` of them.
+// `kBackward` says whether it reads gradients.
+#pragma once
+
+#include "core/elementwise.h"
+
+namespace numguard {
+
+enum RowOperand { kRowIn, kRowIncoming, kRowOut, kRowMask, kRowOperands };
+
+enum class RowRule : uint8_t { kNorm, kNormalize, kSoftmax, kSum };
+
+struct RowJob {
+  RowRule rule;
+  bool backward, gradient_wanted, saturates;
+  DType dtype;
+  double order, eps;
+  Loop<kRowOperands> rows;
+  int64_t length;
+  char* data[kRowOperands];
+  int64_t step[kRowOperands];  // between elements of a row; 0 for what has one number a row
+
+  // Whether the result has a number for each element. If not, it is the value that a rule returns.
+  NG_INLINE bool writes_elements() const {
+    return backward || rule == RowRule::kNormalize || rule == RowRule::kSoftmax;
+  }
+};
+
+template <class C>
+struct RowOptions {
+  Range<C> range;
+  C order, eps;
+  bool normalizes, gradient_wanted, saturates;
+
+  NG_INLINE explicit RowOptions(const RowJob& job)
+      : range(range_of<C>(job.dtype)),
+        order(job.order),
+        eps(job.eps),
+        normalizes(job.rule == RowRule::kNormalize),
+        gradient_wanted(job.gradient_wanted),
+        saturates(job.saturates) {}
+};
+
+// Where every incoming gradient of a row is finite, given a sum that any other would have spoilt.
+template <class V, class Row>
+NG_INLINE Mask<V> incoming_is_finite(Row& row, V weighted_sum) {
+  if (NG_LIKELY(row.all(is_finite(weighted_sum)))) return is_finite(weighted_sum);
+  return row.sum([](V, V g) NG_LAMBDA { return g * V(0); }) == V(0);
+}
+
+// The gradient of what was broadcast. It is finite if every term is.
+struct Sum {
+  static constexpr double kPadding = 0;
+  static constexpr int kJoins = 2;
+  static constexpr bool kBackward = false;
+
+  template <class V, class Row, class O, class Tally>
+  NG_INLINE static Outcome<V> apply(Row& row, const O& options, Tally& tally) {
+    const V total = row.sum([](V x, V) NG_LAMBDA { return x; });
+    const Mask<V> fits = magnitude(total) < V(options.range.limit);
+    if (NG_LIKELY(row.all(fits))) return {total, fits};
+    // A partial sum may overflow where the whole does not.
+    const V shrunk = row.sum([](V x, V) NG_LAMBDA { return x * V(0x1p-64); });
+    const V whole = select(is_finite(total), total, shrunk * V(0x1p64));
+    return {saturate(whole, is_finite(shrunk), options.range, tally), fits};
+  }
+};
+
+}  // namespace numguard

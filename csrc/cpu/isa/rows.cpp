@@ -1,0 +1,229 @@
+// One loop serves every row rule. It reads packs from a buffer in L1, or from where they lie if
+// they are contiguous in the type of the arithmetic. A row that fits the buffer is fetched once.
+#include "core/rules.h"
+#include "cpu/isa/access.h"
+#include "cpu/isa/interleave.h"
+#include "cpu/isa/loops.h"
+#include "cpu/isa/math.h"
+
+namespace numguard::cpu::NG_ISA {
+namespace {
+
+constexpr int64_t kChunk = 16384 / kBytes;  // packs
+constexpr int kChains = 4;                  // independent sums, to hide the latency of an addition
+
+// Moves chunks of a row between its tensors and packs. With `across`, each lane is a row of its
+// own. Otherwise the lanes run along one row.
+template <class C>
+struct Chunks {
+  using V = Pack<C>;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr DType kOwnType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
+  const RowJob& job;
+  const bool across;
+  const int64_t packs, size = float_size(job.dtype);
+  char* start[kRowOperands];
+  int64_t rows;
+  // The padding keeps the buffers from lying a multiple of 4 KB apart, which confuses the CPU.
+  Vector<C> buffer[kRowOperands][kChunk + 5];
+
+  Chunks(const RowJob& job, bool across)
+      : job(job), across(across), packs(across ? job.length : ceil_div(job.length, kLanes)) {}
+
+  NG_INLINE char* address(int k, int64_t pack) const {
+    return start[k] + pack * (across ? 1 : kLanes) * job.step[k];
+  }
+  NG_INLINE int64_t numbers(int64_t begin, int64_t count) const {
+    return smaller(count * kLanes, job.length - begin * kLanes);
+  }
+  NG_INLINE bool lies_in_packs(int k, int64_t begin, int64_t count) const {
+    return !across && job.dtype == kOwnType && job.step[k] == size &&
+           numbers(begin, count) == count * kLanes;
+  }
+  NG_INLINE bool are_triples(int k) const {
+    return job.length == 3 && rows == kLanes && job.step[k] == size &&
+           job.rows.stride[0][k] == 3 * size;
+  }
+  NG_INLINE char* own(int k) { return reinterpret_cast<char*>(buffer[k]); }
+
+  NG_INLINE const char* fetch(int k, int64_t begin, int64_t count, C padding) {
+    if (lies_in_packs(k, begin, count)) return address(k, begin);
+    return copy_in(k, begin, count, padding), own(k);
+  }
+
+  __attribute__((noinline)) void copy_in(int k, int64_t begin, int64_t count, C padding) {
+    const char* const from = address(k, begin);
+    if (!across) {
+      buffer[k][count - 1] = V(padding).raw;
+      return read_run(from, job.dtype, job.step[k], numbers(begin, count), &at<C>(own(k)));
+    }
+    const auto load = [&](const char* where, int64_t stride)
+                          NG_LAMBDA { return load_lanes<C>(where, job.dtype, stride, rows); };
+    if (are_triples(k)) {
+      prefetch(from, kPrefetchBytes), prefetch(from, kPrefetchBytes + 64);
+      const V flat[] = {load(from, size), load(from + kLanes * size, size),
+                        load(from + 2 * kLanes * size, size)};
+      buffer[k][0] = coordinate<0>(flat).raw, buffer[k][1] = coordinate<1>(flat).raw;
+      buffer[k][2] = coordinate<2>(flat).raw;
+      return;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      prefetch(from + i * job.step[k], 128);
+      buffer[k][i] = load(from + i * job.step[k], job.rows.stride[0][k]).raw;
+    }
+  }
+
+  __attribute__((noinline)) void copy_out(int64_t begin, int64_t count) {
+    char* const to = address(kRowOut, begin);
+    const Vector<C>* const from = buffer[kRowOut];
+    const int64_t step = job.step[kRowOut];
+    if (!across) return write_run(&at<C>(own(kRowOut)), numbers(begin, count), to, job.dtype, step);
+    if (are_triples(kRowOut)) {
+      const V x = from[0], y = from[1], z = from[2];
+      store_lanes(rows_of_three<0>(x, y, z), to, job.dtype, size, rows);
+      store_lanes(rows_of_three<1>(x, y, z), to + kLanes * size, job.dtype, size, rows);
+      return store_lanes(rows_of_three<2>(x, y, z), to + 2 * kLanes * size, job.dtype, size, rows);
+    }
+    for (int64_t i = 0; i < count; ++i)
+      store_lanes(V(from[i]), to + i * step, job.dtype, job.rows.stride[0][kRowOut], rows);
+  }
+};
+
+template <class C, class Rule>
+struct Row {
+  using V = Pack<C>;
+  Chunks<C>& chunks;
+  Tally& tally;
+  const int64_t packs = chunks.packs;
+  const bool is_held = packs <= kChunk;
+  const char *values = nullptr, *gradients = nullptr;
+  int64_t cursor = 0;  // the pack in hand, within its chunk
+
+  NG_INLINE Row(Chunks<C>& chunks, Tally& tally) : chunks(chunks), tally(tally) {
+    if (is_held) fetch(0, packs);
+  }
+
+  NG_INLINE void fetch(int64_t begin, int64_t count) {
+    values = chunks.fetch(kRowIn, begin, count, C(Rule::kPadding));
+    if (Rule::kBackward) gradients = chunks.fetch(kRowIncoming, begin, count, 0);
+  }
+
+  template <class Body>
+  NG_INLINE void for_each_chunk(Body&& body) {
+    for (int64_t begin = 0; begin < packs; begin += kChunk) {
+      const int64_t count = smaller(kChunk, packs - begin);
+      if (!is_held) fetch(begin, count);
+      body(begin, count);
+    }
+  }
+
+  template <class Term>
+  NG_INLINE V visit(int64_t i, Term&& term) {
+    cursor = i;
+    return term(load_pack<C>(values + i * kBytes),
+                Rule::kBackward ? load_pack<C>(gradients + i * kBytes) : V(0));
+  }
+
+  template <class Term, class Join>
+  NG_INLINE V join_chunk(int64_t count, V neutral, Term&& term, Join&& join) {
+    V chains[kChains] = {neutral, neutral, neutral, neutral};
+    // The chains take turns, which needs the term's code only once.
+    for (int64_t i = 0; i < count; ++i) {
+      const V joined = join(chains[0], visit(i, term));
+      chains[0] = chains[1], chains[1] = chains[2], chains[2] = chains[3], chains[3] = joined;
+    }
+    return join(join(chains[0], chains[1]), join(chains[2], chains[3]));
+  }
+
+  template <class Term>
+  NG_INLINE V sum(Term&& term) {
+    const auto plus = [](V a, V b) NG_LAMBDA { return a + b; };
+    V total(0), lost(0);  // so that rounding does not build up along a long row
+    for_each_chunk([&](int64_t begin, int64_t count) NG_LAMBDA {
+      const V chunk = join_chunk(count, V(0), term, plus), before = total;
+      total = total + chunk;
+      if (begin > 0) lost = lost + keep_if(is_finite(total), chunk - (total - before));
+    });
+    return chunks.across ? total + lost : join_lanes(total + lost, plus);
+  }
+
+  template <class Term>
+  NG_INLINE V largest(Term&& term) {
+    const auto join = [](V a, V b) NG_LAMBDA { return maximum(a, b); };
+    V peak(C(-kInfinity));
+    for_each_chunk([&](int64_t, int64_t count)
+                       NG_LAMBDA { peak = join_chunk(count, peak, term, join); });
+    return chunks.across ? peak : join_lanes(peak, join);
+  }
+
+  template <class Function>
+  NG_INLINE auto memo(Function function) {
+    Vector<C>* const kept = chunks.buffer[kRowMask];
+    for (int64_t i = 0; is_held && i < packs; ++i) {
+      prefetch(values + i * kBytes, packs * kBytes);  // the next row, while there is work to do
+      kept[i] = function(load_pack<C>(values + i * kBytes)).raw;
+    }
+    return [this, kept, function](V x)
+               NG_LAMBDA { return NG_LIKELY(is_held) ? V(kept[cursor]) : function(x); };
+  }
+
+  template <class Value>
+  NG_INLINE void write(Value&& value) {
+    const unsigned rows = tally.live;
+    for_each_chunk([&](int64_t begin, int64_t count) NG_LAMBDA {
+      const bool direct = chunks.lies_in_packs(kRowOut, begin, count);
+      char* const to = direct ? chunks.address(kRowOut, begin) : chunks.own(kRowOut);
+      for (int64_t i = 0; i < count; ++i) {
+        if (Rule::kBackward && !chunks.across) tally.use_lanes(chunks.numbers(begin + i, 1));
+        store_pack<C>(to + i * kBytes, visit(i, value));
+      }
+      if (!direct) chunks.copy_out(begin, count);
+    });
+    tally.live = rows;
+  }
+
+  NG_INLINE static bool all(Mask<V> mask) { return !any(!mask); }
+  NG_INLINE static V exponential(V x) { return NG_ISA::exponential(x); }
+};
+
+template <class C, class Rule>
+void run(const RowJob& shared, Span span, Counts& counts) {
+  using V = Pack<C>;
+  const RowJob job = shared;  // a copy that the stores cannot alias
+  const RowOptions<C> options(job);
+  const int64_t* const stride = job.rows.stride[0];
+  const int size = float_size(job.dtype);
+  const bool rows_are_adjacent = stride[kRowIn] == size && job.step[kRowIn] != size;
+  Chunks<C> chunks(
+      job, job.length < V::kLanes || (rows_are_adjacent && job.rows.extent[0].size >= V::kLanes));
+  const int64_t most_rows = chunks.across ? V::kLanes : 1;
+  Tally tally;
+  job.rows.for_each_run(
+      span.begin, span.end, [&](const int64_t* offset, int64_t first, int64_t length) NG_LAMBDA {
+        for (int64_t i = 0; i < length; i += most_rows) {
+          const int64_t rows = chunks.rows = smaller(most_rows, length - i);
+          for (int k = 0; k < kRowOperands; ++k)
+            chunks.start[k] = job.data[k] + offset[k] + i * stride[k];
+          tally.use_lanes(rows), tally.position = first + i;
+          Row<C, Rule> row(chunks, tally);
+          const Outcome<V> outcome = Rule::template apply<V>(row, options, tally);
+          if (Rule::kBackward) continue;
+          if (!job.writes_elements())
+            store_lanes(outcome.value, chunks.start[kRowOut], job.dtype, stride[kRowOut], rows);
+          if (job.data[kRowMask])
+            store_mask(outcome.genuine, chunks.start[kRowMask], stride[kRowMask], rows);
+        }
+      });
+  counts.join(tally.counts);
+}
+
+}  // namespace
+
+void rows(const RowJob& job, Span span, Counts& counts) {
+  with_row_rule(job, [&](auto rule) {
+    using Rule = decltype(rule);
+    (job.dtype == DType::kFloat64 ? run<double, Rule> : run<float, Rule>)(job, span, counts);
+  });
+}
+
+}  // namespace numguard::cpu::NG_ISA

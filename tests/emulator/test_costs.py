@@ -1,0 +1,396 @@
+"""What each op would cost a GPU: launches, waits, bytes and torch's own ops.
+
+A path that is slow there shows here as another kernel or launch, or more or narrower accesses.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import numguard as ng
+from tests.emulator.build import Meters, using
+from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
+from tests.ops.support import INF, NAN, kernel_log
+
+HALF, BFLOAT = torch.float16, torch.bfloat16
+ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::empty_strided", "aten::new_empty"}
+
+
+@contextlib.contextmanager
+def metered(gpu):
+    cost, names = SimpleNamespace(), Meters.NAMES.split()
+    before = {name: getattr(gpu.meters, name) for name in names}
+    with kernel_log() as log, profile(activities=[ProfilerActivity.CPU]) as profiler:
+        yield cost
+    vars(cost).update({name: getattr(gpu.meters, name) - before[name] for name in names})
+    cost.kernels = [each for each in log if "_" not in each and "." not in each]
+    cost.torch_ops = {
+        each.name for each in profiler.events() if each.name.startswith("aten::")
+    } - ALLOCATIONS
+
+
+def draw(*shape, dtype=torch.float32):
+    return (torch.rand(shape) * 0.9 + 0.05).to(dtype)
+
+
+def places(size, *shape):
+    return torch.randint(size, shape)
+
+
+def project(points, **camera):
+    return ng.safe_project(points, (500, 500), (320, 240), **camera)
+
+
+# A call, its inputs, its kernels and those of its backward, and the least bytes an access may move.
+STREAMING = {
+    "div": (ng.safe_div, lambda: [draw(5000), draw(5000)], ["stream"], ["stream"], 16),
+    "div of halves": (
+        ng.safe_div,
+        lambda: [draw(9000, dtype=HALF) for _ in "ab"],
+        ["stream"],
+        ["stream"],
+        16,
+    ),
+    "div by a number": (
+        lambda x: ng.safe_div(x, 3),
+        lambda: [draw(9000, dtype=BFLOAT)],
+        ["stream"],
+        ["stream"],
+        16,
+    ),
+    "div by a column": (
+        ng.safe_div,
+        lambda: [draw(4000, 3), draw(4000, 1)],
+        ["broadcast"],
+        ["broadcast"],
+        7,
+    ),
+    "div by a row": (
+        lambda x: ng.safe_div(x, draw(256)),
+        lambda: [draw(32, 256)],
+        ["broadcast"],
+        ["broadcast"],
+        16,
+    ),
+    "sqrt": (ng.safe_sqrt, lambda: [draw(9000, dtype=BFLOAT)], ["stream"], ["stream"], 16),
+    "log": (ng.safe_log, lambda: [draw(5000)], ["stream"], ["stream"], 16),
+    "acos": (ng.safe_acos, lambda: [draw(5000)], ["stream"], ["stream"], 16),
+    "asin": (ng.safe_asin, lambda: [draw(5000)], ["stream"], ["stream"], 16),
+    "atan2": (ng.safe_atan2, lambda: [draw(5000), draw(5000)], ["stream"], ["stream"], 16),
+    "pow": (lambda x: ng.safe_pow(x, 0.4), lambda: [draw(5000)], ["stream"], ["stream"], 16),
+    "to_index": (
+        lambda x: ng.to_index(x, 1, on_bad="fill"),
+        lambda: [draw(5000)],
+        ["stream"],
+        None,
+        16,
+    ),
+    "norm of 3-vectors": (ng.safe_norm, lambda: [draw(4096, 3)], ["short rows"], ["short rows"], 9),
+    "normalize 3-vectors": (
+        ng.safe_normalize,
+        lambda: [draw(4096, 3, dtype=HALF)],
+        ["short rows"],
+        ["short rows"],
+        16,
+    ),
+    "norm of rows": (ng.safe_norm, lambda: [draw(32, 256)], ["held rows"], ["held rows"], 11),
+    "normalize rows": (
+        ng.safe_normalize,
+        lambda: [draw(32, 256)],
+        ["held rows"],
+        ["held rows"],
+        16,
+    ),
+    "normalize channels": (
+        lambda x: ng.safe_normalize(x, dim=1),
+        lambda: [draw(2, 256, 4, 4)],
+        ["held rows"],
+        ["held rows"],
+        4,
+    ),
+    "softmax": (
+        lambda x: ng.safe_softmax(x, 1),
+        lambda: [draw(32, 256)],
+        ["held rows"],
+        ["held rows"],
+        16,
+    ),
+    "softmax of 4,096": (
+        lambda x: ng.safe_softmax(x, 1),
+        lambda: [draw(2, 4096, dtype=BFLOAT)],
+        ["held rows"],
+        ["held rows"],
+        16,
+    ),
+    "project": (project, lambda: [draw(4096, 3)], ["plain points"], ["plain points"], 16),
+    "project halves": (
+        project,
+        lambda: [draw(4096, 3, dtype=HALF)],
+        ["plain points"],
+        ["plain points"],
+        16,
+    ),
+    "project with a pose": (
+        lambda x: project(x, pose=[[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]),
+        lambda: [draw(4096, 3)],
+        ["linear points"],
+        ["linear points"],
+        16,
+    ),
+    "project with a lens": (
+        lambda x: project(x, distortion=[0.1] * 4),
+        lambda: [draw(4096, 3)],
+        ["bent points"],
+        ["bent points"],
+        16,
+    ),
+}
+# A thread fetches the one number of a row or column by itself, which the cache then serves.
+REREAD = {"div by a column": 1.3, "div by a row": 1.5, "norm of rows": 1.15}
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_a_streaming_op_is_one_launch_that_moves_each_byte_once(gpu, name):
+    call, make, forward, backward, width = STREAMING[name]
+    inputs = [x.requires_grad_(backward is not None) for x in make()]
+    size = sum(x.nbytes for x in inputs)
+
+    def judge(cost, kernels, least):
+        assert (cost.kernels, cost.launches, cost.waits, cost.atomics, cost.torch_ops) == (
+            kernels,
+            1,
+            0,
+            0,
+            set(),
+        )
+        assert least <= cost.bytes <= least * REREAD.get(name, 1)
+        assert cost.bytes >= width * cost.accesses
+
+    with metered(gpu) as cost:
+        value = call(*inputs)
+    judge(cost, forward, size + value.nbytes)
+    if backward:
+        incoming = torch.ones_like(value)
+        with metered(gpu) as cost:
+            torch.autograd.grad(value, inputs, incoming)
+        judge(cost, backward, 2 * size + value.nbytes)
+
+
+@pytest.mark.parametrize("shape", [(1, 2**17), (2**14, 8)])
+def test_few_long_rows_fill_many_blocks_and_are_read_once(gpu, shape):
+    x = draw(*shape)
+    with metered(gpu) as cost:
+        value = ng.safe_norm(x, dim=int(shape[0] == 1))
+    assert cost.kernels == ["split rows"] * 3 and cost.blocks == 3 * 16 and not cost.torch_ops
+    assert x.nbytes <= cost.bytes <= 1.05 * x.nbytes
+    torch.testing.assert_close(value, x.norm(dim=int(shape[0] == 1)))
+
+
+def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
+    a, b = draw(32, 256), draw(256).requires_grad_()
+    value, incoming = ng.safe_div(a, b), draw(32, 256)
+    with metered(gpu) as cost:
+        torch.autograd.grad(value, b, incoming)
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["broadcast", "streamed rows"], 0, set())
+
+
+def test_grid_sampling(gpu):
+    image, grid = draw(2, 8, 16, 16).requires_grad_(), (draw(2, 16, 16, 2) - 0.5).requires_grad_()
+    with metered(gpu) as cost:
+        value = ng.safe_grid_sample(image, grid)
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["sample"], 0, set())
+    assert cost.bytes == 5 * value.nbytes + grid.nbytes  # four pixels in, and a sample out
+    incoming = torch.ones_like(value)
+    with metered(gpu) as cost:
+        torch.autograd.grad(value, (image, grid), incoming)
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["memset", "sample"], 0, set())
+    assert (cost.bytes, cost.swaps) == (9 * value.nbytes + 2 * grid.nbytes, 0)
+
+
+@pytest.mark.parametrize(
+    ("on_bad", "read", "write", "waits"),
+    [
+        ("fill", ["read"], ["write"], 0),
+        ("defer", ["read", "defer"], ["write", "defer"], 0),
+        ("raise", ["read"], ["check", "write"], 1),
+    ],
+)
+def test_indexing(gpu, on_bad, read, write, waits):
+    table, rows, source, points = draw(64, 32), places(32, 100), draw(100, 32), places(64, 100, 32)
+    dropping = {"on_bad": "drop" if on_bad == "fill" else on_bad}
+    for call, kernels, moved, width in [
+        (lambda: ng.safe_index_select(table, 0, rows, on_bad=on_bad), read, source.nbytes, 16),
+        (lambda: ng.safe_index_select(table, 1, rows, on_bad=on_bad), read, 2 * source.nbytes, 4),
+        (lambda: ng.safe_index(table, rows, on_bad=on_bad), read, source.nbytes, 16),
+        (lambda: ng.safe_index(table, rows, rows, on_bad=on_bad), read, 400, 4),
+        (lambda: ng.safe_gather(table, 0, points, on_bad=on_bad), read, source.nbytes, 4),
+        (lambda: ng.safe_index_add_(table, 0, rows, source, **dropping), write, source.nbytes, 4),
+        (lambda: ng.safe_scatter_(table, 0, points, source, **dropping), write, source.nbytes, 4),
+    ]:
+        with metered(gpu) as cost:
+            call()
+        assert (cost.kernels, cost.waits, cost.torch_ops) == (kernels, waits, set())
+        assert (cost.bytes, cost.accesses * width, cost.swaps) == (2 * moved, 2 * moved, 0)
+
+
+def test_checks_and_lookups(gpu):
+    index, features = places(9, 500), draw(9, 8)
+    table, query = ng.CoordinateMap(torch.arange(9)[:, None]), index[:, None]
+    for call, kernels, waits, moved in [
+        (lambda: ng.check_index(index, 9), ["check"], 1, 0),
+        (lambda: ng.check_index(index, 9, on_bad="defer"), ["check", "defer"], 0, 0),
+        (lambda: table.lookup(query, "fill"), ["find"], 0, 500 * 8),
+        (lambda: table.gather(features, query, "fill"), ["find"], 0, 500 * 64),
+    ]:
+        with metered(gpu) as cost:
+            call()
+        assert (cost.kernels, cost.waits, cost.bytes, cost.torch_ops) == (
+            kernels,
+            waits,
+            moved,
+            set(),
+        )
+
+
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize(("width", "atomics"), [(8, 4), (3, 3)])
+def test_16_bit_sums_into_one_row_take_no_swap(gpu, dtype, width, atomics):
+    table, source = torch.zeros(3, width, dtype=dtype), torch.ones(200, width, dtype=dtype)
+    with metered(gpu) as cost:
+        ng.safe_index_add_(table, 0, torch.ones(200, dtype=torch.int64), source, on_bad="drop")
+    assert (cost.atomics, cost.swaps) == (200 * atomics, 0) and table[:, 0].tolist() == [0, 200, 0]
+
+
+def test_a_maximum_that_changes_nothing_takes_no_swap(gpu):
+    table, index, source = torch.ones(4), places(4, 1000), draw(1000)
+    with metered(gpu) as cost:
+        ng.safe_scatter_(table, 0, index, source, "amax", on_bad="drop")
+    assert (cost.launches, cost.atomics) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("on_bad", "kernels", "waits"),
+    [
+        ("report", ["memset", "scan"], 0),
+        ("fill", ["memset", "scan"], 0),
+        ("defer", ["memset", "scan", "defer"], 0),
+        ("raise", ["scan"], 1),
+    ],
+)
+def test_a_finite_check_of_160_tensors(gpu, on_bad, kernels, waits):
+    tensors = {str(i): draw(64 * (1 + i % 3)) for i in range(160)}
+    with metered(gpu) as cost:
+        ng.check_finite_(tensors, on_bad=on_bad)
+    assert (cost.kernels, cost.waits, cost.atomics, cost.torch_ops) == (kernels, waits, 0, set())
+    assert cost.bytes == 16 * cost.accesses == sum(x.nbytes for x in tensors.values())
+    assert cost.parameter_bytes < 10_000
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT], ids=str)
+def test_a_half_bad_tensor_is_read_once(gpu, dtype):
+    x = (draw(20_000) - 0.5).sqrt().to(dtype)
+    with metered(gpu) as cost:
+        report = ng.check_finite_(x, on_bad="report")
+    assert cost.bytes <= 1.01 * x.nbytes and report.bad[0].nan == x.isnan().sum()
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(1e9, 1), (1e-3, 3)])
+def test_clipping_reads_again_only_if_it_clips(gpu, limit, passes):
+    parameter = torch.nn.Parameter(draw(20_000))
+    parameter.grad = draw(20_000)
+    with metered(gpu) as cost:
+        ng.clip_grad_norm_(parameter, limit)
+    assert (cost.launches, cost.waits, cost.bytes, cost.torch_ops) == (
+        3,
+        0,
+        passes * parameter.nbytes,
+        set(),
+    )
+
+
+@each_op
+def test_only_raising_and_warning_wait(gpu, name):
+    entry, waits = CATALOGUE[name], {}
+    for on_bad, x in ((entry.repair, faulty()), ("raise", healthy())):
+        with metered(gpu) as cost:
+            entry.call(x.requires_grad_(), on_bad=on_bad).sum().backward()
+        waits[on_bad] = cost.waits - (name == "coordinates")  # building its map waits
+        assert "aten::_local_scalar_dense" not in cost.torch_ops
+    assert waits[entry.repair] == 0 and 1 <= waits["raise"] <= 2
+
+
+@pytest.mark.parametrize("poison", [0.5, NAN])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_what_is_on_the_host_adds_no_wait(gpu, poison, as_tensor):
+    step, x, found_inf = torch.tensor([poison]), draw(100), torch.zeros(1)
+    state = {"step": step if as_tensor else poison, "exp_avg": x}
+    with using(gpu, as_gpu=True, on_host=[step]), metered(gpu) as cost:
+        report = ng.check_finite_(state, on_bad="report", found_inf=found_inf)
+        verdict = ng.all_finite(state)
+    assert cost.waits == 0 and "aten::_local_scalar_dense" not in cost.torch_ops
+    assert [report.ok, bool(verdict), found_inf.item() == 0] == [poison == 0.5] * 3
+
+
+def test_a_camera_on_the_host_travels_with_the_launch(gpu):
+    points, matrix, pose = draw(100, 3), torch.eye(3), torch.eye(4)
+    with using(gpu, as_gpu=True, on_host=[matrix, pose]):
+        with metered(gpu) as cost:
+            value = ng.safe_project(points, matrix, pose=pose, keep_depth=False)
+        gpu.meters.is_capturing = 1
+        try:
+            project(points)
+            with pytest.raises(RuntimeError, match="would not see a change to the camera matrix"):
+                ng.safe_project(points, matrix)
+        finally:
+            gpu.meters.is_capturing = 0
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["linear points"], 0, set())
+    torch.testing.assert_close(value, points[:, :2] / points[:, 2:])
+
+
+@each_op
+def test_a_capture_refuses_to_wait(gpu, monkeypatch, name):
+    entry, x = CATALOGUE[name], healthy()
+    monkeypatch.setattr(gpu.meters, "is_capturing", 1)
+    entry.call(x, on_bad=entry.repair)
+    with pytest.raises(RuntimeError, match="cannot capture"):
+        entry.call(x, on_bad="raise")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF, BFLOAT], ids=str)
+def test_a_number_divides_as_on_cuda(gpu, dtype):
+    """There torch multiplies by the reciprocal, taken in float64 of the number as it was given."""
+    x = torch.randn(500).to(dtype)
+    with using(gpu, as_gpu=True, divides_as_cuda=True):
+        for number in (torch.rand(100, dtype=torch.float64) * 10 + 0.01).tolist():
+            assert torch.equal(
+                ng.safe_div(x, number), (x.float() * torch.tensor(1 / number)).to(dtype)
+            )
+        assert ng.safe_div(x, 0.0).eq(0).all() and ng.safe_div(x, INF).eq(0).all()
+
+
+def test_dtypes_under_cudas_autocast(gpu):
+    x = draw(1, 2, 2, 2, dtype=HALF).requires_grad_()
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        wide = [
+            ng.safe_div(1.0, x),
+            ng.safe_log(x),
+            ng.safe_pow(x, 2),
+            ng.safe_softmax(x, 0),
+            ng.safe_norm(x),
+        ]
+        narrow = [
+            ng.safe_div(x, 2.0),
+            ng.safe_div(x, x),
+            ng.safe_sqrt(x),
+            ng.safe_grid_sample(x, x),
+        ]
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert {each.dtype for each in wide} == {torch.float32} and {each.dtype for each in narrow} == {
+        HALF
+    }
+    torch.testing.assert_close(torch.autograd.grad(wide[1].sum(), x)[0], 1 / x)
