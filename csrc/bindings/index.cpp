@@ -163,7 +163,9 @@ class Addressing : public Indices {
     const bool settles_first = checks_apart && move.move != Move::kGather;
     if (settles_first) call.settle(target.take());
     run(target, move, !checks_apart && !call.quiet);
-    if (!settles_first) {
+    if (settles_first) {
+      target.mark_dirty(false);  // the write counts nothing, so there is no need to wait for it
+    } else {
       Counts counts = target.take();
       // The CPU's moves only count.
       if (counts.total() && !counts.first && call.explains())

@@ -103,7 +103,8 @@ class Target : public OnDevice {
   void defer(cuda::DeferJob job, bool counts_as_repair = true);
   // For a target with no call, whose counts are wanted all the same.
   void wait_for_counts();
-  void mark_dirty() { is_dirty_ = true; }
+  // Whether a kernel may have counted since the last `take`.
+  void mark_dirty(bool is_dirty = true) { is_dirty_ = is_dirty; }
 
   // Runs `pass(in_memory_order)`, which returns whether that order differed from the row-major one.
   // If it did and there is a fault to explain, a second pass finds the first in row-major order.

@@ -24,6 +24,13 @@ function(add_kernels name source)
   target_compile_options(${name} PRIVATE ${NUMGUARD_CXX_FLAGS} -Wno-maybe-uninitialized)
 endfunction()
 
+# The sanitized build runs the indexing tests. These files have no part in them, and instrumenting
+# them takes ten minutes, so it waits for NUMGUARD_SANITIZE_ALL=1 in a fresh build folder.
+if(SANITIZE AND NOT "$ENV{NUMGUARD_SANITIZE_ALL}")
+  file(GLOB arithmetic "${CSRC}/*/elementwise.cu" "${CSRC}/*/project.cu" "${CSRC}/*/rows.cu" "${CSRC}/cpu/isa/elementwise.cpp" "${CSRC}/cpu/isa/project.cpp" "${CSRC}/cpu/isa/rows.cpp")
+  set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
+endif()
+
 function(add_emulator name scan)
   numguard_add_module(${name} $<TARGET_OBJECTS:fibers> $<TARGET_OBJECTS:others> $<TARGET_OBJECTS:${scan}>)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${name})

@@ -36,6 +36,9 @@ def draw(*shape, dtype=torch.float32):
     return (torch.rand(shape) * 0.9 + 0.05).to(dtype)
 
 
+ROW = torch.linspace(0.1, 0.9, 256)
+
+
 def places(size, *shape):
     return torch.randint(size, shape)
 
@@ -69,7 +72,7 @@ STREAMING = {
         7,
     ),
     "div by a row": (
-        lambda x: ng.safe_div(x, draw(256)),
+        lambda x: ng.safe_div(x, ROW),
         lambda: [draw(32, 256)],
         ["broadcast"],
         ["broadcast"],
@@ -186,7 +189,7 @@ def test_few_long_rows_fill_many_blocks_and_are_read_once(gpu, shape):
         value = ng.safe_norm(x, dim=int(shape[0] == 1))
     assert cost.kernels == ["split rows"] * 3 and cost.blocks == 3 * 16 and not cost.torch_ops
     assert x.nbytes <= cost.bytes <= 1.05 * x.nbytes
-    torch.testing.assert_close(value, x.norm(dim=int(shape[0] == 1)))
+    torch.testing.assert_close(value, x.double().norm(dim=int(shape[0] == 1)).float())
 
 
 def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
@@ -317,9 +320,10 @@ def test_only_raising_and_warning_wait(gpu, name):
     for on_bad, x in ((entry.repair, faulty()), ("raise", healthy())):
         with metered(gpu) as cost:
             entry.call(x.requires_grad_(), on_bad=on_bad).sum().backward()
-        waits[on_bad] = cost.waits - (name == "coordinates")  # building its map waits
-        assert "aten::_local_scalar_dense" not in cost.torch_ops
-    assert waits[entry.repair] == 0 and 1 <= waits["raise"] <= 2
+        builds_a_map = name == "coordinates"  # which waits
+        waits[on_bad] = cost.waits - builds_a_map
+        assert builds_a_map or "aten::_local_scalar_dense" not in cost.torch_ops
+    assert waits[entry.repair] == 0 and 1 <= waits["raise"] <= 2  # forward, and backward
 
 
 @pytest.mark.parametrize("poison", [0.5, NAN])

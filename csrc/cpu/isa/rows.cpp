@@ -160,7 +160,10 @@ struct Row {
   NG_INLINE auto memo(Function function) {
     Vector<C>* const kept = chunks.buffer[kRowMask];
     for (int64_t i = 0; is_held && i < packs; ++i) {
-      prefetch(values + i * kBytes, packs * kBytes);  // the next row, while there is work to do
+      // While there is arithmetic to do: the next row, and what the later passes will touch.
+      prefetch(values + i * kBytes, packs * kBytes);
+      if (Rule::kBackward) prefetch(gradients + i * kBytes, packs * kBytes);
+      if (!chunks.across) prefetch(chunks.address(kRowOut, i), packs * kBytes);
       kept[i] = function(load_pack<C>(values + i * kBytes)).raw;
     }
     return [this, kept, function](V x)
@@ -174,7 +177,8 @@ struct Row {
       const bool direct = chunks.lies_in_packs(kRowOut, begin, count);
       char* const to = direct ? chunks.address(kRowOut, begin) : chunks.own(kRowOut);
       for (int64_t i = 0; i < count; ++i) {
-        if (Rule::kBackward && !chunks.across) tally.use_lanes(chunks.numbers(begin + i, 1));
+        if (Rule::kBackward && !chunks.across && (i == 0 || i == count - 1))
+          tally.use_lanes(chunks.numbers(begin + i, 1));
         store_pack<C>(to + i * kBytes, visit(i, value));
       }
       if (!direct) chunks.copy_out(begin, count);

@@ -116,7 +116,7 @@ class Operands:
 
     def read(self, fill: Any, out: Any, sparse_grad: bool = False) -> Any:
         table, call = self.table, self.call
-        is_default = type(fill) is float and str(fill) == "0.0"
+        is_default = isinstance(fill, float) and fill == 0 and not table.is_floating_point()
         fill = 0 if is_default else arguments.as_element(self.name, "fill", fill, table.dtype)
         call.options = *call.options[:-1], fill
         if sparse_grad and table.requires_grad and table.numel():

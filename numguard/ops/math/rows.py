@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +66,7 @@ class RowOp(MathOp):
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
         dim, keepdim, order, eps, overflow = options
         order = 2 if order is None or order == "fro" else order
-        if isinstance(order, str) or math.isnan(order):
+        if isinstance(order, str) or not abs(order) >= 0:
             raise ValueError(f"{self.name}: p must be a number or 'fro', not {order!r}")
         eps, overflow = arguments.as_eps(self.name, eps), arguments.as_overflow(self.name, overflow)
         return (dim % inputs[0].ndim, bool(keepdim), float(order), eps, overflow), inputs
