@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 import numguard
-from benchmarks import suites
-from benchmarks.harness import copy_bandwidth, describe_peers, describe_time, measure
+from benchmarks import harness, suites
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
@@ -34,7 +33,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "cpu_isa": numguard.build_info()["cpu_isa"],
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "copy_bytes_per_second": copy_bandwidth(device),
+        "copy_bytes_per_second": harness.copy_bandwidth(device),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "numguard": numguard.__version__,
@@ -64,13 +63,12 @@ def main() -> None:
                 continue
             if arguments.no_compile:
                 case.peers.pop("compile", None)
-            row = measure(case, arguments.device, seconds)
+            row = harness.measure(case, arguments.device, seconds)
             results["suites"].setdefault(suite, []).append(row)
-            rate = f"{row['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""
-            print(
-                f"{case.name:58} {describe_time(row):>14} {rate:>10}  {describe_peers(row)}",
-                flush=True,
-            )
+            for each in harness.eager_and_replayed(row):
+                rate = f"{each['bytes_per_second'] / 1e9:.3g} GB/s" if case.bytes_moved else ""
+                time, peers = harness.describe_time(each), harness.describe_peers(each)
+                print(f"{each['name']:58} {time:>14} {rate:>10}  {peers}", flush=True)
             if arguments.output:  # after every case, so that a time limit loses only the rest
                 arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -10,10 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from numguard.timing import compare, format_seconds
+from numguard.timing import Timing, compare, format_seconds
 
 Inputs = TypeVar("Inputs")
 _PAST_THE_L2 = 256 * 2**20
+_MOST_SETS = 64
+_GRAPH_SECONDS = 0.02  # of eager calls, which bounds the number of nodes
+# On a GPU, every op is held to its plain counterpart.
+_PLAIN_PEERS = ("unguarded", "unchecked", "F.normalize", "torch")
+_EAGER_TARGET, _GRAPH_TARGET = 0.7, 0.9
 
 
 @dataclasses.dataclass
@@ -26,11 +31,12 @@ class Case:
     bytes_moved: int = 0
     targets: dict[str, float] = dataclasses.field(default_factory=dict)
     threads: int | None = None
+    fits_a_graph: bool = False
 
 
 def rotating(make: Callable[[], Inputs], size: int, device: torch.device) -> Callable[[], Inputs]:
     """Hands out inputs of `size` bytes; on a GPU, several sets in turn, so the L2 stays cold."""
-    sets = min(64, -(-_PAST_THE_L2 // size)) if device.type == "cuda" else 1
+    sets = min(_MOST_SETS, -(-_PAST_THE_L2 // size)) if device.type == "cuda" else 1
     return itertools.cycle([make() for _ in range(sets)]).__next__
 
 
@@ -49,7 +55,7 @@ def on_inputs(
     )
     inputs = rotating(make, size, sample[0].device)
     calls = {peer: functools.partial(_call, each, inputs) for peer, each in functions.items()}
-    return Case(name, calls.pop("numguard"), dict(calls), size, dict(targets or {}), threads)
+    return Case(name, calls.pop("numguard"), dict(calls), size, dict(targets or {}), threads, True)
 
 
 def _call(function: Callable[..., Any], inputs: Callable[[], list[torch.Tensor]]) -> Any:
@@ -69,6 +75,10 @@ def with_backward(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return run
 
 
+def needing_gradients(make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    return [x.requires_grad_() for x in make()]
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` at its best: for one shape, with no guards left from an earlier case."""
     torch.compiler.reset()
@@ -76,13 +86,56 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
-    threads = torch.get_num_threads()
+    """A row of results. On a GPU its "graph" is another, of the kernels without the host."""
+    threads, on_gpu = torch.get_num_threads(), device.type == "cuda"
     torch.set_num_threads(case.threads or threads)
     try:
-        timings = compare({"numguard": case.ours, **case.peers}, device, seconds)
+        peers, failed = _attempt(case.peers, lambda _, peer: (peer(), peer)[1])
+        contenders = {"numguard": case.ours, **peers}
+        timings = compare(contenders, device, seconds)
     finally:
         torch.set_num_threads(threads)
-    ours = timings.pop("numguard")
+    row = _row(case, timings, failed, _EAGER_TARGET if on_gpu else None)
+    if on_gpu and case.fits_a_graph:
+        calls = {
+            name: max(1, min(_MOST_SETS, int(_GRAPH_SECONDS / timing.median)))
+            for name, timing in timings.items()
+        }
+        replays, failed = _attempt(peers, lambda name, peer: _captured(peer, calls[name]))
+        replays["numguard"] = _captured(case.ours, calls["numguard"])
+        timings = {
+            name: Timing(*(each / calls[name] for each in timing))
+            for name, timing in compare(replays, device, seconds).items()
+        }
+        row["graph"] = _row(case, timings, failed, _GRAPH_TARGET)
+    return row
+
+
+def _attempt(
+    peers: Mapping[str, Any], prepare: Callable[[str, Any], Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The peers that work, prepared, and why the others do not."""
+    working, failed = {}, {}
+    for name, peer in peers.items():
+        try:
+            working[name] = prepare(name, peer)
+        except Exception as error:
+            failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+    return working, failed
+
+
+def _captured(function: Callable[[], object], calls: int) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            function()
+    return graph.replay
+
+
+def _row(
+    case: Case, timings: Mapping[str, Timing], failed: dict[str, str], plain_target: float | None
+) -> dict[str, Any]:
+    ours = timings["numguard"]
     return {
         "name": case.name,
         "seconds": [_rounded(each) for each in ours],
@@ -91,11 +144,18 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
             peer: {
                 "seconds": [_rounded(each) for each in timing],
                 "ratio": _rounded(timing.median / ours.median),
-                "target": case.targets.get(peer),
+                "target": case.targets.get(peer, plain_target if peer in _PLAIN_PEERS else None),
             }
             for peer, timing in timings.items()
+            if peer != "numguard"
         },
+        **({"failed": failed} if failed else {}),
     }
+
+
+def eager_and_replayed(row: dict[str, Any]) -> list[dict[str, Any]]:
+    graph = [row["graph"] | {"name": f"{row['name']}, in a graph"}] if "graph" in row else []
+    return [row, *graph]
 
 
 def copy_bandwidth(device: torch.device) -> float:
@@ -118,6 +178,7 @@ def describe_peers(row: dict[str, Any]) -> str:
             missed = ", missed" if result["ratio"] < result["target"] else ""
             note = f" (target {result['target']:g}{missed})"
         cells.append(f"{result['ratio']:.3g}x {peer}{note}")
+    cells += [f"{peer} failed ({why})" for peer, why in row.get("failed", {}).items()]
     return "; ".join(cells)
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import describe_peers, describe_time
+from benchmarks.harness import describe_peers, describe_time, eager_and_replayed
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE, CHART = (
@@ -24,6 +24,7 @@ HEADLINES = [
     ("safe_project, 1M, pose and lens, forward and backward", "unguarded"),
     ("safe_div, 4M", "hand-guarded"),
     ("safe_div, 4M", "unguarded"),
+    ("safe_softmax, (16384, 256), forward and backward", "unguarded"),
     ("safe_index_select, 200,000 rows of 32", "unchecked"),
     ("safe_scatter_ sum, 1,000,000 elements", "unchecked"),
     ("CoordinateMap, build 1M and look up 27 neighbours", "sort and searchsorted"),
@@ -46,7 +47,7 @@ def tables(name: str, results: dict[str, Any]) -> list[str]:
             "| Case | numguard | GB/s | Of copy | Peer's time over numguard's |",
             "|---|--:|--:|--:|---|",
         ]
-        for row in rows:
+        for row in (each for both in rows for each in eager_and_replayed(both)):
             rate = row["bytes_per_second"]
             rates = f"{rate / 1e9:.3g} | {rate / ceiling:.0%}" if rate >= 1e8 else " | "
             lines.append(
@@ -59,8 +60,6 @@ def page() -> str:
     lines = [PAGE.read_text().split(MARKER)[0] + MARKER.rstrip()]
     for path in sorted(RESULTS.glob("*.json")):
         lines += tables(path.name, json.loads(path.read_text()))
-    if not any(RESULTS.glob("cuda-*.json")):
-        lines.append("\n## CUDA\n\nNot measured.")
     return "\n".join(lines) + "\n"
 
 

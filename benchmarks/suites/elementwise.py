@@ -1,4 +1,4 @@
-"""Division, the other singular points, and norms."""
+"""Division and the other singular points."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, where
 
 import numguard
-from benchmarks.harness import Case, compiled, on_inputs, with_backward
+from benchmarks.harness import Case, compiled, needing_gradients, on_inputs, with_backward
 
 M = 2**20
 
@@ -46,78 +46,67 @@ def _functions(op: str, fuse: bool = True) -> dict[str, Callable[..., Any]]:
 
 
 def cases(device: torch.device) -> Iterator[Case]:
+    on_cpu = device.type == "cpu"
+    millions = 4 if on_cpu else 64  # enough to fill a GPU
+    large, size = millions * M, f"{millions}M"
+
     def draw(count: int, *shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         return [
-            (torch.rand(shape or 4 * M, device=device) * 0.9 + 0.05).to(dtype) for _ in range(count)
+            (torch.rand(shape or large, device=device) * 0.9 + 0.05).to(dtype) for _ in range(count)
         ]
 
-    on_cpu = device.type == "cpu"
-    for op, (count, *_) in OPS.items():
-        targets = {"unguarded": 0.9, "hand-guarded": 9} if op == "safe_div" else {"unguarded": 0.8}
-        yield on_inputs(
-            f"{op}, 4M", _functions(op), partial(draw, count), targets if on_cpu else {}
-        )
-    for op, (count, *_) in OPS.items():
-        yield on_inputs(
-            f"{op}, 8 elements",
-            _functions(op, False),
-            partial(draw, count, 8),
-            {"hand-guarded": 1} if on_cpu else {},
-        )
+    def aim(**targets: float) -> dict[str, float]:
+        return {peer.replace("_", "-"): each for peer, each in targets.items()} if on_cpu else {}
 
-    def both_ways(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-        return {name: with_backward(function) for name, function in functions.items()}
+    for op, (count, *_) in OPS.items():
+        targets = aim(unguarded=0.95, hand_guarded=9) if op == "safe_div" else aim(unguarded=0.8)
+        yield on_inputs(f"{op}, {size}", _functions(op), partial(draw, count), targets)
+    for op, (count, *_) in OPS.items():
+        targets = aim(hand_guarded=1) | (aim(unguarded=0.65) if op == "safe_div" else {})
+        yield on_inputs(
+            f"{op}, 8 elements", _functions(op, False), partial(draw, count, 8), targets
+        )
+    for name, count in (("1,000 elements", 1000), ("1M", M)):
+        yield on_inputs(f"safe_div, {name}", _functions("safe_div", False), partial(draw, 2, count))
 
-    yield on_inputs(
-        "safe_div, 4M, forward and backward",
-        both_ways(_functions("safe_div")),
-        lambda: [x.requires_grad_() for x in draw(2)],
-    )
+    def by_column() -> list[Tensor]:
+        return draw(1, large // 4, 3) + draw(1, large // 4, 1)
+
+    column = f"({millions // 4}M, 3) by ({millions // 4}M, 1)"
+    trained: list[tuple[str, Callable[[], list[Tensor]], dict[str, float]]] = [
+        ("8 elements", lambda: draw(2, 8), aim(unguarded=0.8)),
+        (size, lambda: draw(2), {}),
+        (column, by_column, {}),
+    ]
+    for name, make, targets in trained:
+        functions = _functions("safe_div", fuse=name == size)
+        yield on_inputs(
+            f"safe_div, {name}, forward and backward",
+            {peer: with_backward(function) for peer, function in functions.items()},
+            partial(needing_gradients, make),
+            targets,
+        )
     variants: dict[str, Callable[[], list[Tensor]]] = {
-        "4M float16": lambda: draw(2, dtype=torch.float16),
-        "4M bfloat16": lambda: draw(2, dtype=torch.bfloat16),
-        "4M float64": lambda: draw(2, dtype=torch.float64),
-        "4M transposed": lambda: [x.t() for x in draw(2, 2048, 2048)],
-        "4M channels-last": lambda: [x.permute(0, 3, 1, 2) for x in draw(2, 16, 64, 64, 64)],
-        "(1M, 3) by (1M, 1)": lambda: draw(1, M, 3) + draw(1, M, 1),
-        "4M half bad": lambda: [*draw(1), draw(1)[0].round()],
+        f"{size} float16": lambda: draw(2, dtype=torch.float16),
+        f"{size} bfloat16": lambda: draw(2, dtype=torch.bfloat16),
+        f"{size} float64": lambda: draw(2, dtype=torch.float64),
+        f"{size} transposed": lambda: [x.t() for x in draw(2, large // 2048, 2048)],
+        f"{size} channels-last": lambda: [
+            x.permute(0, 3, 1, 2) for x in draw(2, large // 64**3, 64, 64, 64)
+        ],
+        column: by_column,
+        f"{size} by a row of 256": lambda: draw(1, large // 256, 256) + draw(1, 256),
+        f"{size} half bad": lambda: [*draw(1), draw(1)[0].round()],
         "40M": lambda: draw(2, 40 * M),
     }
     for variant, make in variants.items():
         yield on_inputs(f"safe_div, {variant}", _functions("safe_div"), make)
+    yield on_inputs(
+        f"safe_sqrt, {size} bfloat16",
+        _functions("safe_sqrt", False),
+        lambda: draw(1, dtype=torch.bfloat16),
+    )
     if on_cpu:
         yield on_inputs(
             "safe_div, 4M one thread", _functions("safe_div", False), lambda: draw(2), threads=1
         )
-
-    def unit(x: Tensor) -> Tensor:
-        return torch.nn.functional.normalize(x, dim=-1)
-
-    for shape in ((M, 3), (16384, 256)):
-        norms = {"numguard": numguard.safe_norm, "unguarded": lambda x: x.norm(dim=-1)}
-        yield on_inputs(f"safe_norm, {shape}", norms, partial(draw, 1, *shape))
-        units = {
-            "numguard": numguard.safe_normalize,
-            "F.normalize": unit,
-            "compile": compiled(unit),
-        }
-        yield on_inputs(f"safe_normalize, {shape}", units, partial(draw, 1, *shape))
-    softmaxes = {
-        "numguard": lambda x: numguard.safe_softmax(x, 1),
-        "unguarded": lambda x: x.softmax(1),
-    }
-    yield on_inputs("safe_softmax, (16384, 256)", softmaxes, lambda: draw(1, 16384, 256))
-    yield on_inputs(
-        "safe_softmax, forward and backward",
-        both_ways(softmaxes),
-        lambda: [draw(1, 16384, 256)[0].requires_grad_()],
-    )
-    samplers: dict[str, Any] = {
-        "numguard": numguard.safe_grid_sample,
-        "unguarded": partial(torch.nn.functional.grid_sample, align_corners=False),
-    }
-    yield on_inputs(
-        "safe_grid_sample, (4, 16, 128, 128)",
-        samplers,
-        lambda: draw(1, 4, 16, 128, 128) + draw(1, 4, 128, 128, 2),
-    )

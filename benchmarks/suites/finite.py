@@ -39,6 +39,7 @@ def _case(
         size,
         targets or {},
         threads,
+        fits_a_graph=True,
     )
 
 
@@ -96,6 +97,16 @@ def cases(device: torch.device) -> Iterator[Case]:
         device,
         targets,
     )
+    listed = [torch.randn(1024, device=device) for _ in range(1000)]
+    named = {f"layers.{place}.weight": each for place, each in enumerate(listed)}
+    mode = "report" if gpu else "raise"
+    yield Case(
+        "check_finite_, 1,000 tensors of 1,024 in a dict",
+        lambda: numguard.check_finite_(named, on_bad=mode),
+        {"the same in a list": lambda: numguard.check_finite_(listed, on_bad=mode)},
+        targets={"the same in a list": 0.6},
+    )
+    yield _case("8 elements", one(8), device, sum=total)
     for dtype in ("float16", "bfloat16", "float64"):
         yield _case(
             f"32M {dtype}",
@@ -125,4 +136,5 @@ def cases(device: torch.device) -> Iterator[Case]:
         lambda: numguard.clip_grad_norm_(parameters, 1e9),
         {"torch": lambda: torch.nn.utils.clip_grad_norm_(parameters, 1e9)},
         sum(each.nbytes for each in parameters),
+        fits_a_graph=True,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -124,6 +125,14 @@ def cases(device: torch.device) -> Iterator[Case]:
     gather = functions(
         lambda x, i: numguard.safe_gather(x, 0, i, on_bad=read), lambda x, i: x.gather(0, i)
     )
+    eager = {name: function for name, function in select().items() if name != "compile"}
+    small = {"unchecked": 0.65} if on_cpu else {}
+    yield on_inputs("safe_index_select, 8 elements", eager, partial(draw, 8), small)
+    if not on_cpu:
+        for mode in ("defer", "raise"):
+            name = f'safe_index_select, 3,125 rows of 32, on_bad="{mode}"'
+            case = on_inputs(name, select(mode), partial(draw, 3125, 32))
+            yield dataclasses.replace(case, fits_a_graph=mode == "defer")
     yield on_inputs("safe_index_select, 3,125 rows of 32", select(), partial(draw, 3125, 32), level)
     yield on_inputs("safe_index, 200,000 rows of 3", index, partial(draw, 200_000, 3), level)
     for rows in (3125, 200_000):
@@ -133,6 +142,14 @@ def cases(device: torch.device) -> Iterator[Case]:
             partial(draw, rows, 32, writes=True),
             level,
         )
+
+    def crowded(count: int, rows: int) -> list[Tensor]:
+        table, source = (torch.randn(n, 64, device=device).bfloat16() for n in (rows, count))
+        return [table, torch.randint(rows, (count,), device=device), source]
+
+    for count, rows in ((50_000, 100), (10_000, 1)):
+        name = f"safe_index_add_, {count:,} rows of 64 into {rows}, bfloat16"
+        yield on_inputs(name, add, partial(crowded, count, rows))
     for count in (100_000, 1_000_000, 10_000_000):
         yield on_inputs(f"safe_gather, {count:,} elements", gather, partial(draw, count), level)
         for reduce in (None, "sum", "amax", "mean") if count < 10**7 else ("sum",):

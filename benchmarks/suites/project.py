@@ -50,7 +50,11 @@ def _functions(wrap: Callable[[Any], Any] = lambda function: function) -> dict[s
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    def draw(count: int = 1_000_000, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    on_cpu = device.type == "cpu"
+    millions = 1 if on_cpu else 32  # enough to fill a GPU
+    size = f"{millions}M"
+
+    def draw(count: int = millions * 10**6, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         points = torch.rand(count, 3, device=device) + torch.tensor([-0.5, -0.5, 2], device=device)
         return [
             each.to(device, dtype)
@@ -61,29 +65,41 @@ def cases(device: torch.device) -> Iterator[Case]:
         points, *camera = draw()
         return [change(points), *camera]
 
-    on_cpu = device.type == "cpu"
+    focal, centre = draw(8)[1:]
+    as_numbers = {
+        "numguard": lambda points: numguard.safe_project(points, (1500, 1400), (320, 240)),
+        "unguarded": lambda points: _unguarded(points, focal, centre),
+    }
+    yield on_inputs(
+        "safe_project, 8 points, camera as tuples",
+        as_numbers,
+        lambda: draw(8)[:1],
+        {"unguarded": 2.5} if on_cpu else {},
+    )
     yield on_inputs(
         "safe_project, 6,890 points",
         _functions(),
         lambda: draw(6890),
-        {"unguarded": 4, "hand-guarded": 8} if on_cpu else {},
+        {"unguarded": 8, "hand-guarded": 8} if on_cpu else {},
     )
     targets: dict[str, float] = (
         {"unguarded": 8, "hand-guarded": 14, "compile": 1} if on_cpu else {"unguarded": 3}
     )
-    yield on_inputs("safe_project, 1M points", _functions(), draw, targets)
+    yield on_inputs(f"safe_project, {size} points", _functions(), draw, targets)
+    if not on_cpu:
+        yield on_inputs("safe_project, 1M points", _functions(), lambda: draw(10**6), targets)
     yield on_inputs(
-        "safe_project, 1M, forward and backward",
+        f"safe_project, {size}, forward and backward",
         _functions(with_backward),
         lambda: changed(Tensor.requires_grad_),
         {"unguarded": 10} if on_cpu else {},
     )
     variants: dict[str, Callable[[], list[Tensor]]] = {
-        "1M float16": lambda: draw(dtype=torch.float16),
-        "1M bfloat16": lambda: draw(dtype=torch.bfloat16),
-        "1M float64": lambda: draw(dtype=torch.float64),
-        "1M transposed": lambda: changed(lambda points: points.t().contiguous().t()),
-        "1M half bad": lambda: changed(
+        f"{size} float16": lambda: draw(dtype=torch.float16),
+        f"{size} bfloat16": lambda: draw(dtype=torch.bfloat16),
+        f"{size} float64": lambda: draw(dtype=torch.float64),
+        f"{size} transposed": lambda: changed(lambda points: points.t().contiguous().t()),
+        f"{size} half bad": lambda: changed(
             lambda points: points * torch.rand_like(points[:, :1]).round()
         ),
         "10M": lambda: draw(10_000_000),
@@ -109,7 +125,7 @@ def cases(device: torch.device) -> Iterator[Case]:
         "compile": compiled(_through_a_lens),
     }
     yield on_inputs(
-        "safe_project, 1M, pose and lens, forward and backward",
+        f"safe_project, {size}, pose and lens, forward and backward",
         {name: with_backward(function) for name, function in functions.items()},
         whole_camera,
         {"unguarded": 10, "compile": 1} if on_cpu else {},

@@ -17,7 +17,7 @@ def test_the_projection_demo_dies_plain_and_converges_guarded(capsys):
 
 def test_the_speed_table_has_a_ratio_for_each_op(capsys):
     main(["demo", "speed"])
-    assert len(re.findall(r"\d\.\dx ", capsys.readouterr().out)) == 4
+    assert len(re.findall(r"\d\.\d\dx ", capsys.readouterr().out)) == 9
 
 
 def test_info(capsys):

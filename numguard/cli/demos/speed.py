@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -10,6 +11,10 @@ import numguard
 from numguard.timing import compare, format_seconds
 
 TITLE = "Speed on this machine"
+
+
+def _project(points: torch.Tensor, focal: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    return torch.cat([points[:, :2] / points[:, 2:] * focal + centre, points[:, 2:]], 1)
 
 
 def run() -> None:
@@ -24,6 +29,8 @@ def run() -> None:
         torch.randn(200_000, 32, device=device),
         torch.randint(200_000, (200_000,), device=device),
     )
+    few, few_rows, logits = a[:8] + 1, index[:8], torch.randn(16384, 256, device=device)
+    mode = "defer" if device.type == "cuda" else "raise"  # like the plain op, neither waits
     jobs: list[tuple[str, Callable[[], object], str, Callable[[], object]]] = [
         (
             "check_finite_, 160 tensors",
@@ -31,11 +38,14 @@ def run() -> None:
             "an isfinite loop",
             lambda: all(each.isfinite().all() for each in gradients),
         ),
-        (
-            "safe_project, 1M points",
-            lambda: numguard.safe_project(points, focal, centre),
-            "the unguarded formula",
-            lambda: torch.cat([points[:, :2] / points[:, 2:] * focal + centre, points[:, 2:]], 1),
+        *(
+            (
+                f"safe_project, {count} points",
+                partial(numguard.safe_project, cloud, focal, centre),
+                "the unguarded formula",
+                partial(_project, cloud, focal, centre),
+            )
+            for count, cloud in (("1M", points), ("8", points[:8]))
         ),
         (
             "safe_div, 4M",
@@ -43,11 +53,25 @@ def run() -> None:
             "the double where",
             lambda: torch.where(nonzero := b != 0, a / torch.where(nonzero, b, 1), 0),
         ),
+        ("safe_div, 4M", lambda: numguard.safe_div(a, b), "a / b", lambda: a / b),
+        ("safe_div, 8 elements", lambda: numguard.safe_div(few, few), "a / b", lambda: few / few),
+        (
+            "safe_softmax, 16k rows",
+            lambda: numguard.safe_softmax(logits, 1),
+            "softmax",
+            lambda: logits.softmax(1),
+        ),
         (
             "safe_index_select, 200k rows",
-            lambda: numguard.safe_index_select(rows, 0, index),
+            lambda: numguard.safe_index_select(rows, 0, index, on_bad=mode),
             "index_select",
             lambda: rows.index_select(0, index),
+        ),
+        (
+            "safe_index_select, 8 rows",
+            lambda: numguard.safe_index_select(rows, 0, few_rows, on_bad=mode),
+            "index_select",
+            lambda: rows.index_select(0, few_rows),
         ),
     ]
     where = (
@@ -57,9 +81,9 @@ def run() -> None:
     )
     print(f"{where:32}{'numguard':>10}{'torch':>10}")
     for job, ours, peer, theirs in jobs:
-        timings = compare({"ours": ours, "theirs": theirs}, device, seconds=0.4)
+        timings = compare({"ours": ours, "theirs": theirs}, device, seconds=0.3)
         own, other = timings["ours"].median, timings["theirs"].median
         print(
-            f"{job:32}{format_seconds(own):>10}{format_seconds(other):>10}{other / own:7.1f}x "
+            f"{job:32}{format_seconds(own):>10}{format_seconds(other):>10}{other / own:7.2f}x "
             f"{peer}"
         )

@@ -1,0 +1,71 @@
+"""Norms, softmax and grid sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import numguard
+from benchmarks.harness import Case, compiled, needing_gradients, on_inputs, with_backward
+
+
+def _both_ways(
+    name: str, functions: dict[str, Any], make: Callable[[], list[Tensor]], **targets: float
+) -> Iterator[Case]:
+    yield on_inputs(name, functions, make)
+    yield on_inputs(
+        f"{name}, forward and backward",
+        {peer: with_backward(function) for peer, function in functions.items()},
+        partial(needing_gradients, make),
+        targets,
+    )
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    on_cpu = device.type == "cpu"
+    scale = 1 if on_cpu else 16  # enough to fill a GPU
+    vectors, rows, images = (2**20 * scale, 3), (16384 * scale, 256), (4 * scale, 64, 128, 128)
+
+    def draw(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        return [(torch.rand(shape, device=device) * 0.9 + 0.05).to(dtype)]
+
+    shape: tuple[int, ...]
+    norms = {"numguard": numguard.safe_norm, "unguarded": lambda x: x.norm(dim=-1)}
+    for shape in ((8, 3), vectors, rows, (2**22,)):
+        yield on_inputs(f"safe_norm, {shape}", norms, partial(draw, *shape))
+    for shape, dim in ((vectors, -1), (rows, -1), (images, 1)):
+        units = {
+            "numguard": partial(numguard.safe_normalize, dim=dim),
+            "F.normalize": partial(functional.normalize, dim=dim),
+        }
+        name = f"safe_normalize, {shape}" + (", dim=1" if dim == 1 else "")
+        fused = compiled(lambda x, dim=dim: functional.normalize(x, dim=dim))
+        yield on_inputs(name, units | {"compile": fused}, partial(draw, *shape))
+
+    softmaxes = {
+        "numguard": lambda x: numguard.safe_softmax(x, 1),
+        "unguarded": lambda x: x.softmax(1),
+    }
+    level = {"unguarded": 0.95} if on_cpu else {}
+    yield from _both_ways(f"safe_softmax, {rows}", softmaxes, partial(draw, *rows), **level)
+    for shape in ((2, 4), (64 * scale, 50257), images):
+        yield on_inputs(f"safe_softmax, {shape}", softmaxes, partial(draw, *shape))
+    yield on_inputs(
+        f"safe_softmax, {rows}, bfloat16", softmaxes, partial(draw, *rows, dtype=torch.bfloat16)
+    )
+
+    samplers = {
+        "numguard": numguard.safe_grid_sample,
+        "unguarded": partial(functional.grid_sample, align_corners=False),
+    }
+    batch = 4 * scale
+    yield from _both_ways(
+        f"safe_grid_sample, ({batch}, 16, 128, 128)",
+        samplers,
+        lambda: draw(batch, 16, 128, 128) + draw(batch, 128, 128, 2),
+    )
