@@ -1,0 +1,35 @@
+"""The guard in a process group of one rank, which is all that NCCL allows on one GPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import numguard
+from tests.training.runs import assert_identical, guarded_step, make_model, plain_step, snapshot
+
+
+def assert_a_poisoned_run_equals_the_clean_one(backend, device, fused):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        clean, poisoned = (DistributedDataParallel(make_model().to(device)) for _ in range(2))
+        plain, guarded = (torch.optim.Adam(x.parameters(), fused=fused) for x in (clean, poisoned))
+        guard = numguard.StepGuard(poisoned, guarded)
+        for index, poison in enumerate(["input", "gradient", "loss"]):
+            plain_step(clean, plain, index)
+            guarded_step(guard, index)
+            guarded_step(guard, 99, poison)
+        assert guard.skipped_steps == 3
+        assert_identical(snapshot(poisoned, guarded), snapshot(clean, plain))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gloo(fused):
+    assert_a_poisoned_run_equals_the_clean_one("gloo", torch.device("cpu"), fused)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_nccl(cuda_device, fused):
+    assert_a_poisoned_run_equals_the_clean_one("nccl", cuda_device, fused)
