@@ -32,8 +32,11 @@ void run_block(const Pointers& pointers, int64_t first, int64_t count,
     V x[3] = {}, results[2] = {};
     NG_UNROLL
     for (int k = 0; k < 3; ++k) {
-      if (reads_input<Rule, kBackward>(k)) x[k] = load_pack<T>(in[k] + byte);
+      if (!reads_input<Rule, kBackward>(k)) continue;
+      x[k] = load_pack<T>(in[k] + byte);
+      prefetch(in[k] + byte, kPrefetchBytes);  // the hardware's own stops at the end of each page
     }
+    if (!kBackward) prefetch(out[0] + byte, kPrefetchBytes);
     if (!kBackward) tally.position = first + byte / sizeof(T);
     apply<Rule, kBackward>(x, results, options, tally);
     if (!kBackward || out[0]) store_pack<T>(out[0] + byte, results[0]);
