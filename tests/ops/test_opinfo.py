@@ -4,10 +4,12 @@ import functools
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import numguard as ng
+
+# It needs `expecttest`, which an offline GPU machine may lack.
+op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 
 def into_a_copy(op, **fixed):
