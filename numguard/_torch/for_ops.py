@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -115,16 +116,21 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def marked(key: str) -> Iterator[None]:
     """Sets a mark in this thread, which autograd carries into the threads that run its backward."""
     was_marked = is_marked(key)
-    torch._C._stash_obj_in_tls(key, True)
+    _stash(key, True)
     try:
         yield
     finally:
-        if not was_marked:
-            torch._C._remove_obj_from_tls(key)
+        _stash(key, was_marked)  # torch 2.11 cannot remove one
+
+
+def _stash(key: str, value: bool) -> None:
+    # torch 2.11 releases a reference that it never took. Later, one too many harms no bool.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(key, value)
 
 
 def is_marked(key: str) -> bool:
-    return torch._C._is_key_in_tls(key)
+    return torch._C._is_key_in_tls(key) and torch._C._get_obj_in_tls(key)
 
 
 def bare_apply(function: Any) -> Any:

@@ -96,12 +96,16 @@ def using(kernels, as_gpu=False, divides_as_cuda=False, on_host=()):
     before = gateway.kernels
     if isinstance(kernels, EmulatedKernels):
         kernels.module.emulate(as_gpu, divides_as_cuda, {x.data_ptr() for x in on_host})
+        gpus = kernels.gpus
+        kernels.gpus = gpus if as_gpu else {}  # as the CPU's code, it has no GPU to ask for faults
     gateway.use(kernels)
     try:
         yield kernels
     finally:
         deferred.take()
         gateway.use(before)
+        if isinstance(kernels, EmulatedKernels):
+            kernels.gpus = gpus
 
 
 if __name__ == "__main__":

@@ -80,6 +80,9 @@ def test_samples(device, name, dtype):
             name.startswith("scatter")
             and getattr(sample.args[2], "shape", None) not in (None, sample.args[1].shape)
         )
+        # And it shares a gradient with an element that ties, even one that was left out.
+        if name.endswith(("amax", "amin")) and not sample.kwargs.get("include_self", True):
+            wants &= not torch.isin(sample.args[2].double(), sample.input.double()).any().item()
 
         def leaves(to, float_type, wants=wants, given=given):
             return converted(

@@ -1,5 +1,7 @@
 """The private parts of torch that the ops rely on."""
 
+import sys
+
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +35,14 @@ def test_a_mark_nests_and_travels_with_autograd():
         x.sum().backward()
     x.sum().backward()
     assert seen == [True, False]
+
+
+def test_marking_loses_no_reference():
+    before = sys.getrefcount(True) + sys.getrefcount(False)
+    for _ in range(1000):
+        with for_ops.marked("test"):
+            pass
+    assert sys.getrefcount(True) + sys.getrefcount(False) > before - 500
 
 
 def test_a_function_runs_without_its_python_wrappers():

@@ -78,7 +78,7 @@ def shown(
     indices: Inputs, sizes: Sequence[Any], wrap: bool, padding: int | None
 ) -> tuple[Any, list[Any]]:
     """The context of an `IndexOp`."""
-    shape = torch.broadcast_shapes(*(x.shape for x in indices if isinstance(x, Tensor)))
+    shape = torch.broadcast_tensors(*(x for x in indices if isinstance(x, Tensor)))[0].shape
     operands = [x.expand(shape) if isinstance(x, Tensor) else x for x in (*indices, *sizes)]
     return shape, [*operands, wrap, padding is not None, padding or 0]
 
