@@ -18,15 +18,16 @@ inline void decline_unless(bool condition) {
 }
 
 // Each is an attribute of what `bind` is given: see numguard/_core/gateway.py.
-#define NG_BOUND(X)                                                                                \
-  X(Tensor)                                                                                        \
-  X(Parameter) X(ForeignArray) X(Module) X(dtypes) X(empty_like) X(new_empty) X(is_neg) X(is_conj) \
-      X(is_inference) X(storage_offset) X(holds_values) X(dispatch_modes) X(is_jit_tracing)        \
-          X(in_func_transform) X(forward_ad) X(has_function_modes) X(without_function_modes)       \
-              X(is_grad_enabled) X(is_inference_mode_enabled) X(is_autocast_enabled)               \
-                  X(is_deterministic) X(get_num_threads) X(increment_version) X(exchange_device)   \
-                      X(restore_device) X(grid_sample) X(grid_sample_backward) X(open_device)      \
-                          X(switched) X(read_switches)
+// clang-format off
+#define NG_BOUND(X)                                                                               \
+  X(Tensor) X(Parameter) X(ForeignArray) X(Module) X(dtypes) X(empty_like) X(new_empty)           \
+  X(is_neg) X(is_conj) X(is_inference) X(storage_offset) X(holds_values) X(dispatch_modes)        \
+  X(is_jit_tracing) X(in_func_transform) X(forward_ad) X(has_function_modes)                      \
+  X(without_function_modes) X(is_grad_enabled) X(is_inference_mode_enabled)                       \
+  X(is_autocast_enabled) X(is_deterministic) X(get_num_threads) X(increment_version)              \
+  X(exchange_device) X(restore_device) X(grid_sample) X(grid_sample_backward) X(open_device)      \
+  X(switched) X(read_switches)
+// clang-format on
 
 // Set once, and kept for the life of the process.
 struct Torch {
