@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(numguard LANGUAGES CXX)
 
 set(NUMGUARD_NVCC "" CACHE FILEPATH "nvcc, or empty for a build without CUDA")
-set(NUMGUARD_CUDA_ARCHS "75;80;90" CACHE STRING "GPU architectures to compile for")
+set(NUMGUARD_CUDA_ARCHS "75;80;90;100;120" CACHE STRING "GPU architectures to compile for")
 
 include(csrc/targets.cmake)
 numguard_add_module(_C)
@@ -49,7 +49,8 @@ if(NUMGUARD_NVCC)
 
   list(JOIN codes " " described)
   target_sources(_C PRIVATE $<TARGET_OBJECTS:cuda_kernels>)
-  target_compile_definitions(host PRIVATE NG_WITH_CUDA "NG_CUDA_ARCHS=\"${described}\"")
+  target_compile_definitions(host PRIVATE NG_WITH_CUDA "NG_CUDA_ARCHS=\"${described}\""
+                             "NG_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\"")
   # The runtime is static and private, so it cannot clash with the one that torch loads.
   set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)
   target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")

@@ -1,5 +1,8 @@
 """One contract for every back end: a test that takes `device` runs on each of them."""
 
+import contextlib
+import gc
+import traceback
 import warnings
 
 import pytest
@@ -7,6 +10,8 @@ import torch
 
 import numguard
 from numguard._core import deferred, gateway
+from numguard._torch import versions
+from numguard.training import protection
 from tests.emulator import build as emulator
 
 CPU = torch.device("cpu")
@@ -17,7 +22,17 @@ BACKENDS = ["reference", *ISAS, "wide", "emulated", "cuda"]
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--all-models", action="store_true", help="trace every model, not a sample")
     parser.addoption("--backend", action="append", choices=BACKENDS, help="run only tests of these")
+    parser.addoption(
+        "--without-emulator",
+        action="store_true",
+        help="of the CPU's back ends run only the best, and build no emulator",
+    )
+
+
+def pytest_configure(config):
+    emulator.is_wanted = not config.getoption("without_emulator")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +41,12 @@ def pytest_collection_modifyitems(config, items):
             return "cuda"
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
+    for item in items:
+        if (mark := item.get_closest_marker("torch_from")) and mark.args > versions.VERSION:
+            item.add_marker(pytest.mark.skip("uses what this torch does not have"))
+    if not emulator.is_wanted:
+        kept = (None, numguard.build_info()["cpu_isa"], "cuda")
+        items[:] = [item for item in items if backend_of(item) in kept]
     if chosen := config.getoption("backend"):
         items[:] = [item for item in items if backend_of(item) in chosen]
 
@@ -70,6 +91,21 @@ def device(backend, request):
     gateway.extension.set_cpu_isa(default_isa)
 
 
+@pytest.fixture
+def on_device(device):
+    """New tensors are made on the back end's device."""
+    with device if device.type == "cuda" else contextlib.nullcontext():
+        torch.manual_seed(0)
+        yield device
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_guard_of_another_file():
+    """A dropped guard, in a cycle with its optimizer, hooks backward until it is collected."""
+    if protection._guards:
+        gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
@@ -78,3 +114,22 @@ def fresh_state():
         warnings.simplefilter("ignore", numguard.NumguardWarning)
         numguard.events(reset=True)
     deferred.take()
+
+
+# What an error says, and the first version of torch on which it does not.
+TOO_OLD = {str(versions.lack(each, "")): each[1] for each in (versions.VMAP, versions.GRAPHS)}
+TOO_OLD["one of the params is tuple"] = 2, 6  # an optimizer of `named_parameters()`
+TOO_OLD["we now require users to upgrade torch"] = 2, 6  # transformers, when it resumes
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older torch, a test is skipped where it meets one of those errors."""
+    try:
+        return (yield)
+    except Exception as error:
+        said = "".join(traceback.format_exception(error))
+        for words, version in TOO_OLD.items():
+            if version > versions.VERSION and words in said:
+                pytest.skip(words)
+        raise

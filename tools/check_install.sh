@@ -13,7 +13,7 @@ cd "$work"
 pip="$work/environment/bin/pip"
 "$pip" install --quiet build
 git clone --quiet "$root" checkout
-environment/bin/python -m build --outdir dist checkout > build.log || { cat build.log; exit 1; }
+TORCH_CUDA_ARCH_LIST="Pascal;9.0+PTX" environment/bin/python -m build --outdir dist checkout > build.log || { cat build.log; exit 1; }
 
 for source in dist/*.whl dist/*.tar.gz "git+file://$work/checkout"; do
   rm -rf site

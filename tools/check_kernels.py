@@ -14,10 +14,11 @@ from pathlib import Path
 LOAD, STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
 # Kernels, by demangled name, with the instructions that each must contain.
 STREAMING = {
-    r"scan_tiles": [LOAD, STORE],
+    r"scan_tiles|check_tiles|settle_step": [LOAD, STORE],
     r"sum_tiles": [LOAD],
     r"elementwise_stream": [LOAD, STORE],
     r"long_rows|short_rows": [LOAD],
+    r"fixed_rows": [LOAD, STORE],
     r"_rows<[\w:]+, numguard::(Softmax|EuclideanNorm<true)": [STORE],
     r"project_points<(float|double)": [LOAD, STORE],
     r"project_points<.*Tier\)0,": [LOAD, STORE],
@@ -32,10 +33,11 @@ STREAMING = {
 }
 # With 64 registers a thread, half of the GPU's threads are resident, which fills its memory bus.
 MOST_REGISTERS = {
-    r"scan_tiles|sum_tiles|move_rows": 64,
+    r"scan_tiles|check_tiles|sum_tiles|move_rows": 64,
     r"elementwise_stream<numguard::(Div|Sqrt), false": 64,
     r"project_points<float,.*Tier\)[01],": 64,
     r"_rows<(?!double)[\w:]+, numguard::EuclideanNorm<\w+, false": 64,
+    r"fixed_rows<float": 64,
     r"_rows<(?!double)[\w:]+, numguard::Softmax": 80,
 }
 # One thread for each camera finds roots here, in arrays that it indexes at run time.

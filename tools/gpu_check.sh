@@ -49,12 +49,12 @@ check() {
   local command=("$python" -m pytest -q -p no:cacheprovider "${backends[@]}")
   case $1 in
     ops) command+=("${workers[@]}" tests/ops tests/test_benchmarks.py --ignore tests/ops/test_compile.py) ;;
-    guard) command+=(tests/training --ignore tests/training/test_one_rank.py) ;;
-    tracer) command+=(tests/tracing) ;;
+    guard) command+=("${workers[@]}" tests/training --ignore tests/training/test_one_rank.py) ;;
+    tracer) command+=("${workers[@]}" tests/tracing) ;;
     nccl) command+=(tests/training/test_one_rank.py) ;;
     compile) command+=(tests/ops/test_compile.py) ;;
-    memcheck) command+=(tests/ops -k "stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
-    racecheck) command+=(tests/ops -k "really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
+    memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
+    racecheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
   esac
   if [[ $1 == *check ]] && ! $rehearse; then
     # Without torch's caching allocator each tensor is its own allocation, so an overrun shows.
@@ -77,7 +77,8 @@ wait
 
 if wanted benchmarks; then
   step benchmarks $benchmark_seconds "$python" -m benchmarks --device "$device" --seconds 0.1 --no-compile \
-    --suite finite --suite project --suite elementwise --suite rows --suite index --output "$out/cuda-$card.json"
+    --suite training --suite tracing --suite finite --suite project --suite elementwise --suite rows --suite index \
+    --suite geometry --output "$out/cuda-$card.json"
 fi
 cat "$out/summary.txt"
 ! grep -q ": exit [1-9]" "$out/summary.txt"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+
+from numguard._torch import versions
 
 is_compiling = torch.compiler.is_compiling
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -79,9 +81,8 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    # Importing DTensor is slow, and none can exist until someone else has done so.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    kind = versions.dtensor_class()
+    return kind is not None and isinstance(tensor, kind)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -152,18 +153,43 @@ def _holds_values(tensor: torch.Tensor) -> bool:
     return True
 
 
+# DLPack's code for each type.
+TYPE_CODES = {
+    dtype: code
+    for code, names in {
+        0: "int64 int32 int16 int8", 1: "uint64 uint32 uint16 uint8", 2: "float64 float32 float16",
+        4: "bfloat16", 5: "complex128 complex64 complex32", 6: "bool", 10: "float8_e4m3fn",
+        11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu",
+    }.items()
+    for dtype in filter(None, map(versions.dtype_named, names.split()))
+}  # fmt: skip
+
+
+def _for_stand_in() -> SimpleNamespace:
+    """What csrc/bindings/stand_in.cpp calls. ROCm's tensors also say that they are CUDA's."""
+    stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return SimpleNamespace(
+        data_ptr=torch.Tensor.data_ptr,
+        stride=torch.Tensor.stride,
+        codes={dtype: code << 8 | 8 * dtype.itemsize for dtype, code in TYPE_CODES.items()},
+        current_stream=stream if torch.version.cuda else None,
+    )
+
+
 def for_extension() -> dict[str, Any]:
     """What csrc/bindings/torch.h calls. All that a healthy call needs are C functions."""
     aten, tensor = torch.ops.aten, torch.Tensor
     samplers = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
     public = (
-        "empty_like is_grad_enabled is_inference_mode_enabled is_autocast_enabled get_num_threads"
+        "empty_like is_grad_enabled is_inference_mode_enabled is_autocast_enabled get_num_threads "
+        "linalg cat"
     )
     methods = "new_empty is_neg is_conj is_inference storage_offset"
     return {
         **{name: getattr(torch, name) for name in public.split()},
         **{name: getattr(tensor, name) for name in methods.split()},
-        "table": tensor.__dlpack_c_exchange_api__,
+        "table": versions.exchange_table,
+        "stand_in": _for_stand_in(),
         "holds_values": _holds_values,
         "dispatch_modes": _dispatch_modes,
         "is_jit_tracing": _is_jit_tracing,
@@ -172,7 +198,7 @@ def for_extension() -> dict[str, Any]:
         "has_function_modes": torch._C._is_torch_function_mode_enabled,
         "without_function_modes": torch._C.DisableTorchFunction,
         "is_deterministic": torch._C._get_deterministic_algorithms,
-        "increment_version": torch._C._increment_version,
+        "increment_version": versions.increment_version,
         "exchange_device": torch.cuda._exchange_device,
         "restore_device": torch.cuda._maybe_exchange_device,
         "grid_sample": torch.grid_sampler,

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import _functorch
 from torch.utils import _python_dispatch
 
-from numguard._torch.for_ops import LAZY_KEYS, switched_on
+from numguard._torch.for_ops import LAZY_KEYS
 
-Engine = Callable[..., Any]
+Held = TypeVar("Held", Tensor, UntypedStorage)
+
+_LAZY_KEYS = [getattr(torch.DispatchKey, key) for key in LAZY_KEYS]
+_CONJUGATE, _NEGATIVE = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
+_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -34,23 +39,86 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         # Otherwise torch switches the compiler off and on again around every op.
         return False
 
+    def __enter__(self) -> Any:
+        # torch's own also sets flags of the process, which overlapping threads leave set for good.
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
 
 def active_modes() -> list[Any]:
-    return _python_dispatch._get_current_dispatch_mode_stack()
+    count = torch._C._len_torch_dispatch_stack()
+    return [torch._C._get_dispatch_stack_at(place) for place in range(count)]
+
+
+def drop_modes() -> list[Any]:
+    """Takes this thread's dispatch modes off, and returns them innermost first."""
+    count = torch._C._len_torch_dispatch_stack()
+    return [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+
+
+def restore_modes(modes: list[Any]) -> None:
+    for mode in reversed(modes):
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Ops run exactly as called, and no mode, transform or autograd graph learns of them."""
-    with (
-        _python_dispatch._disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        switched_on(LAZY_KEYS),
-        torch.no_grad(),
-    ):
-        yield
+    modes, grad_mode = drop_modes(), torch.is_grad_enabled()
+    try:
+        with (
+            torch._C._PreserveDispatchKeyGuard(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            torch._C._DisableAutocast(),
+        ):
+            for key in _LAZY_KEYS:
+                _exclude(key, False)
+            torch._C._set_grad_enabled(False)
+            yield
+    finally:
+        torch._C._set_grad_enabled(grad_mode)
+        restore_modes(modes)
+
+
+def bare_call(op: Any) -> Callable[..., Any]:
+    """What calling the op calls, without the Python frame between."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
+def with_lazy_views(call: Callable[..., Any]) -> Callable[..., Any]:
+    """In a mode's handler a kernel's own `conj()` does nothing, which spoils `pinv` and others."""
+
+    def call_with_lazy_views(*args: Any, **kwargs: Any) -> Any:
+        _exclude(_CONJUGATE, False)  # torch puts them back as the handler returns
+        _exclude(_NEGATIVE, False)
+        return call(*args, **kwargs)
+
+    return call_with_lazy_views
+
+
+def with_python_warnings(op: Any, args: Any, kwargs: Any) -> Any:
+    """Calls the op. Called directly, it would write its warnings straight to standard error."""
+    return torch._C._disabled_torch_function_impl(op, (), tuple(args), kwargs)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op is made of others on every device. Inference mode hands such an op whole."""
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd")
+    has_own = any(op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)) for key in own)
+    return op.has_kernel_for_dispatch_key(_COMPOSITE) and not has_own
+
+
+def run_parts(mode: DispatchMode, op: Any, args: Any, kwargs: Any) -> Any:
+    """For a mode's handler: runs a composite op so that the mode sees the ops it is made of."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        return with_lazy_views(op._op_dk)(_COMPOSITE, *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def node_number(node: Any) -> int:
@@ -63,8 +131,32 @@ def is_python_node(node: Any) -> bool:
 
 
 def schema_of(op: Any) -> Any:
-    """None for a higher-order op."""
-    return getattr(op, "_schema", None)
+    """None for a higher-order op, and for one that only asks a subclass for its size or layout."""
+    schema = getattr(op, "_schema", None)
+    return schema if schema is not None and torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a transform's wrapper, a lazy zero, and a tensor whose storage was freed."""
+    return (
+        torch._C._has_storage(tensor)
+        and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        and not _functorch.is_functorch_wrapped_tensor(tensor)
+        and tensor.untyped_storage().nbytes() > 0
+    )
+
+
+def copy_all(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies of float tensors, in a few launches."""
+    return list(torch._foreach_mul(tensors, 1))
+
+
+def revive(reference: weakref.ref[Held]) -> Held | None:
+    """Its target, safe to keep. An older torch would free it under a plain `reference()`."""
+    target = reference()
+    if target is not None:
+        target._fix_weakref()  # type: ignore[attr-defined]
+    return target
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -74,6 +166,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def own_parameters_and_buffers(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Without the public iterators, which subclasses override and half-built modules break."""
     return vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
+
+
+def own_submodules(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    return [each for each in vars(module).get("_modules", {}).items() if each[1] is not None]
 
 
 def is_wrapper_class(cls: type) -> bool:
@@ -95,37 +191,6 @@ def unwrap(tensor: Any) -> Tensor | None:
     return tensor if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else None
 
 
-class EngineHook:
-    """While held, sends every `backward()` and `autograd.grad()` through `around(engine, ...)`.
-
-    A dispatch mode sees the ops of a backward pass, but neither its roots nor its results.
-    """
-
-    def __init__(self, around: Callable[..., Any]) -> None:
-        self._around = around
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._engine: Engine = torch.autograd._engine_run_backward
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if self._holders == 0:
-                self._engine = torch.autograd._engine_run_backward
-                torch.autograd._engine_run_backward = self._run  # type: ignore[assignment]
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if self._holders == 0:
-                    torch.autograd._engine_run_backward = self._engine
-
-    def _run(
-        self, roots: Any, seeds: Any, retain: bool, create_graph: bool, *rest: Any, **options: Any
-    ) -> Any:
-        def run() -> Any:
-            return self._engine(roots, seeds, retain, create_graph, *rest, **options)
-
-        return self._around(run, roots, create_graph, options["accumulate_grad"])
+def innermost_mode() -> Any:
+    """This thread's latest dispatch mode, which is the only one that can be left."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode()

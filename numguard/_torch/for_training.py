@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,16 +12,24 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled(function: Function, *, recursive: bool = True) -> Function:
     """As `torch.compiler.disable`, but without importing the compiler until the first call."""
-    return cast(Function, torch._disable_dynamo(function))
+    return cast(Function, torch._disable_dynamo(function, recursive=recursive))
 
 
-def modules_with_buffers(model: nn.Module) -> list[nn.Module]:
+def never_compiled_method(method: Any, recursive: bool = False) -> Callable[..., Any]:
+    """torch sets attributes on it, which a bound method refuses, and an old one reads its code."""
+    function = functools.partial(method)
+    vars(function).update(__code__=method.__code__)
+    return never_compiled(function, recursive=recursive)
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
     """Several times faster than `model.modules()`, which spells out every name as it goes."""
     modules, seen = [model], {id(model)}
     for module in modules:
@@ -28,12 +37,49 @@ def modules_with_buffers(model: nn.Module) -> list[nn.Module]:
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
-    return [module for module in modules if len(module._buffers)]
+    return modules
 
 
 def own_buffers(module: nn.Module) -> Any:
     """The module's own table of buffers, which can be written and includes those that are None."""
     return module._buffers
+
+
+def member_tables(module: nn.Module) -> tuple[Any, Any]:
+    """The dicts of its submodules and buffers. torch replaces one only after it has changed it."""
+    return module._modules, module._buffers
+
+
+def set_members(
+    module: nn.Module, children: dict[str, nn.Module], parameters: dict[str, Tensor]
+) -> None:
+    """Replace all of them. Unlike `add_module`, it takes any name, and plain tensors."""
+    module._modules.clear()
+    module._modules.update(children)
+    vars(module).update(_parameters=parameters)
+
+
+class UnlistedHook:
+    """Base of forward pre-hooks that copies, pickles and `torch.jit.script` do not see."""
+
+
+def add_unlisted_pre_hook(module: nn.Module, hook: Any) -> RemovableHandle:
+    """A call reads the table's `items`, while TorchScript would compile all its `values`."""
+    table = module._forward_pre_hooks
+
+    def listed() -> dict[int, Any]:
+        return {key: each for key, each in table.items() if not isinstance(each, UnlistedHook)}
+
+    vars(table).update(
+        values=lambda: listed().values(),
+        __reduce_ex__=lambda _: (OrderedDict, (), None, None, iter(listed().items())),
+    )
+    return module.register_forward_pre_hook(hook, prepend=True)
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a node of a backward pass, as a checkpoint's is."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def write_count(tensor: Tensor) -> int:
@@ -48,19 +94,50 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def is_fused(optimizer: Optimizer) -> bool:
     """Whether the optimizer's kernel can unscale gradients, and skip on a flag on the device."""
     # The attribute is set at construction, but loading a state_dict can change the groups.
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and all(
-        group.get("fused") for group in optimizer.param_groups
+    # A wrapper may show it too, but would not pass the flag on.
+    return (
+        getattr(optimizer, "_step_supports_amp_scaling", False)
+        and innermost(optimizer) is optimizer
+        and all(group.get("fused") for group in optimizer.param_groups)
     )
 
 
-@contextlib.contextmanager
-def fused_inputs(optimizer: Optimizer, skip: Tensor | None, scale: Tensor | None) -> Iterator[None]:
-    """A fused step in this block divides gradients by `scale`, and does nothing if `skip` is 1."""
-    vars(optimizer).update(found_inf=skip, grad_scale=scale)
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside wrappers such as Accelerate's and Fabric's, or else itself."""
+    inner = getattr(optimizer, "optimizer", None)
+    return (
+        innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    )
+
+
+def tell_accelerate(prepared: Any, skipped: bool) -> None:
+    """Set a prepared optimizer's `step_was_skipped`, at which a prepared scheduler holds still."""
+    prepared._is_overflow = skipped
+
+
+def step_plainly(
+    optimizer: Optimizer,
+    arguments: Mapping[str, Any],
+    scaler: GradScaler | None = None,
+    skip: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> None:
+    """Step, with `scaler` switched off, since a wrapper's own `scaler.step` would unscale again.
+
+    A fused optimizer divides its gradients by `scale`, and does nothing if `skip` is 1.
+    """
+    has_inputs = skip is not None or scale is not None
+    if has_inputs:
+        vars(optimizer).update(found_inf=skip, grad_scale=scale)
+    if scaler is not None:
+        scaler._enabled = False
     try:
-        yield
+        optimizer.step(**arguments)
     finally:
-        del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
+        if scaler is not None:
+            scaler._enabled = True
+        if has_inputs:
+            del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
 
 
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
@@ -72,6 +149,11 @@ def growth_tracker(scaler: GradScaler) -> Tensor:
     """The live count of good steps since the scale last changed."""
     assert scaler._growth_tracker is not None
     return scaler._growth_tracker
+
+
+def scaler_places(scaler: GradScaler) -> list[tuple[dict[str, Any], str]]:
+    """The dict and the keys under which it keeps those two."""
+    return [(vars(scaler), key) for key in ("_scale", "_growth_tracker")]
 
 
 def update_scale_(scaler: GradScaler, scale: Tensor, tracker: Tensor, overflow: Tensor) -> None:
@@ -88,10 +170,18 @@ def update_scale_(scaler: GradScaler, scale: Tensor, tracker: Tensor, overflow: 
 
 def unscale_findings(scaler: GradScaler, optimizer: Optimizer) -> list[Tensor] | None:
     """The `found_inf` flags of this step's `scaler.unscale_(optimizer)`, or None if none ran."""
-    record = scaler._per_optimizer_states.get(id(optimizer))
+    records = scaler._per_optimizer_states
+    record = records.get(id(optimizer)) or records.get(id(innermost(optimizer)))
     if record is None or record["stage"] is OptState.READY:
         return None
     return list(record["found_inf_per_device"].values())
+
+
+def note_scaler_step(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor) -> None:
+    """Leave what `scaler.step(optimizer)` would, for `scaler.update()` to act on."""
+    scaler._per_optimizer_states[id(optimizer)].update(
+        stage=OptState.STEPPED, found_inf_per_device={found_inf.device: found_inf}
+    )
 
 
 def end_scaler_step(scaler: GradScaler) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import platform
+import warnings
 
 import numpy as np
 import torch
 
 import numguard
-from numguard._core import gateway
+from numguard._core import gateway, rebuilding
 
 SUMMARY = "show versions, and which kernels this machine uses"
 
@@ -30,19 +31,24 @@ def main(argv: list[str]) -> int:
     else:
         rows["CPU kernels"] = f"none: {build['error']}"
     rows["CUDA kernels"] = ", ".join(build["cuda_archs"]) or "not built"
-    complete = build["native"] and bool(build["cuda_archs"])
+    if build.get("cuda_version"):
+        rows["CUDA toolkit"] = build["cuda_version"]
     for index in range(torch.cuda.device_count()):
-        usable = gateway.kernels is not None and gateway.kernels.open(index)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", numguard.NumguardWarning)  # printed below
+            usable = gateway.kernels is not None and gateway.kernels.open(index)
         major, minor = torch.cuda.get_device_capability(index)
         path = "numguard's kernels" if usable else "plain torch"
         rows[f"GPU {index}"] = (
             f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}), uses {path}"
         )
-        complete = complete and usable
     if not torch.cuda.device_count():
         rows["GPU"] = "none that torch can see"
     for name, value in rows.items():
         print(f"{name:14}{value}")
-    if not complete:
-        print(f"\n{gateway.REBUILD}")
+    if gateway.kernels is not None and gateway.kernels.problems:
+        for index, problem in gateway.kernels.problems.items():
+            print(f"\nnumguard uses plain torch on GPU {index}: {problem}")
+    elif not build["cuda_archs"]:
+        print(f"\n{rebuilding.REBUILD}")
     return 0

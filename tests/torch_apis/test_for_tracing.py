@@ -59,15 +59,38 @@ def test_unwrap_finds_the_whole_batch():
     assert internals.share_storage(found[0], batch) and found[0].shape == (3, 2)
 
 
-def test_engine_hook_sees_both_ways_into_backward():
-    calls = []
-    hook = internals.EngineHook(lambda run, roots, *flags: (calls.append(flags), run())[1])
-    x = torch.ones((), requires_grad=True)
-    with hook.held(), hook.held():
-        (x * 2).backward()
-        assert torch.autograd.grad(x * 3, x, create_graph=True)[0] == 3
-    (x * 2).backward()
-    assert calls == [(False, True), (True, False)]
+def test_a_composite_op_is_told_and_shown_in_parts():
+    class Parts(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(func.__name__)
+            if internals.is_composite(func):
+                return internals.run_parts(self, func, args, kwargs or {})
+            return internals.bare_call(func)(*args, **(kwargs or {}))
+
+    names, x = [], torch.ones(2)
+    with torch.inference_mode(), Parts():
+        assert x.square().tolist() == [1, 1]
+    assert names[:2] == ["square.default", "pow.Tensor_Scalar"] and not internals.active_modes()
+
+
+def test_an_ops_warning_can_be_caught():
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        internals.with_python_warnings(aten.std.correction, [torch.ones(1)], {})
+
+
+def test_only_a_tensor_with_numbers_of_its_own_has_memory():
+    freed, found = torch.ones(2), []
+    freed.untyped_storage().resize_(0)
+    torch.func.vmap(lambda row: found.append(internals.has_memory(row)) or row)(torch.ones(2, 2))
+    found += map(internals.has_memory, [freed, torch._efficientzerotensor(2), torch.ones(2)])
+    assert found == [False, False, False, True]
+
+
+def test_copies_keep_every_bit():
+    tensors = [torch.tensor([-0.0, 1e-45, torch.inf]), torch.tensor([6e-8]).half()]
+    for copy, tensor in zip(internals.copy_all(tensors), tensors, strict=True):
+        assert torch.equal(copy.view(torch.uint8), tensor.view(torch.uint8))
+        assert not internals.share_storage(copy, tensor)
 
 
 def test_batch_norm_writes_its_statistics_only_in_training():

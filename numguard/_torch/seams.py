@@ -1,0 +1,356 @@
+"""The places in torch where a trace sees what a dispatch mode does not.
+
+Each function is a context that sends some calls of all threads through `around(run, ...)`, where
+`run()` does what torch would have done.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch, worker
+
+from numguard._torch import versions
+from numguard._torch.for_tracing import DispatchMode, innermost_mode
+
+Around = Callable[..., Any]
+Seam = contextlib.AbstractContextManager[Any]
+
+worker_loop = worker._worker_loop
+_MISSING = object()
+_registered_with_higher_order_ops: set[tuple[Any, type]] = set()
+
+
+class Shared:
+    """A context for the whole process: the first holder enters it, and the last leaves it."""
+
+    def __init__(self, make: Callable[[], Seam]) -> None:
+        self._make = make
+        self._lock = threading.RLock()
+        self._holders = 0
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._holders == 0:
+                self._stack.enter_context(self._make())
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders == 0:
+                self._stack.close()
+
+    @contextlib.contextmanager
+    def let_go(self, holds: int) -> Iterator[None]:
+        for _ in range(holds):
+            self.__exit__()
+        try:
+            yield
+        finally:
+            for _ in range(holds):
+                self.__enter__()
+
+
+class _Replacement:
+    before: Any
+
+
+# The live ones, by the owner's id, the name, and the id of what they will put back.
+_replacements: weakref.WeakValueDictionary[tuple[int, str, int], _Replacement]
+_replacements = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """What somebody else puts there meanwhile stays. Ours may end in any order."""
+
+    def cover(replacement: _Replacement, before: Any) -> None:
+        replacement.before = before
+        _replacements[id(owner), name, id(before)] = replacement
+
+    cover(own := _Replacement(), vars(owner).get(name, _MISSING))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        before = own.before
+        _replacements.pop((id(owner), name, id(before)), None)
+        if vars(owner).get(name) is value:
+            delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+        elif later := _replacements.pop((id(owner), name, id(value)), None):
+            cover(later, before)
+
+
+def wrapped(owner: Any, name: str, around: Around) -> Seam:
+    """Calls `around(run, *positional arguments)` in place of a function or a method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(partial(original, *args, **kwargs), *args)
+
+    return replaced(owner, name, wrapper)
+
+
+@contextlib.contextmanager
+def together(*seams: Seam) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for seam in seams:
+            stack.enter_context(seam)
+        yield
+
+
+@contextlib.contextmanager
+def backward_passes(around: Around) -> Iterator[None]:
+    """`around(run, roots, create_graph, accumulates)`, for `backward()` and `autograd.grad()`."""
+    engine, has_ended = torch.autograd._engine_run_backward, False
+
+    def run_backward(roots: Any, *rest: Any, **options: Any) -> Any:
+        run = partial(engine, roots, *rest, **options)
+        return run() if has_ended else around(run, roots, rest[2], options["accumulate_grad"])
+
+    with replaced(torch.autograd, "_engine_run_backward", run_backward):
+        try:
+            yield
+        finally:
+            has_ended = True  # a later wrapper may go on calling this one
+
+
+def module_calls(around: Around) -> Seam:
+    """`around(run, module, args, kwargs)`. A global hook would make `torch.compile` warn."""
+    original = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(partial(original, module, *args, **kwargs), module, args, kwargs)
+
+    return replaced(nn.Module, "__call__", call)
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module whose call is on this thread's stack."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
+    return next((frame.f_locals["self"] for frame in calls), None)
+
+
+def custom_functions(forward: Around, backward: Around) -> Seam:
+    """`forward(run, cls, *args)` and `backward(run, node, *gradients)` of `autograd.Function`s."""
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs), cls, *args)
+
+    # Below `Function.apply`, so that it also serves one that was bound at import.
+    return together(
+        replaced(_SingleLevelFunction, "apply", classmethod(apply)),
+        wrapped(BackwardCFunction, "apply", backward),
+    )
+
+
+def function_of(node: Any) -> type:
+    return node._forward_cls
+
+
+def ways_out(around: Around) -> Seam:
+    """`around(what, run, tensor, ...)`, where numbers leave torch with no op."""
+    ways = {
+        "numpy": "numpy()",
+        "tolist": "tolist()",
+        "__repr__": "printing",
+        "__reduce_ex__": "torch.save or pickle",
+    }
+    return together(*(wrapped(Tensor, name, partial(around, what)) for name, what in ways.items()))
+
+
+def subclass_constructors(around: Around) -> Seam:
+    """`around(run, cls, ...)`, for `Subclass([1.0, 2.0])`, which fails under any mode."""
+    original = torch._C.TensorBase.__new__
+
+    def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        run = partial(original, cls, *args, **kwargs)
+        return run() if cls is Tensor else around(run, cls)
+
+    seams: list[Seam] = [replaced(Tensor, "__new__", staticmethod(new))]
+    if not versions.MODES_ALLOW_AS_SUBCLASS:
+        seams.append(wrapped(Tensor, "as_subclass", lambda run, x, *_: around(run, type(x))))
+    return together(*seams)
+
+
+def higher_order_ops() -> Seam:
+    """Has `cond` and its kin reach the handler of a `DispatchMode`, as a recent torch does."""
+    if versions.MODES_SEE_HIGHER_ORDER_OPS:
+        return contextlib.nullcontext()
+
+    def around(run: Callable[[], Any], op: Any, *_: Any) -> Any:
+        mode, registered = innermost_mode(), _registered_with_higher_order_ops
+        if isinstance(mode, DispatchMode) and (op, type(mode)) not in registered:
+            registered.add((op, type(mode)))
+            op.py_impl(type(mode))(lambda own, *a, **k: own.__torch_dispatch__(op, (), a, k))
+        return run()
+
+    return wrapped(torch._ops.HigherOrderOperator, "dispatch", around)
+
+
+def compiled_calls(note: Callable[[], None]) -> Seam:
+    """Runs compiled code eagerly, and calls `note()` each time."""
+    from torch._dynamo import eval_frame
+
+    def around(run: Callable[..., Any], callback: Any) -> Any:
+        if callback:
+            note()
+        return run()
+
+    @contextlib.contextmanager
+    def eagerly() -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+
+    if versions.CALLBACK_SETTER is None:
+        return together(eagerly(), wrapped(eval_frame, "_callback_from_stance", around))
+    setter = getattr(eval_frame, versions.CALLBACK_SETTER)
+    return replaced(eval_frame, versions.CALLBACK_SETTER, partial(around, partial(setter, None)))
+
+
+def scripted_calls(around: Around) -> Seam:
+    """`around(run, function, ...)`, for TorchScript's functions and methods."""
+    kinds = torch._C.ScriptFunction, torch._C.ScriptMethod
+    return together(*(wrapped(kind, "__call__", around) for kind in kinds))
+
+
+def run_unfused(function: Any, run: Callable[[], Any]) -> Any:
+    """Has a TorchScript function forget the fused plan that it may have, and make none."""
+    function._debug_flush_compilation_cache()
+    with torch.jit.optimized_execution(False):
+        return run()
+
+
+def exports(around: Around) -> Seam:
+    """`around(run, ...)`, where torch records a program as a graph, with no mode in the way."""
+    from torch.fx.experimental.proxy_tensor import _MakefxTracer
+
+    return together(
+        *(
+            wrapped(torch.jit, name, around)
+            for name in ("trace", "trace_module", "_get_trace_graph")
+        ),
+        wrapped(torch.export, "export", around),
+        wrapped(_MakefxTracer, "trace", around),
+    )
+
+
+def graph_captures(begin: Around, end: Around) -> Seam:
+    graph = torch.cuda.CUDAGraph
+    return together(wrapped(graph, "capture_begin", begin), wrapped(graph, "capture_end", end))
+
+
+@contextlib.contextmanager
+def one_hot_whole() -> Iterator[None]:
+    """It has no gradient, so nothing is lost if autograd passes it on, and a mode then sees it."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("one_hot", torch.library.fallthrough_kernel, key)
+        yield
+
+
+def fetches(around: Around) -> Seam:
+    """`around(run, fetcher, indices)`, where a `DataLoader` reads and collates a batch."""
+    kinds = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+    return together(*(wrapped(kind, "fetch", around) for kind in kinds))
+
+
+def batches(around: Around) -> Seam:
+    """`around(run, iterator)`, where a `DataLoader` hands a batch out."""
+    return wrapped(dataloader._BaseDataLoaderIter, "__next__", around)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def loader_facts(iterator: Any) -> tuple[int | None, bool]:
+    """Its batch size, if it has one, and whether workers make its batches."""
+    return getattr(iterator._index_sampler, "batch_size", None), iterator._num_workers > 0
+
+
+def worker_starts(around: Around) -> Seam:
+    """`around(run, ...)`, where a `DataLoader` starts its workers."""
+    return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", around)
+
+
+def loader_workers(loop: Callable[..., None]) -> Seam:
+    """New workers run `loop`, which must be picklable and call `worker_loop`."""
+    return replaced(worker, "_worker_loop", loop)
+
+
+class _HooksAndOurs(MutableMapping[int, Any]):
+    """Stands for one of torch's dicts of global hooks, which another thread may be iterating."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        self._module, self._name, self._theirs = module, name, getattr(module, name)
+        self._ours: Any = None
+
+    def holding(self, hook: Callable[..., None]) -> Seam:
+        self._ours = hook
+        return replaced(self._module, self._name, self)
+
+    def values(self) -> Any:
+        return [*self._theirs.values(), self._ours]
+
+    def __getitem__(self, key: int) -> Any:
+        return self._theirs[key]
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        self._theirs[key] = hook
+
+    def __delitem__(self, key: int) -> None:
+        del self._theirs[key]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._theirs)
+
+    def __len__(self) -> int:
+        return len(self._theirs)
+
+
+# They last, since the handle of a hook that is registered during a trace refers to them weakly.
+_assignment_hooks = [
+    _HooksAndOurs(nn.modules.module, f"_global_{kind}_registration_hooks")
+    for kind in ("parameter", "buffer", "module")
+]
+_step_hooks = [
+    _HooksAndOurs(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks")
+    for when in ("pre", "post")
+]
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def assignments(note: Callable[[nn.Module, str, Any], None]) -> Seam:
+    """For each parameter, buffer and submodule that a module is given."""
+    return together(*(hooks.holding(note) for hooks in _assignment_hooks))
+
+
+def optimizer_steps(before: Callable[..., None], after: Callable[..., None]) -> Seam:
+    return together(*map(_HooksAndOurs.holding, _step_hooks, (before, after)))
+
+
+def is_optimizer_step(code: Any) -> bool:
+    """Whether this is the code that torch puts around each optimizer's `step`."""
+    return code is _STEP
+
+
+def in_inner_step() -> bool:
+    """For a step's hook: whether another optimizer's step has called this one."""
+    return sum(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1
