@@ -24,7 +24,7 @@ struct Result {
   py::object value, mask = {};
 };
 
-constexpr int kMostArguments = 12;
+constexpr int kMostArguments = 14;
 using Gradients = std::array<py::object, kMostArguments>;  // null where none is wanted
 
 struct Family {
@@ -58,6 +58,8 @@ struct Call {
   // What backward needs in place of input 0, such as its shape. None if it needs nothing.
   py::object kept = {};
   bool keeps_source = true;
+  // A tuple of the tensors that backward would have to compute again. Null if it has none.
+  py::object computed = {};
   py::handle arguments[kMostArguments];
   py::object replacements[2];
 
@@ -77,8 +79,8 @@ struct Call {
   void settle(const Counts& counts) const;
 };
 
-extern const Family kElementwise, kRows, kSample, kProject, kRead, kWrite, kCheck, kLookup,
-    kCheckFinite, kAllFinite, kClip;
+extern const Family kElementwise, kRows, kFixed, kMatrices, kSample, kProject, kRead, kWrite,
+    kCheck, kLookup, kCheckFinite, kAllFinite, kClip;
 
 // For a function of the module that is no op's entry: what `body` gives, or None if it declines.
 template <class Body>
@@ -91,10 +93,31 @@ py::object unless_declined(Body&& body) {
   }
 }
 
+// For a function that Python calls directly, without pybind11 to translate what it throws.
+template <class Body>
+PyObject* at_boundary(Body&& body) {
+  try {
+    return body().release().ptr();
+  } catch (const Declined&) {
+    Py_RETURN_NONE;
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
 void define_entries(py::module_& module);
 void define_devices(py::module_& module);
 void define_project(py::module_& module);
 void define_coordinates(py::module_& module);
 void define_finite(py::module_& module);
+void define_step(py::module_& module);
+void define_tracing(py::module_& module);
 
 }  // namespace numguard::bindings

@@ -31,6 +31,11 @@ double log_of_smallest(DType dtype) {
   return kExponents[static_cast<int>(dtype)] * M_LN2;
 }
 
+double logit_of_largest_below_one(DType dtype) {
+  constexpr int kDigits[] = {53, 24, 11, 8};
+  return std::log(std::ldexp(1, kDigits[static_cast<int>(dtype)]) - 1);
+}
+
 class Operands {
  public:
   Operand in[2];
@@ -69,10 +74,12 @@ class Operands {
     const Range<double> range = range_of<double>(dtype);
     decline_unless(eps >= 0 && std::abs(fill) <= range.largest &&
                    (saturates || is_text(call_.option(3), NG_NAME("fill"))));
-    const double own = extra(target);
-    job.double_options = {range, eps, fill, own, saturates || call_.clips, call_.wanted};
-    job.single_options = {range_of<float>(dtype),   float(eps),  float(fill), float(own),
-                          saturates || call_.clips, call_.wanted};
+    const double own = extra(target),
+                 top = is_rule<Logit>(call_) ? logit_of_largest_below_one(dtype) : 0;
+    job.double_options = {range, eps, fill, own, top, saturates || call_.clips, call_.wanted};
+    job.single_options = {
+        range_of<float>(dtype),   float(eps),  float(fill), float(own), float(top),
+        saturates || call_.clips, call_.wanted};
     return job;
   }
 
@@ -125,7 +132,7 @@ class Operands {
   }
 
   double extra(const Target& target) const {
-    if (is_rule<Log>(call_)) return log_of_smallest(dtype);
+    if (is_rule<Log>(call_) || is_rule<Logit>(call_)) return log_of_smallest(dtype);
     if (is_rule<Pow>(call_)) return in[1].is_constant ? in[1].constant : std::nan("");
     const bool as_cuda = target.on_gpu() && (!is_emulated() || emulation.divides_as_cuda);
     const bool by_number = is_rule<Div>(call_) && in[1].is_constant && is_finite(in[1].constant);

@@ -56,10 +56,13 @@ py::object frozen(py::handle object) {
 }
 
 // Gives a result that is already computed its place in the graph. The function's last argument is
-// `(result, tensors to save, state)`, and the state is `(arguments without tensors, wanted,
-// shape)`.
+// `(result, tensors to save, state)`, and the state is `(arguments without tensors, wanted, shape,
+// number of inputs)`.
 py::object record(const Call& call, const py::object& value) {
-  const py::tuple arguments = call.packed(), saved(call.inputs);
+  const int extras = call.computed ? PyTuple_GET_SIZE(call.computed.ptr()) : 0;
+  const py::tuple arguments = call.packed(), saved(call.inputs + extras);
+  for (int k = 0; k < extras; ++k)
+    saved[call.inputs + k] = py::handle(PyTuple_GET_ITEM(call.computed.ptr(), k));
   const int first = arguments.size() - call.inputs;
   PyObject* stack[kMostArguments + 1];
   for (int k = 0; k < call.inputs; ++k) {
@@ -71,7 +74,7 @@ py::object record(const Call& call, const py::object& value) {
   const py::handle shape =
       call.kept && !is_plain_tensor(call.kept) ? py::handle(call.kept) : Py_None;
   const py::tuple last =
-      py::make_tuple(value, saved, py::make_tuple(arguments, call.wanted, shape));
+      py::make_tuple(value, saved, py::make_tuple(arguments, call.wanted, shape, call.inputs));
   stack[call.inputs] = last.ptr();
   return own(PyObject_Vectorcall(call.op.apply.ptr(), stack, call.inputs + 1, nullptr));
 }
@@ -149,15 +152,18 @@ py::object function_backward(const Op& op, PyObject* const* given, Py_ssize_t) {
   // Checkpointing lets these be read only once.
   const py::tuple saved = attribute(context, NG_NAME("saved_tensors"));
   const py::tuple state = attribute(context, NG_NAME("state")), packed = state[0];
+  const size_t inputs = as_integer(state[3]);
   if (!ask(torch.is_grad_enabled) && is_plain_eager()) {
     PyObject* arguments[kHead + kMostArguments];
-    const int count = packed.size(), first = count - saved.size();
+    const int count = packed.size(), first = count - inputs;
     for (int i = 0; i < count; ++i) {
       PyObject* const tensor = i < first ? Py_None : PyTuple_GET_ITEM(saved.ptr(), i - first);
       arguments[i] = tensor == Py_None ? PyTuple_GET_ITEM(packed.ptr(), i) : tensor;
     }
     Call call(op);
     call.wanted = as_integer(state[1]), call.kept = state[2];
+    if (saved.size() > inputs)
+      call.computed = own(PyTuple_GetSlice(saved.ptr(), inputs, saved.size()));
     if (py::object found = differentiate(call, gradient, arguments, count, 1)) return found;
   }
   return op.python.attr("resume_backward")(state, saved, gradient);
@@ -167,22 +173,9 @@ using Entry = py::object (*)(const Op&, PyObject* const*, Py_ssize_t);
 
 template <Entry kEntry>
 PyObject* enter(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    return kEntry(*static_cast<Op*>(PyCapsule_GetPointer(capsule, nullptr)), arguments, count)
-        .release()
-        .ptr();
-  } catch (const Declined&) {
-    Py_RETURN_NONE;
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
+  return at_boundary([&] {
+    return kEntry(*static_cast<Op*>(PyCapsule_GetPointer(capsule, nullptr)), arguments, count);
+  });
 }
 
 template <Entry kEntry>
@@ -197,8 +190,9 @@ py::object callable(const py::capsule& op) {
 py::tuple entries(py::object python) {
   const auto text = [&](const char* name) { return python.attr(name).cast<std::string>(); };
   auto op = std::make_unique<Op>();
-  for (const Family* family : {&kElementwise, &kRows, &kSample, &kProject, &kRead, &kWrite, &kCheck,
-                               &kLookup, &kCheckFinite, &kAllFinite, &kClip}) {
+  for (const Family* family :
+       {&kElementwise, &kRows, &kFixed, &kMatrices, &kSample, &kProject, &kRead, &kWrite, &kCheck,
+        &kLookup, &kCheckFinite, &kAllFinite, &kClip}) {
     if (family->name == text("family")) op->family = family;
   }
   require(op->family, "a family that it knows");

@@ -9,4 +9,6 @@ PYBIND11_MODULE(_C, module) {
   define_finite(module);
   define_project(module);
   define_coordinates(module);
+  define_step(module);
+  define_tracing(module);
 }

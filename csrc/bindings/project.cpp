@@ -1,5 +1,6 @@
-// Options: model, eps, near, fill and keep_depth. The inputs are the points, camera, princpt, pose
-// and distortion. A camera argument is None, a tensor, or numbers, which travel with the launch.
+// Options: model, eps, near, fill, keep_depth, max_angle and image_size. The inputs are the points,
+// camera, princpt, pose and distortion; for the inverse, pixels come first and their depth last. A
+// camera argument is None, a tensor, or numbers, which travel with the launch.
 #include <cmath>
 
 #include "bindings/target.h"
@@ -8,7 +9,7 @@ namespace numguard::bindings {
 namespace {
 
 enum Part { kFocalPart, kCentrePart, kMatrixPart, kPosePart, kLensPart };
-constexpr int kCameraInputs = 4;
+constexpr int kCameraInputs = 4, kDepthInput = 1 + kCameraInputs;
 
 struct CameraArgument {
   py::object tensor;
@@ -43,9 +44,9 @@ struct CameraArgument {
     const int64_t width = columns(), height = rows();
     decline_unless(part == kFocalPart    ? width == 1 || width == 2
                    : part == kCentrePart ? width == 2
-                   : part == kMatrixPart ? height == 3 && (width == 3 || width == 4)
-                   : part == kPosePart   ? width == 4 && (height == 3 || height == 4)
-                                         : width == 4 || width == 5 || width == 8);
+                   : part == kLensPart   ? width > 0 && width <= kLensCoefficients
+                   : width == 4          ? height == 3 || height == 4
+                                         : part == kMatrixPart && width == 3 && height == 3);
   }
 
   // Calls `body(slot, row, column)` for each number that a camera takes from this.
@@ -55,8 +56,9 @@ struct CameraArgument {
     const int step = part == kFocalPart    ? kFocalY - kFocalX
                      : part == kCentrePart ? kCentreY - kCentreX
                                            : 1;
-    for (int row = 0; row < std::min<int64_t>(rows(), 3); ++row) {
-      for (int column = 0; column < (part == kFocalPart ? 2 : columns()); ++column)
+    const int count = part == kFocalPart ? 2 : columns();
+    for (int row = 0; row < (part == kPosePart ? 3 : rows()); ++row) {
+      for (int column = 0; column < count; ++column)
         body(kFirstSlot[part] + 4 * row + column * step, row, column);
     }
   }
@@ -81,9 +83,9 @@ struct CameraArgument {
 };
 
 // Root finding takes longer than a small call, and a program seldom changes its lens.
-double fold_limit_on_host(Lens lens, const double* coefficients) {
+double fold_limit_on_host(int lens, const double* coefficients) {
   static struct {
-    Lens lens = Lens::kNone;
+    int lens = kNoLens;
     double coefficients[kLensCoefficients], limit;
   } last;
   if (lens != last.lens ||
@@ -96,47 +98,47 @@ double fold_limit_on_host(Lens lens, const double* coefficients) {
 
 DType arithmetic_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
+// A pinhole with no coefficients has no lens.
+int find_lens(py::handle model, int coefficients) {
+  decline_unless(PyUnicode_Check(model.ptr()));
+  const auto is = [&](const char* name) {
+    return !PyUnicode_CompareWithASCIIString(model.ptr(), name);
+  };
+  if (coefficients == 0 && is("pinhole")) return kNoLens;
+  for (const LensModel& each : kLensModels) {
+    if (each.widths >> coefficients & 1 && is(each.name)) return &each - kLensModels;
+  }
+  throw Declined();
+}
+
 class ProjectCall {
  public:
-  py::object points_tensor;
-  View points;
+  py::object points_tensor, depth_tensor;
+  View points, depth;
   CameraArgument camera[kCameraInputs];
   Shape shape;  // of the result, but for its last dimension
   int batch_dims = 0;
   ProjectJob job = {};
 
   explicit ProjectCall(const Call& call) : call_(call) {
-    decline_unless(call.inputs == 1 + kCameraInputs);
+    job.inverse = call.op.rule == 1, job.backward = call.backward;
+    decline_unless(call.inputs == kDepthInput + job.inverse);
     points = view(points_tensor = share(call.input(0)));
     decline_unless(points.is_real_float() && points.ndim > 0 &&
-                   points.shape[points.ndim - 1] == 3 && points.count);
-    const bool fisheye = is_text(call.option(0), NG_NAME("fisheye"));
-    job.backward = call.backward, job.dtype = points.dtype;
-    job.eps = as_number(call.option(1)), job.fill = as_number(call.option(3));
-    job.near = call.option(2).is_none() ? -kInfinity : as_number(call.option(2));
-    decline_unless((fisheye || is_text(call.option(0), NG_NAME("pinhole"))) && job.eps >= 0 &&
-                   job.near < kInfinity &&
-                   std::abs(job.fill) <= range_of<double>(job.dtype).largest &&
+                   points.shape[points.ndim - 1] == job.in_width() && points.count &&
                    (given(0) || !given(1)));
-    if (fisheye) job.near = std::max(job.near, 0.0);
-    job.form = {given(2),
-                given(1)   ? Intrinsics::kFocal
-                : given(0) ? Intrinsics::kMatrix
-                           : Intrinsics::kNone,
-                fisheye    ? Lens::kFisheye
-                : given(3) ? Lens::kPinhole
-                           : Lens::kNone,
-                as_flag(call.option(4)), false};
-    shape.append(points.shape, points.end() - 1);
+    job.dtype = points.dtype, shape.append(points.shape, points.end() - 1);
+    if (job.inverse && !call.input(kDepthInput).is_none()) read_depth();
     const Part parts[] = {given(1) ? kFocalPart : kMatrixPart, kCentrePart, kPosePart, kLensPart};
     for (int k = 0; k < kCameraInputs; ++k) {
       if (given(k)) camera[k].read(call.input(1 + k), parts[k]), line_up(camera[k].batch());
     }
+    read_options();
     const View &focal = camera[0].view, &centre = camera[1].view;
     const bool is_ambiguous = given(1) && centre.ndim > 1 && centre.shape[0] == 2 &&
                               focal.ndim == 1 && focal.shape[0] == 2;
-    decline_unless(!is_ambiguous && !(fisheye && given(3) && camera[3].columns() != 4));
-    if (has_lens_and_matrix()) decline_unless(camera[0].columns() == 3), require_intrinsics();
+    decline_unless(!is_ambiguous);
+    if (job.form.intrinsics == Intrinsics::kMatrix) require_usable_matrix();
     job.cameras = Shape(shape.shape, shape.shape + batch_dims).elements();
     decline_unless(job.cameras > 0);
     job.points = shape.elements() / job.cameras;
@@ -144,15 +146,16 @@ class ProjectCall {
 
   bool given(int k) const { return !call_.input(1 + k).is_none(); }
   Shape with_last(int64_t width) const { return Shape(shape).append(width); }
-  int width() const { return job.form.keep_depth ? 3 : 2; }
 
   // The kernels take one stride between cameras and one between points. `tensor` may be replaced.
   PointArray point_array(py::object& tensor, View view) const {
     const Shape whole = with_last(view.shape[view.ndim - 1]);
+    view = view.expanded(whole);
     PointArray array = {view.data, 0, 0, view.stride[view.ndim - 1]};
     if (view.is_walked_evenly(whole, 0, batch_dims, array.camera_stride) &&
         view.is_walked_evenly(whole, batch_dims, shape.ndim, array.point_stride))
       return array;
+    if (&tensor == &depth_tensor) tensor = tensor.attr("reshape")(depth.as_tuple());
     tensor = tensor.attr("expand")(whole.as_tuple()).attr("contiguous")();
     return point_array(tensor, bindings::view(tensor));
   }
@@ -160,7 +163,8 @@ class ProjectCall {
   void run(Target& target, py::object out) {
     job.in = point_array(points_tensor, points);
     if (out) job.out = point_array(out, target.output(out));
-    job.constant[kFoldLimit] = kInfinity;
+    if (depth_tensor) target.claim(depth), job.depth = point_array(depth_tensor, depth);
+    job.constant[kFoldLimit] = kInfinity, job.constant[kLastRow + 3] = 1;
     for (int k = 0; k < kCameraInputs; ++k) {
       if (given(k)) place(target, camera[k]);
     }
@@ -176,8 +180,47 @@ class ProjectCall {
   }
 
  private:
-  bool has_lens_and_matrix() const {
-    return job.form.lens != Lens::kNone && job.form.intrinsics == Intrinsics::kMatrix;
+  // One number for each pixel, with or without a last dimension of 1.
+  void read_depth() {
+    depth = view(depth_tensor = share(call_.input(kDepthInput)));
+    if (depth.ndim < points.ndim) depth = depth.unsqueezed(depth.ndim);
+    decline_unless(depth.has_dtype_of(points) && depth.ndim <= points.ndim && depth.count &&
+                   depth.shape[depth.ndim - 1] == 1);
+    shape.broadcast(Shape(depth.shape, depth.end() - 1));
+  }
+
+  void read_options() {
+    ProjectForm& form = job.form;
+    const py::handle model = call_.option(0), angle = call_.option(5), size = call_.option(6);
+    form.lens = find_lens(model, given(3) ? camera[3].columns() : 0);
+    form.is_wide = form.lens != kNoLens && kLensModels[form.lens].is_wide;
+    form.has_pose = given(2), form.gradient_wanted = call_.wanted;
+    form.has_depth = job.inverse ? bool(depth_tensor) : as_flag(call_.option(4));
+    form.intrinsics = given(1)   ? Intrinsics::kFocal
+                      : given(0) ? Intrinsics::kMatrix
+                                 : Intrinsics::kNone;
+    job.eps = as_number(call_.option(1)), job.fill = as_number(call_.option(3));
+    job.near = call_.option(2).is_none() ? -kInfinity : as_number(call_.option(2));
+    decline_unless(job.eps >= 0 && job.near < kInfinity &&
+                   std::abs(job.fill) <= range_of<double>(job.dtype).largest);
+
+    const bool is_panorama = is_text(model, NG_NAME("equirectangular"));
+    const double widest = angle.is_none() ? M_PI : as_number(angle);
+    decline_unless(widest > 0 && (form.is_wide || angle.is_none()));
+    form.sees_behind = is_panorama || !angle.is_none();
+    job.least_cosine = widest < M_PI ? std::cos(widest) : -2;
+    if (form.is_wide && !form.sees_behind && !job.inverse) job.near = std::max(job.near, 0.0);
+
+    if (size.is_none()) return;
+    decline_unless(is_sequence(size) && PySequence_Fast_GET_SIZE(size.ptr()) == 2);
+    job.width = as_number(PySequence_Fast_GET_ITEM(size.ptr(), 0));
+    job.height = as_number(PySequence_Fast_GET_ITEM(size.ptr(), 1));
+    decline_unless(job.width > 0 && job.height > 0);
+    form.has_image_size = !is_panorama || given(0);
+    if (form.has_image_size) return;
+    form.intrinsics = Intrinsics::kFocal;  // a panorama fills its image
+    job.constant[kFocalX] = job.width / (2 * M_PI), job.constant[kCentreX] = job.width / 2;
+    job.constant[kFocalY] = job.height / M_PI, job.constant[kCentreY] = job.height / 2;
   }
 
   void line_up(const Shape& batch) {
@@ -189,21 +232,28 @@ class ProjectCall {
   }
 
   // On a GPU looking would wait, so there the kernel marks the points invalid.
-  void require_intrinsics() const {
+  void require_usable_matrix() const {
     const CameraArgument& matrix = camera[0];
-    if (!matrix.view.in_host_memory || call_.backward) return;
+    const bool bends = job.form.lens != kNoLens;
+    decline_unless(!bends || matrix.rows() == matrix.columns());
+    if (!matrix.view.in_host_memory || call_.backward || (!bends && matrix.rows() == 3)) return;
     Plan<1> plan;
     for (int dim = 0; dim < matrix.view.ndim - 2; ++dim)
       plan.add(matrix.view.shape[dim]).stride = {matrix.view.stride[dim]};
     const Loop<1> loop = plan.loop();
     for (int64_t i = 0, offset[1]; i < loop.count; ++i) {
       loop.locate(i, offset);
-      double row[3];
-      for (int k = 0; k < 3; ++k)
-        row[k] = load_float<double>(matrix.address(2, k) + offset[0], matrix.view.dtype);
-      if ((row[0] != 0 || row[1] != 0 || row[2] != 1) &&
-          is_finite(row[0] * 0 + row[1] * 0 + row[2] * 0))
-        call_.op.python.attr("refuse_last_row")(row[0], row[1], row[2]);
+      Camera<double> one = {};
+      one.slot[kLastRow + 3] = 1;
+      matrix.for_each_slot([&](int slot, int row, int column) {
+        one.slot[slot] =
+            load_float<double>(matrix.address(row, column) + offset[0], matrix.view.dtype);
+      });
+      bends ? one.inspect<kOnlyCommonLenses>(job.form) : one.inspect<kNoLenses>(job.form);
+      if (one.usable || one.probe != 0) continue;
+      py::list numbers;
+      for (int k = 0; k < 16; ++k) numbers.append(one.slot[kMatrix + k]);
+      call_.op.python.attr("refuse_matrix")(numbers);
     }
   }
 
@@ -268,7 +318,7 @@ class ProjectCall {
 Result project_forward(Call& call) {
   ProjectCall project(call);
   Target target(project.points.device, &call);
-  const Shape shape = project.with_last(project.width());
+  const Shape shape = project.with_last(project.job.result_width());
   const bool as_input = project.points.has_shape_of(shape) && project.points.is_contiguous();
   Result result = {as_input ? empty_like(call.input(0)) : new_empty(call.input(0), shape)};
   if (call.with_mask)
@@ -286,9 +336,14 @@ void project_backward(Call& call, py::handle gradient, Gradients& found) {
   py::object incoming = share(gradient);
   const View given = target.input(incoming);
   decline_unless(given.has_dtype_of(project.points) &&
-                 given.has_shape_of(project.with_last(project.width())));
+                 given.has_shape_of(project.with_last(job.result_width())));
   job.incoming = project.point_array(incoming, given);
-  if (call.wants(0)) found[0] = new_empty(gradient, project.with_last(3));
+  if (call.wants(0)) found[0] = new_empty(gradient, project.with_last(job.in_width()));
+  if (py::object& by_depth = found[kDepthInput]; call.wants(kDepthInput)) {
+    by_depth = new_empty(gradient, project.shape);
+    job.by_depth =
+        project.point_array(by_depth, target.output(by_depth).unsqueezed(project.shape.ndim));
+  }
   for (int k = 0; k < kCameraInputs; ++k) {
     if (!call.wants(1 + k)) continue;
     const CameraArgument& argument = project.camera[k];
@@ -297,8 +352,9 @@ void project_backward(Call& call, py::handle gradient, Gradients& found) {
     if (argument.own_dims() == 2) shape.append(argument.rows());
     const py::handle dtype = dtype_object(arithmetic_type(job.dtype));
     // The last row of a 4 x 4 pose is not read.
-    found[1 + k] = argument.rows() == 4 ? target.zeros(gradient, shape.append(columns), dtype)
-                                        : new_empty(gradient, shape.append(columns), dtype);
+    found[1 + k] = argument.part == kPosePart && argument.rows() == 4
+                       ? target.zeros(gradient, shape.append(columns), dtype)
+                       : new_empty(gradient, shape.append(columns), dtype);
     const View sums = fresh_view(found[1 + k]);
     argument.for_each_slot([&](int slot, int row, int column) {
       job.slot_gradients[slot] = {sums.data + (row * columns + column) * sums.item_size,
@@ -308,16 +364,17 @@ void project_backward(Call& call, py::handle gradient, Gradients& found) {
   }
   project.run(target, found[0]);
   for (int k = 0; k < call.inputs; ++k) {
-    if (found[k])
-      found[k] =
-          sum_to(call, target, found[k],
-                 k ? project.took_part(project.camera[k - 1]) : project.points, call.input(k));
+    if (!found[k]) continue;
+    const Shape shape = k == 0             ? Shape(project.points)
+                        : k == kDepthInput ? Shape(project.depth.shape, project.depth.end() - 1)
+                                           : project.took_part(project.camera[k - 1]);
+    found[k] = sum_to(call, target, found[k], shape, call.input(k));
   }
   call.settle(target.take());
 }
 
 // For the reference: a limit for each row of coefficients.
-py::object fold_limits(py::handle distortion, bool fisheye) {
+py::object fold_limits(py::handle distortion, int lens) {
   return unless_declined([&] {
     const View k = view(distortion);
     Target target(k.device);
@@ -325,17 +382,16 @@ py::object fold_limits(py::handle distortion, bool fisheye) {
                    k.shape[k.ndim - 1] <= kLensCoefficients);
     const int width = k.shape[k.ndim - 1];
     const py::object limits = new_empty(distortion, Shape(k.shape, k.end() - 1).append(1));
-    target.run(
-        FoldJob{fisheye ? Lens::kFisheye : Lens::kPinhole, k.dtype, k.dtype, k.data,
-                fresh_view(limits).data, width, k.count / width, width * k.item_size, k.item_size},
-        128 * k.count);
+    target.run(FoldJob{lens, k.dtype, k.dtype, k.data, fresh_view(limits).data, width,
+                       k.count / width, width * k.item_size, k.item_size},
+               128 * k.count);
     return limits;
   });
 }
 
 }  // namespace
 
-const Family kProject = {"project", 5, project_forward, project_backward, {}};
+const Family kProject = {"project", 7, project_forward, project_backward, {"project", "unproject"}};
 
 void define_project(py::module_& module) { module.def("fold_limits", fold_limits); }
 

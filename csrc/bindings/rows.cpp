@@ -1,5 +1,5 @@
-// Options: dim, keepdim, the order, eps and overflow. The one input is a tensor.
-#include "bindings/target.h"
+// Options: dim, keepdim, the order or correction, eps and overflow. The one input is a tensor.
+#include "bindings/fixed.h"
 
 namespace numguard::bindings {
 namespace {
@@ -12,7 +12,8 @@ struct RowCall {
 
   explicit RowCall(Call& call) {
     decline_unless(call.inputs == 1);
-    in = call.autocast(0, view(call.input(0)));
+    in = view(call.input(0));
+    if (call.op.autocasts) in = call.autocast(0, in);
     const int64_t given = as_integer(call.option(0));
     decline_unless(in.is_real_float() && in.count > 0 && given >= -in.ndim && given < in.ndim);
     dim = given < 0 ? given + in.ndim : given, keepdim = as_flag(call.option(1));
@@ -20,7 +21,7 @@ struct RowCall {
     job.gradient_wanted = call.wanted, job.dtype = in.dtype, job.length = in.shape[dim];
     job.order = as_number(call.option(2)), job.eps = as_number(call.option(3));
     job.saturates = is_text(call.option(4), NG_NAME("saturate"));
-    decline_unless(job.order > 0 && job.eps >= 0 &&
+    decline_unless((job.is_norm() ? job.order > 0 : is_finite(job.order)) && job.eps >= 0 &&
                    (job.saturates || is_text(call.option(4), NG_NAME("fill"))));
   }
 
@@ -33,6 +34,9 @@ struct RowCall {
   // Returns whether the rows are taken in another order than the row-major one.
   bool run(Target& target, std::array<View, kRowOperands> views, py::handle like,
            bool in_memory_order) {
+    const bool reorders = in_memory_order && !in.is_contiguous();
+    if (const int rule = fixed_rule(target); rule >= 0)
+      return run_fixed(target, rule, views, reorders), reorders;
     Plan<kRowOperands> plan;
     for (int i = 0; i < in.ndim; ++i) plan.add(in.shape[i]);
     for (int k = 0; k < kRowOperands; ++k) {
@@ -41,10 +45,34 @@ struct RowCall {
       job.data[k] = views[k].data, job.step[k] = plan[dim].stride[k];
     }
     plan[dim].size = 1;
-    const bool reorders = in_memory_order && !in.is_contiguous();
     job.rows = (reorders ? plan.follow(kRowIn) : plan).loop();
     target.run_with_scratch(job, in.count, like);
     return reorders;
+  }
+
+ private:
+  // On a GPU, vectors that lie across memory do better as long rows.
+  int fixed_rule(const Target& target) const {
+    if (!job.is_norm() || job.order != 2 || (target.on_gpu() && in.stride[dim] != in.item_size))
+      return -1;
+    return find_fixed_rule(job.reduces() ? "norm" : "normalize", job.length).place;
+  }
+
+  void run_fixed(Target& target, int rule, const std::array<View, kRowOperands>& views,
+                 bool reorders) const {
+    constexpr int kAs[] = {kFirstIn, kIncoming, kFirstOut, kSecondOut};
+    FixedPlan plan(rule, job.backward, job.gradient_wanted, in.dtype, job.eps);
+    for (int i = 0; i < in.ndim; ++i) {
+      if (i != dim) plan.rows.add(in.shape[i]);
+    }
+    for (int k = 0; k < kRowOperands; ++k) {
+      if (!views[k].data) continue;
+      View moved = views[k].ndim < in.ndim ? views[k].unsqueezed(dim) : views[k];
+      std::rotate(moved.shape + dim, moved.shape + dim + 1, moved.shape + moved.ndim);
+      std::rotate(moved.stride + dim, moved.stride + dim + 1, moved.stride + moved.ndim);
+      plan.attach(kAs[k], moved, 1);
+    }
+    plan.run(target, reorders);
   }
 };
 
@@ -69,9 +97,8 @@ void rows_backward(Call& call, py::handle gradient, Gradients& found) {
   RowCall rows(call);
   Target target(rows.in.device, &call);
   const View incoming = target.input(gradient);
-  decline_unless(
-      incoming.has_dtype_of(rows.in) &&
-      incoming.has_shape_of(rows.job.rule == RowRule::kNorm ? rows.one_per_row() : rows.in));
+  decline_unless(incoming.has_dtype_of(rows.in) &&
+                 incoming.has_shape_of(rows.job.reduces() ? rows.one_per_row() : rows.in));
   found[0] = empty_like(call.input(0));
   rows.run(target, {rows.in, incoming, target.output(found[0]), View()}, gradient, true);
   call.settle(target.take());
@@ -117,6 +144,10 @@ py::object sum_to(const Call& call, Target& target, const py::object& full, cons
   }
 }
 
-const Family kRows = {"rows", 5, rows_forward, rows_backward, {"norm", "normalize", "softmax"}};
+const Family kRows = {"rows",
+                      5,
+                      rows_forward,
+                      rows_backward,
+                      {"norm", "normalize", "softmax", "logsumexp", "var", "std"}};
 
 }  // namespace numguard::bindings

@@ -74,9 +74,13 @@ OnDevice::~OnDevice() {
     PyErr_WriteUnraisable(torch.restore_device.ptr());
 }
 
+void Target::log(const Call& call) {
+  if (is_logging)
+    kernel_log.push_back((call.backward ? call.op.backward_name : call.op.name).c_str());
+}
+
 Target::Target(int device, const Call* call) : OnDevice(device), call_(call) {
-  if (is_logging && call)
-    kernel_log.push_back((call->backward ? call->op.backward_name : call->op.name).c_str());
+  if (call) log(*call);
   if constexpr (kWithCuda) {
     if (!on_gpu() || !call || call->quiet || call->mode == Mode::kReport) return;
     Gpu& gpu = gpus[device];
@@ -293,6 +297,11 @@ void define_devices(py::module_& module) {
   module.def("log_kernels", [](bool on) { return is_logging = on, std::exchange(kernel_log, {}); });
   module.attr("OPENMP") = static_cast<bool>(NG_OPENMP);
   module.attr("CUDA_ARCHS") = NG_CUDA_ARCHS;
+#ifdef NG_CUDA_VERSION
+  module.attr("CUDA_VERSION") = NG_CUDA_VERSION;
+#else
+  module.attr("CUDA_VERSION") = "";
+#endif
   module.attr("LEDGER_SLOTS") = kLedgerSlots;
   if constexpr (kCanEmulate) {
     module.def("emulate", [](bool on, bool divides_as_cuda, std::set<uintptr_t> left_on_host) {

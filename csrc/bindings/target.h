@@ -57,6 +57,9 @@ class Target : public OnDevice {
   explicit Target(int device, const Call* call = nullptr);
   ~Target();
 
+  // For tests, which ask whether an op has reached the kernels.
+  static void log(const Call& call);
+
   // These decline a tensor that lives elsewhere.
   void claim(const View& view) const { decline_unless(view.device == device()); }
   View input(py::handle tensor) const;

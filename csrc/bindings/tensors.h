@@ -25,9 +25,14 @@ class Tensors {
 
   // For one that is to be changed in place, which torch would do without recording it.
   void add_for_writing(py::handle tensor, const View& view, int place, bool grad_mode) {
-    decline_unless(is_arithmetic_float(view.dtype) && !view.may_overlap_itself() &&
-                   !is_negated(tensor) && is_writable(tensor) &&
+    decline_unless(is_arithmetic_float(view.dtype) && !is_negated(tensor) && is_writable(tensor) &&
                    !(grad_mode && requires_grad(tensor)));
+    add_unshared(view, place);
+  }
+
+  // For one whose memory no other such tensor may share.
+  void add_unshared(const View& view, int place) {
+    decline_unless(!view.may_overlap_itself());
     add(view, place), spans_.push_back(view.span());
   }
 

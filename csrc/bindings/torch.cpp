@@ -13,9 +13,11 @@ py::object allocate(py::handle function, PyObject** stack, int count, py::handle
 }  // namespace
 
 void bind(py::handle bound) {
-  torch.table = bound.attr("table").cast<py::capsule>().get_pointer<dlpack::ExchangeTable>();
-  if (torch.table->major_version != 1 || !torch.table->describe)
-    throw py::import_error("this torch has a DLPack exchange table that numguard cannot read");
+  const py::object table = bound.attr("table");
+  torch.table =
+      table.is_none() ? nullptr : table.cast<py::capsule>().get_pointer<dlpack::ExchangeTable>();
+  if (!torch.table || torch.table->major_version != 1 || !torch.table->describe)
+    torch.table = stand_in_table(bound.attr("stand_in"));
 #define NG_LOOK_UP(name) torch.name = py::object(bound.attr(#name)).release();
   NG_BOUND(NG_LOOK_UP)
 #undef NG_LOOK_UP

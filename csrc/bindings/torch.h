@@ -26,7 +26,7 @@ inline void decline_unless(bool condition) {
   X(without_function_modes) X(is_grad_enabled) X(is_inference_mode_enabled)                       \
   X(is_autocast_enabled) X(is_deterministic) X(get_num_threads) X(increment_version)              \
   X(exchange_device) X(restore_device) X(grid_sample) X(grid_sample_backward) X(open_device)      \
-  X(switched) X(read_switches)
+  X(switched) X(read_switches) X(linalg) X(cat)
 // clang-format on
 
 // Set once, and kept for the life of the process.
@@ -39,6 +39,7 @@ struct Torch {
 inline Torch torch;
 
 void bind(py::handle bound);
+const dlpack::ExchangeTable* stand_in_table(py::handle stand_in);
 
 // A string that is made once, for naming an attribute.
 #define NG_NAME(text)                                               \

@@ -20,6 +20,13 @@ struct Outline {
   std::vector<int64_t> sizes;
   int64_t checked = 0;
 
+  void note_layout(int place, const View& view) {
+    Node& node = nodes[place];
+    node.first_size = sizes.size(), node.ndim = view.ndim, node.code = view.code;
+    node.item_size = view.item_size;
+    for (int dim = 0; dim < view.ndim; ++dim) sizes.push_back(view.shape[dim]);
+  }
+
   // `(keys from the root on, shape, DLPack's type code, bytes of an element)`.
   py::tuple describe(size_t number) const {
     const Node& leaf = nodes.at(number);
@@ -186,10 +193,7 @@ class Walk {
     if (!is_float(view.dtype)) return;
     ++outline.checked;
     if (view.count == 0) return;
-    Outline::Node& node = outline.nodes[place];
-    node.first_size = outline.sizes.size(), node.ndim = view.ndim, node.code = view.code,
-    node.item_size = view.item_size;
-    for (int dim = 0; dim < view.ndim; ++dim) outline.sizes.push_back(view.shape[dim]);
+    outline.note_layout(place, view);
     // A negated view would swap the signs of the infinities. torch makes one only of imaginary
     // parts, which are strided, so the common tensor is spared the question.
     if (view.device != kHost && (view.count == 1 || !view.is_contiguous()))

@@ -15,8 +15,9 @@ struct Options {
   Range<C> range;
   C eps;
   C fill;
-  // The rule's own: div's reciprocal, log's floor, pow's constant exponent.
+  // The rule's own: div's reciprocal, the floor of log and logit, pow's constant exponent.
   C extra;
+  C ceiling;       // of logit
   bool saturates;  // an overflow, or for to_index any bad value, goes to the nearer end
   int wanted;      // bit k: input k requires a gradient
 };

@@ -1,7 +1,7 @@
 // The rules for the norm of a vector and for its direction.
 #pragma once
 
-#include "core/rows.h"
+#include "core/fixed.h"
 
 namespace numguard {
 
@@ -23,7 +23,7 @@ NG_INLINE Outcome<V> judge_norm(bool normalizes, V norm, Mask<V> finite, Mask<V>
 
 template <bool kNormalizes, bool kIsBackward>
 struct EuclideanNorm {
-  static constexpr bool kBackward = kIsBackward;
+  static constexpr bool kBackward = kIsBackward, kSkipsPadding = false;
   static constexpr double kPadding = 0;
   static constexpr int kJoins = kNormalizes && kBackward ? 4 : 2;
 
@@ -74,10 +74,33 @@ struct EuclideanNorm {
   }
 };
 
+// The same for vectors of a length that is known when it is compiled.
+template <bool kNormalizes, int kSize>
+struct ShortNorm {
+  static constexpr const char* kName = kNormalizes ? "normalize" : "norm";
+  static constexpr int kInputs = 1;
+  static constexpr Width kIn{1, kSize}, kOut{kNormalizes, kSize};
+
+  template <class V, class O, class Tally>
+  NG_INLINE static Mask<V> forward(const V* x, V* out, const O& options, Tally& tally) {
+    HeldRow<V, kSize> row{x, x, 0, out};
+    const Outcome<V> norm =
+        EuclideanNorm<kNormalizes, false>::template apply<V>(row, options, tally);
+    if (!kNormalizes) out[0] = norm.value;
+    return norm.genuine;
+  }
+
+  template <class V, class O, class Tally>
+  NG_INLINE static void backward(const V* g, const V* x, V* by, const O& options, Tally& tally) {
+    HeldRow<V, kSize> row{x, g, kNormalizes, by};
+    EuclideanNorm<kNormalizes, true>::template apply<V>(row, options, tally);
+  }
+};
+
 // Any other order above 0, infinity included. It measures in units of the largest element.
 template <bool kIsBackward>
 struct OtherNorm {
-  static constexpr bool kBackward = kIsBackward;
+  static constexpr bool kBackward = kIsBackward, kSkipsPadding = false;
   static constexpr double kPadding = 0;
   static constexpr int kJoins = kBackward ? 4 : 2;
 

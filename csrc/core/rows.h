@@ -5,9 +5,10 @@
 //   write(value)              stores `value(x, g)` for each element
 //   memo(f)                   `f`, with its results kept if there is room
 //   all(mask)                 whether it holds for every row that must take the same branch
+//   first()                   its first element
 // A row may be lengthened with the rule's `kPadding`, whose gradient is 0, so that must change no
-// result. No join may follow a write or a count, and there are at most `kJoins` of them.
-// `kBackward` says whether it reads gradients.
+// result, unless the rule has sums leave it out with `kSkipsPadding`. No join may follow a write or
+// a count, and there are at most `kJoins` of them. `kBackward` says whether it reads gradients.
 #pragma once
 
 #include "core/elementwise.h"
@@ -16,35 +17,40 @@ namespace numguard {
 
 enum RowOperand { kRowIn, kRowIncoming, kRowOut, kRowMask, kRowOperands };
 
-enum class RowRule : uint8_t { kNorm, kNormalize, kSoftmax, kSum };
+enum class RowRule : uint8_t { kNorm, kNormalize, kSoftmax, kLogSumExp, kVar, kStd, kSum };
 
 struct RowJob {
   RowRule rule;
   bool backward, gradient_wanted, saturates;
   DType dtype;
-  double order, eps;
+  double order, eps;  // the first is a norm's order, or a variance's correction
   Loop<kRowOperands> rows;
   int64_t length;
   char* data[kRowOperands];
   int64_t step[kRowOperands];  // between elements of a row; 0 for what has one number a row
 
   // Whether the result has a number for each element. If not, it is the value that a rule returns.
-  NG_INLINE bool writes_elements() const {
-    return backward || rule == RowRule::kNormalize || rule == RowRule::kSoftmax;
+  NG_INLINE bool writes_elements() const { return backward || !reduces(); }
+  NG_INLINE bool reduces() const {
+    return rule != RowRule::kNormalize && rule != RowRule::kSoftmax;
   }
+  NG_INLINE bool is_norm() const { return rule <= RowRule::kNormalize; }
 };
 
 template <class C>
 struct RowOptions {
   Range<C> range;
-  C order, eps;
-  bool normalizes, gradient_wanted, saturates;
+  C order, eps, length, freedom;
+  bool normalizes, takes_root, gradient_wanted, saturates;
 
   NG_INLINE explicit RowOptions(const RowJob& job)
       : range(range_of<C>(job.dtype)),
         order(job.order),
         eps(job.eps),
+        length(job.length),
+        freedom(job.length - job.order),
         normalizes(job.rule == RowRule::kNormalize),
+        takes_root(job.rule == RowRule::kStd),
         gradient_wanted(job.gradient_wanted),
         saturates(job.saturates) {}
 };
@@ -60,7 +66,7 @@ NG_INLINE Mask<V> incoming_is_finite(Row& row, V weighted_sum) {
 struct Sum {
   static constexpr double kPadding = 0;
   static constexpr int kJoins = 2;
-  static constexpr bool kBackward = false;
+  static constexpr bool kBackward = false, kSkipsPadding = false;
 
   template <class V, class Row, class O, class Tally>
   NG_INLINE static Outcome<V> apply(Row& row, const O& options, Tally& tally) {

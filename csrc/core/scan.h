@@ -113,6 +113,14 @@ struct TensorList {
   const ScanTensor* tensors;
   int64_t count;
   const ScanLoop* loops;
+
+  // The tensors whose places lie from `begin` to `end`.
+  TensorList part(int begin, int end) const {
+    int64_t first = 0, last = count;
+    while (first < last && tensors[first].place < begin) ++first;
+    while (first < last && tensors[last - 1].place >= end) --last;
+    return {tensors + first, last - first, loops};
+  }
 };
 
 struct ScanEffects {

@@ -8,7 +8,7 @@ namespace numguard {
 
 template <bool kIsBackward>
 struct Softmax {
-  static constexpr bool kBackward = kIsBackward;
+  static constexpr bool kBackward = kIsBackward, kSkipsPadding = false;
   static constexpr double kPadding = -kInfinity;
   static constexpr int kJoins = kBackward ? 4 : 3;
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "core/matrices.h"
+#include "core/step.h"
 #include "cpu/isa.h"
 
 namespace numguard::cpu {
@@ -15,15 +17,21 @@ void use_isa(const std::string& name);
 
 Counts run(const ElementwiseJob& job, int threads);
 Counts run(const RowJob& job, int threads);
+Counts run(const FixedJob& job, int threads);
+Counts run(const MatrixJob& job, int threads);
 Counts run(const SampleJob& job, int threads);
 Counts run(const ProjectJob& job, int threads);
 Counts run(const FoldJob& job, int threads);
 Counts run(const IndexJob& job, int threads);
 Counts run(const CoordinateJob& job, int threads);
 
-// The tensors that are not finite, in order.
-std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads);
+// The tensors that are not finite, in order. The squares of all are added to `squares`.
+std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads,
+                          NormSum* squares = nullptr);
 double total_norm(const TensorList& list, Order order, int threads);
+
+std::vector<Finding> check_step(const TensorList& list, const CheckJob& job, int threads);
+void settle(const SettleJob& job, const std::vector<BufferPair>& buffers);
 
 // Call this on a result that is about to be written for the first time.
 void prepare_fresh_memory(char* data, int64_t bytes);

@@ -1,11 +1,11 @@
 // The serial loops that are compiled once for each instruction set. Each does one range of a job.
 #pragma once
 
+#include "core/camera.h"
 #include "core/coordinates.h"
 #include "core/elementwise.h"
+#include "core/fixed.h"
 #include "core/index.h"
-#include "core/project.h"
-#include "core/rows.h"
 #include "core/sample.h"
 #include "core/scan.h"
 
@@ -22,6 +22,7 @@ struct Isa {
   void (*scan)(const ScanTensor&, const ScanLoop*, const ScanEffects&, Span, Finding&);
   void (*total_norm)(const ScanTensor&, const ScanLoop*, Order, Span, NormSum&);
   void (*rows)(const RowJob&, Span rows, Counts&);
+  void (*fixed)(const FixedJob&, Span rows, Counts&);
   // Some points of one camera. Backward adds the camera's gradient to `sums`.
   void (*project_points)(const ProjectJob&, int64_t camera, Span points, double* sums, Counts&);
   // All points of some cameras, one camera to a lane. Backward stores their gradients.

@@ -89,6 +89,10 @@ class ListShares {
   int64_t total_ = 0;
 };
 
+struct alignas(64) OwnLine {
+  NormSum sum;
+};
+
 // Two threads must never write one row, and each row must take its writes in order.
 Counts scatter(const IndexJob& job, int threads) {
   const auto& loop = job.loop;
@@ -174,6 +178,22 @@ Counts run(const RowJob& job, int threads) {
   return spread(isa().rows, job, job.rows.count, 8 * job.length + 8, threads);
 }
 
+Counts run(const FixedJob& job, int threads) {
+  return spread(isa().fixed, job, job.rows.count, 32, threads);
+}
+
+Counts run(const MatrixJob& job, int threads) {
+  const auto each = [](const MatrixJob& shared, Span span, Counts& counts) {
+    const MatrixJob job = shared;  // a copy that the stores cannot alias
+    PlainTally tally{counts};
+    for (int64_t item = span.begin; item < span.end; ++item) {
+      job.dtype == DType::kFloat64 ? job.run<double>(item, OneThread{}, tally)
+                                   : job.run<float>(item, OneThread{}, tally);
+    }
+  };
+  return spread(each, job, job.count, 16 * job.result.rows * job.result.columns, threads);
+}
+
 Counts run(const FoldJob& job, int threads) {
   const auto solve = [](const FoldJob& job, Span span, Counts&) {
     for (int64_t camera = span.begin; camera < span.end; ++camera) job.solve(camera);
@@ -200,7 +220,7 @@ Counts run(const ProjectJob& job, int threads) {
   }
   // Few cameras are cut into pieces, whose gradients are then added in order.
   const int shares = shares_for(job.cameras * job.points,
-                                job.backward || job.form.lens != Lens::kNone ? 32 : 8, threads);
+                                job.backward || job.form.lens != kNoLens ? 32 : 8, threads);
   const int pieces = job.cameras % shares == 0 || job.cameras >= 8 * shares ? 1 : shares;
   using Sums = std::array<double, kSlots>;
   std::vector<Sums> partial(pieces > 1 ? job.cameras * pieces : 0);
@@ -230,14 +250,22 @@ Counts run(const ProjectJob& job, int threads) {
   return total;
 }
 
-std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads) {
+std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, int threads,
+                          NormSum* squares) {
   const ListShares shares(list, threads);
   std::vector<std::vector<Finding>> by_share(shares.count());
+  std::vector<OwnLine> sums(squares ? shares.count() : 0);
   shares.run([&](int share, const ScanTensor& tensor, Span span) {
     Finding finding = {tensor.place, {}, kLastIndex};
-    isa().scan(tensor, list.loops, effects, span, finding);
+    // A piece is still in the cache when it is read again for its squares.
+    for (int64_t piece = squares ? 16384 : span.end; span.begin < span.end; span.begin += piece) {
+      const Span part = {span.begin, std::min(span.begin + piece, span.end)};
+      isa().scan(tensor, list.loops, effects, part, finding);
+      if (squares) isa().total_norm(tensor, list.loops, Order::kTwo, part, sums[share].sum);
+    }
     if (finding.first != kLastIndex) by_share[share].push_back(finding);
   });
+  for (const OwnLine& share : sums) squares->add(Order::kTwo, share.sum);
   std::vector<Finding> findings;
   for (const auto& share : by_share) {
     for (const Finding& finding : share) {
@@ -255,9 +283,6 @@ std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, in
 
 double total_norm(const TensorList& list, Order order, int threads) {
   const ListShares shares(list, threads);
-  struct alignas(64) OwnLine {
-    NormSum sum;
-  };
   std::vector<OwnLine> by_share(shares.count());
   shares.run([&](int share, const ScanTensor& tensor, Span span) {
     isa().total_norm(tensor, list.loops, order, span, by_share[share].sum);

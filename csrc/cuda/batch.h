@@ -73,6 +73,20 @@ NG_INLINE int elements_per_tile(const ScanTensor& tensor) {
   return count;
 }
 
+// Searching the prefix sum keeps every block busy, for one huge tensor or a thousand tiny ones.
+NG_DEVICE int owner_of_tile(const unsigned* tiles_before, int count, unsigned number) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    if (tiles_before[middle] <= number) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
 template <int kTensors, int kLoops>
 struct Batch {
   static constexpr int kMost = kTensors;
@@ -83,17 +97,8 @@ struct Batch {
 
   NG_INLINE int64_t tiles() const { return tiles_before[tensor_count]; }
 
-  // Searching the prefix sum keeps every block busy, for one huge tensor or a thousand tiny ones.
   NG_DEVICE Tile tile(unsigned number) const {
-    int low = 0, high = tensor_count;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      if (tiles_before[middle] <= number) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
+    const int low = owner_of_tile(tiles_before, tensor_count, number);
     const ScanTensor& tensor = tensors[low];
     const int64_t most = elements_per_tile(tensor), begin = (number - tiles_before[low]) * most;
     return {tensor, tensor.loop < 0 ? nullptr : loops + tensor.loop, begin,
@@ -123,11 +128,11 @@ using SmallBatch = Batch<16, 2>;
 #if CUDART_VERSION >= 13000
 using MiddleBatch = Batch<192, 4>;  // a ResNet-50, in 8 KB
 using LargeBatch = Batch<600, 30>;
-static_assert(sizeof(LargeBatch) + 128 <= 32764);
+static_assert(sizeof(LargeBatch) + 192 <= 32764);
 #else
 using LargeBatch = Batch<72, 4>;  // an older driver may limit parameters to 4 KB
 using MiddleBatch = LargeBatch;
-static_assert(sizeof(LargeBatch) + 128 <= 4096);
+static_assert(sizeof(LargeBatch) + 192 <= 4096);
 #endif
 
 // Calls `launch(batch)` as few times as will cover the list.

@@ -4,13 +4,14 @@
 
 #include <vector>
 
+#include "core/camera.h"
 #include "core/coordinates.h"
 #include "core/elementwise.h"
+#include "core/fixed.h"
 #include "core/index.h"
-#include "core/project.h"
-#include "core/rows.h"
+#include "core/matrices.h"
 #include "core/sample.h"
-#include "core/scan.h"
+#include "core/step.h"
 
 namespace numguard::cuda {
 
@@ -79,6 +80,8 @@ void flag_deferred(const Deferred* kept, float* flag, const Launch& launch);
 // Whether the kernel can add up the gradient that `job.summed` names.
 bool can_sum(const ElementwiseJob& job);
 void run(const ElementwiseJob& job, const Launch& launch);
+void run(const FixedJob& job, const Launch& launch);
+void run(const MatrixJob& job, const Launch& launch);
 void run(const FoldJob& job, const Launch& launch);
 void run(const CoordinateJob& job, const Launch& launch);
 
@@ -100,5 +103,17 @@ constexpr int kNormBlocks = 2048;
 constexpr int64_t kNormScratchBytes = kNormBlocks * sizeof(NormSum);
 void total_norm(const TensorList& list, Order order, const Clipping& clipping, char* scratch,
                 const Launch& launch);
+
+// For each place of a step's list, a row of findings and a Contents, both zeroed. If the job
+// measures the norm, also room for the sums of each tile.
+struct StepMemory {
+  int64_t* rows;
+  Contents* contents;
+  StepSums* sums;
+};
+int64_t count_tiles(const TensorList& list);
+void check_step(const TensorList& list, const CheckJob& job, const StepMemory& memory,
+                const Deferred* kept, const Launch& launch);
+void settle(const SettleJob& job, const std::vector<BufferPair>& buffers, const Launch& launch);
 
 }  // namespace numguard::cuda

@@ -99,13 +99,14 @@ struct Lanes {
   NG_OPERATOR(Mask, <) NG_OPERATOR(Mask, <=) NG_OPERATOR(Mask, >) NG_OPERATOR(Mask, >=)
   NG_OPERATOR(Mask, ==)
   NG_UNARY(magnitude) NG_UNARY(round_down) NG_UNARY(square_root) NG_UNARY(logarithm)
-  NG_UNARY(arc_sine) NG_UNARY(arc_cosine) NG_BINARY(with_sign) NG_BINARY(arc_tangent)
+  NG_UNARY(exponential) NG_UNARY(arc_sine) NG_UNARY(arc_cosine)
+  NG_BINARY(with_sign) NG_BINARY(arc_tangent)
   // clang-format on
 #undef NG_OPERATOR
 #undef NG_UNARY
 #undef NG_BINARY
 
-                  NG_DEVICE friend Lanes operator-(Lanes a) {
+                      NG_DEVICE friend Lanes operator-(Lanes a) {
     NG_EACH_LANE(Lanes, -a.lane[i]);
   }
   NG_DEVICE friend Lanes select(Mask mask, Lanes yes, Lanes no) {

@@ -1,19 +1,18 @@
 // A block works on one camera, and a thread on a group of points: three packets, which it
 // transposes in registers. Camera gradients are summed in a fixed order, without atomics.
-#include "cuda/block.h"
+#include "core/project.h"
+#include "core/unproject.h"
+#include "cuda/cameras.h"
 
 namespace numguard::cuda {
 namespace {
-
-constexpr int64_t kFewPoints = 32;        // below this a thread takes a whole camera
-constexpr int64_t kSummingBlocks = 1024;  // each pays for a reduction, so they loop instead
 
 // What a kernel is compiled for. Each step takes more registers, so fewer threads are in flight.
 enum Tier {
   kPlain,    // at most a focal length and a principal point
   kLinear,   // also a pose or a matrix
   kSumming,  // also their gradients
-  kBent,     // also a lens
+  kBent,     // also one of the common lenses
 };
 
 template <class T, Tier kTier>
@@ -30,7 +29,7 @@ struct Group {
   NG_DEVICE bool has(int i) const { return i >= begin && i < end; }
 
   NG_DEVICE bool is_packed(const PointArray& array, int width) const {
-    return begin == 0 && end == kSize && array.coordinate_stride == sizeof(T) &&
+    return begin == 0 && end == kSize && (width == 1 || array.coordinate_stride == sizeof(T)) &&
            array.point_stride == width * int64_t{sizeof(T)} &&
            is_aligned(array.address(camera, first), sizeof(P));
   }
@@ -56,7 +55,8 @@ struct Group {
     }
     NG_UNROLL
     for (int i = 0; i < kSize; ++i)
-      points[i] = {widen(number(i, 0)), widen(number(i, 1)), kWidth == 3 ? widen(number(i, 2)) : 0};
+      points[i] = {widen(number(i, 0)), kWidth > 1 ? widen(number(i, 1)) : 0,
+                   kWidth > 2 ? widen(number(i, 2)) : 0};
   }
 
   template <int kWidth>
@@ -85,26 +85,10 @@ struct Group {
   }
 };
 
-template <class C>
-NG_DEVICE void store_block_sums(const C (&sums)[kSlots], const ProjectJob& job, double* totals) {
-  __shared__ C by_warp[kThreads / kWarp][kSlots];
-  NG_UNROLL
-  for (int i = 0; i < kSlots; ++i) {
-    const C sum = job.slot_gradients[i].data || i == kIncomingProbe ? reduce_warp(sums[i]) : 0;
-    if (thread_index() % kWarp == 0) by_warp[thread_index() / kWarp][i] = sum;
-  }
-  barrier();  // every warp has written its sums
-  for (int i = thread_index(); i < kSlots; i += block_size()) {
-    double total = 0;
-    for (int warp = 0; warp < block_size() / kWarp; ++warp) total += by_warp[warp][i];
-    totals[i] = total;
-  }
-}
-
 // A plain camera is four numbers in registers. Any other lies in shared memory.
-template <Tier kTier, class C>
+template <Tier kTier, class Rule, class C = typename Rule::C>
 NG_DEVICE void load_camera(const ProjectJob& job, const ProjectForm& form, int64_t index,
-                           Camera<C>& camera) {
+                           typename Rule::Device& camera) {
   if constexpr (kTier == kPlain) {
     NG_UNROLL
     for (int i = 0; i < kSlots; ++i) {
@@ -118,13 +102,15 @@ NG_DEVICE void load_camera(const ProjectJob& job, const ProjectForm& form, int64
     for (int i = thread_index(); i < kSlots; i += block_size())
       camera.slot[i] = job.slot<C>(index, i);
     barrier();  // the camera is loaded
-    if (thread_index() == 0) camera.inspect(form);
+    if (thread_index() == 0) camera.template inspect<Rule::kLenses>(form);
     barrier();  // the camera is inspected
   }
 }
 
-template <class T, Tier kTier, bool kBackward>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
+template <class T, Tier kTier, bool kBackward, bool kInverse>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8                       ? 1
+                                            : sizeof(T) == 4 && kTier <= kLinear ? 4
+                                                                                 : 2)
     project_points(const __grid_constant__ ProjectJob job,
                    const __grid_constant__ ProjectOptions<Widened<T>> options, Extent pieces,
                    double* scratch, Counter* counts) {
@@ -134,9 +120,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   if (kTier == kPlain) form.has_pose = false;
   if (kTier == kPlain && form.intrinsics != Intrinsics::kNone) form.intrinsics = Intrinsics::kFocal;
   if (kTier < kSumming || !kBackward) form.camera_gradients = false;
-  __shared__ Camera<C> shared_camera;
-  Camera<C> own_camera;
-  Camera<C>& camera = kTier == kPlain ? own_camera : shared_camera;
+  using Rule = std::conditional_t<kInverse, Unprojection<C, kNoLenses>,
+                                  Projection<C, kTier == kBent ? kOnlyCommonLenses : kNoLenses>>;
+  __shared__ typename Rule::Device shared_camera;
+  typename Rule::Device own_camera;
+  auto& camera = kTier == kPlain ? own_camera : shared_camera;
   const int64_t index = pieces.quotient(block_index()), piece = block_index() - index * pieces.size;
 
   C sums[kSlots] = {};
@@ -150,18 +138,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
               end = larger<int64_t>(smaller<int64_t>(kSize, job.points - first), 0);
     const Group<T, kSize> group = {index, first, begin, end};
     Point<C> points[kSize], incoming[kSize];
-    group.template read<3>(job.in, points);
-    if (kBackward && form.keep_depth) group.template read<3>(job.incoming, incoming);
-    if (kBackward && !form.keep_depth) group.template read<2>(job.incoming, incoming);
-    if (starts) load_camera<kTier>(job, form, index, camera);  // while the points are on their way
+    group.template read<kInverse ? 2 : 3>(job.in, points);
+    if (kInverse && form.has_depth) {
+      group.template read<1>(job.depth, incoming);
+      NG_UNROLL
+      for (int i = 0; i < kSize; ++i) points[i].z = incoming[i].x;
+    }
+    const bool result_is_wide = kInverse || form.has_depth;
+    if (kBackward && result_is_wide) group.template read<3>(job.incoming, incoming);
+    if (kBackward && !result_is_wide) group.template read<2>(job.incoming, incoming);
+    if (starts)
+      load_camera<kTier, Rule>(job, form, index, camera);  // while the points are on their way
 
     const auto transformed = [&](int i, Point<C> point, Point<C> gradient) {
       if (!group.has(i)) return point;
-      const Projection<C, kTier == kBent> projection(form, options, camera, point);
-      if constexpr (kBackward) return projection.backward(gradient, sums, job.out.data, tally);
+      const Rule rule(form, options, camera, point);
+      if constexpr (kBackward)
+        return rule.backward(gradient, sums, job.out.data || job.by_depth.data, tally);
       tally.position = index * job.points + first + i;
-      if (job.mask) store(reinterpret_cast<char*>(job.mask + tally.position), projection.valid);
-      return projection.result(tally);
+      if (job.mask) store(reinterpret_cast<char*>(job.mask + tally.position), rule.mask());
+      return rule.result(tally);
     };
     if constexpr (kTier < kSumming) {
       NG_UNROLL
@@ -177,8 +173,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
       }
     }
     if (job.out.data)
-      kBackward || form.keep_depth ? group.template write<3>(job.out, points)
-                                   : group.template write<2>(job.out, points);
+      (kBackward ? !kInverse : result_is_wide) ? group.template write<3>(job.out, points)
+                                               : group.template write<2>(job.out, points);
+    if (kInverse && kBackward && job.by_depth.data) {
+      NG_UNROLL
+      for (int i = 0; i < kSize; ++i) points[i].x = points[i].z;
+      group.template write<1>(job.by_depth, points);
+    }
     first += pieces.size * block_size() * kSize;
   }
   if (form.camera_gradients) store_block_sums(sums, job, scratch + block_index() * kSlots);
@@ -198,53 +199,10 @@ __global__ void __launch_bounds__(kThreads)
   };
   Tally tally;
   const double probe = total(kIncomingProbe);
-  for (int slot = thread_index() / kWarp; slot < kFoldLimit; slot += kThreads / kWarp) {
+  for (int slot = thread_index() / kWarp; slot < kSlots; slot += kThreads / kWarp) {
     const double sum = total(slot);
     if (lane == 0) job.store_slot_gradient<C>(block_index(), slot, sum, probe, tally);
   }
-  tally.flush(counts);
-}
-
-template <class C, bool kBends, bool kBackward>
-NG_DEVICE void do_camera(const ProjectJob& job, int64_t index, Tally& tally) {
-  Camera<C> camera;
-  NG_UNROLL
-  for (int i = 0; i < kSlots; ++i) camera.slot[i] = job.slot<C>(index, i);
-  camera.inspect(job.form);
-  const ProjectOptions<C> options = job.options<C>();
-  C sums[kSlots] = {};
-  NG_NO_UNROLL
-  for (int64_t point = 0; point < job.points; ++point) {
-    const auto read = [&](const PointArray& array, bool has_z) {
-      const auto axis = [&](int i) {
-        return load_float<C>(array.address(index, point) + i * array.coordinate_stride, job.dtype);
-      };
-      return Point<C>{axis(0), axis(1), has_z ? axis(2) : 0};
-    };
-    tally.position = index * job.points + point;
-    const Projection<C, kBends> projection(job.form, options, camera, read(job.in, true));
-    const Point<C> out = kBackward ? projection.backward(read(job.incoming, job.form.keep_depth),
-                                                         sums, job.out.data, tally)
-                                   : projection.result(tally);
-    if (job.mask) job.mask[tally.position] = projection.valid;
-    if (!job.out.data) continue;
-    char* const to = job.out.address(index, point);
-    store_number(to, job.dtype, out.x),
-        store_number(to + job.out.coordinate_stride, job.dtype, out.y);
-    if (kBackward || job.form.keep_depth)
-      store_number(to + 2 * job.out.coordinate_stride, job.dtype, out.z);
-  }
-  NG_UNROLL
-  for (int i = 0; kBackward && i < kFoldLimit; ++i)
-    job.store_slot_gradient<C>(index, i, sums[i], sums[kIncomingProbe], tally);
-}
-
-template <class C, bool kBends, bool kBackward>
-__global__ void __launch_bounds__(kThreads, 1)
-    project_cameras(const __grid_constant__ ProjectJob job, Counter* counts) {
-  Tally tally;
-  const int64_t index = block_index() * kThreads + thread_index();
-  if (index < job.cameras) do_camera<C, kBends, kBackward>(job, index, tally);
   tally.flush(counts);
 }
 
@@ -253,58 +211,65 @@ __global__ void __launch_bounds__(kWarp) fold_limits(const __grid_constant__ Fol
   if (camera < job.cameras) job.solve(camera);
 }
 
-int64_t summing_pieces(int64_t cameras) {
-  return larger<int64_t>(kSummingBlocks / larger<int64_t>(cameras, 1), 1);
-}
-
-template <class T, Tier kTier, bool kBackward>
-void launch_points(const ProjectJob& job, double* scratch, const Launch& launch) {
-  using C = Widened<T>;
+// Each of these returns the number of blocks that share a camera.
+template <class T, Tier kTier, bool kBackward, bool kInverse>
+int64_t launch_points(const ProjectJob& job, double* scratch, const Launch& launch) {
   constexpr int kSize = kGroup<T, kTier>;
   const int64_t groups = ceil_div(job.points + kSize - 1, kSize);
   const int threads = smaller<int64_t>(kThreads, ceil_div(groups, kWarp) * kWarp);
   int64_t pieces = ceil_div(groups, threads);
   if (job.form.camera_gradients) pieces = smaller(pieces, summing_pieces(job.cameras));
   const char* const names[] = {"plain points", "linear points", "summing points", "bent points"};
-  start(names[kTier], project_points<T, kTier, kBackward>, job.cameras * pieces, threads, launch,
-        job, job.options<C>(), Extent::of(pieces), scratch, launch.counts);
-  if (job.form.camera_gradients)
-    start("finish cameras", finish_cameras<C>, job.cameras, kThreads, launch, job, pieces, scratch,
-          launch.counts);
+  start(names[kTier], project_points<T, kTier, kBackward, kInverse>, job.cameras * pieces, threads,
+        launch, job, job.options<Widened<T>>(), Extent::of(pieces), scratch, launch.counts);
+  return pieces;
 }
 
-template <class T, bool kBackward>
-void launch_projection(const ProjectJob& job, double* scratch, const Launch& launch) {
-  using C = Widened<T>;
+template <class T, bool kBackward, bool kInverse>
+int64_t launch_tier(const ProjectJob& job, double* scratch, const Launch& launch) {
   const ProjectForm& form = job.form;
-  const bool bends = form.lens != Lens::kNone;
-  if (job.points < kFewPoints && job.cameras > 1) {
-    return start("cameras",
-                 bends ? project_cameras<C, true, kBackward> : project_cameras<C, false, kBackward>,
-                 ceil_div(job.cameras, kThreads), kThreads, launch, job, launch.counts);
+  if constexpr (!kInverse) {
+    if (form.lens != kNoLens)
+      return launch_points<T, kBent, kBackward, false>(job, scratch, launch);
+    if (!form.camera_gradients && !form.has_pose && form.intrinsics != Intrinsics::kMatrix)
+      return launch_points<T, kPlain, kBackward, false>(job, scratch, launch);
   }
-  if (bends) return launch_points<T, kBent, kBackward>(job, scratch, launch);
   if constexpr (kBackward) {
-    if (form.camera_gradients) return launch_points<T, kSumming, true>(job, scratch, launch);
+    if (form.camera_gradients)
+      return launch_points<T, kSumming, true, kInverse>(job, scratch, launch);
   }
-  if (form.has_pose || form.intrinsics == Intrinsics::kMatrix)
-    return launch_points<T, kLinear, kBackward>(job, scratch, launch);
-  launch_points<T, kPlain, kBackward>(job, scratch, launch);
+  return launch_points<T, kLinear, kBackward, kInverse>(job, scratch, launch);
+}
+
+// What is rare, or bound by arithmetic, gains too little from packets to pay for more kernels.
+int64_t launch_any(const ProjectJob& job, double* scratch, const Launch& launch) {
+  const bool streams = job.inverse ? job.form.lens == kNoLens && job.dtype == DType::kFloat32
+                                   : job.form.lens < kCommonLenses;
+  if (!streams || has_few_points(job)) return launch_one_by_one(job, scratch, launch);
+  if (job.inverse)
+    return (job.backward ? launch_tier<float, true, true>
+                         : launch_tier<float, false, true>)(job, scratch, launch);
+  return with_float_type(job.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    return (job.backward ? launch_tier<T, true, false> : launch_tier<T, false, false>)(job, scratch,
+                                                                                       launch);
+  });
 }
 
 }  // namespace
 
 int64_t scratch_bytes(const ProjectJob& job) {
-  if (!job.form.camera_gradients || (job.points < kFewPoints && job.cameras > 1)) return 0;
+  if (!job.form.camera_gradients || has_few_points(job)) return 0;
   return job.cameras * summing_pieces(job.cameras) * kSlots * sizeof(double);
 }
 
-void run(const ProjectJob& job, char* scratch, const Launch& launch) {
-  with_float_type(job.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    (job.backward ? launch_projection<T, true>
-                  : launch_projection<T, false>)(job, reinterpret_cast<double*>(scratch), launch);
-  });
+void run(const ProjectJob& job, char* memory, const Launch& launch) {
+  double* const scratch = reinterpret_cast<double*>(memory);
+  const int64_t pieces = launch_any(job, scratch, launch);
+  if (!scratch_bytes(job)) return;
+  start("finish cameras",
+        job.dtype == DType::kFloat64 ? finish_cameras<double> : finish_cameras<float>, job.cameras,
+        kThreads, launch, job, pieces, scratch, launch.counts);
 }
 
 void run(const FoldJob& job, const Launch& launch) {

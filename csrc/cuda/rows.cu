@@ -142,8 +142,11 @@ struct Row {
       for (int i = lane; i < layout.splits.size; i += 1 << layout.width_bits)
         total = join(total, load<C>(parts + i * sizeof(C)));
     } else if (!is_split || number == layout.pass) {
-      visit(term, [&](int64_t, int, auto compute) {
+      visit(term, [&](int64_t round, int packet, auto compute) {
         V terms = compute();
+        const int real = Rule::kSkipsPadding ? live(round, packet) : N;
+        NG_UNROLL
+        for (int i = 0; i < N; ++i) terms.lane[i] = i < real ? terms.lane[i] : neutral;
         NG_UNROLL
         for (int half = N / 2; half > 0; half /= 2) {
           NG_UNROLL
@@ -179,6 +182,8 @@ struct Row {
     });
     tally.lanes = leads();
   }
+
+  NG_DEVICE V first() const { return V(widen(load<T>(job.data[kRowIn] + offset[kRowIn]))); }
 
   // The compiler keeps the results for a row that is held.
   template <class Function>
@@ -222,7 +227,7 @@ bool rows_are_packets(const RowJob& job) {
 // Rarer rules, and float64, get only the kernel that takes any row. That keeps the build short.
 bool is_common(const RowJob& job) {
   return job.dtype != DType::kFloat64 && job.rule != RowRule::kSum &&
-         (job.rule == RowRule::kSoftmax || job.order == 2);
+         (!job.is_norm() || job.order == 2);
 }
 
 int64_t blocks_of(const RowJob& job, const Layout& layout) {
@@ -260,9 +265,12 @@ void launch_rule(const RowJob& job, char* scratch, const Launch& launch) {
   Layout layout = plan_layout(job);
   const int64_t blocks = blocks_of(job, layout) * layout.splits.size;
   if constexpr (kIsCommon<Rule> && sizeof(T) < 8) {
-    if (rows_are_short(job)) {
-      return start("short rows", short_rows<T, Rule>, ceil_div(job.rows.count, kShortRowsInBlock),
-                   kThreads, launch, job, options, launch.counts);
+    // Short norms have rules of a fixed width.
+    if constexpr (std::is_same_v<Rule, Softmax<Rule::kBackward>>) {
+      if (rows_are_short(job)) {
+        return start("short rows", short_rows<T, Rule>, ceil_div(job.rows.count, kShortRowsInBlock),
+                     kThreads, launch, job, options, launch.counts);
+      }
     }
     if (layout.held)
       return start("held rows", long_rows<T, Rule, true>, blocks, kThreads, launch, job, layout,

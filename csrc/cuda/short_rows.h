@@ -1,5 +1,5 @@
-// Rows of at most one packet, such as 3-vectors. A block copies its rows through shared memory in
-// whole packets, and a thread works on four of them at once.
+// Rows of at most one packet, such as the scores of a few classes. A block copies its rows through
+// shared memory in whole packets, and a thread works on four of them at once.
 #pragma once
 
 #include "cuda/block.h"

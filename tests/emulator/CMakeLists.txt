@@ -27,12 +27,14 @@ endfunction()
 # The sanitized build runs the indexing tests. These files have no part in them, and instrumenting
 # them takes ten minutes, so it waits for NUMGUARD_SANITIZE_ALL=1 in a fresh build folder.
 if(SANITIZE AND NOT "$ENV{NUMGUARD_SANITIZE_ALL}")
-  file(GLOB arithmetic "${CSRC}/*/elementwise.cu" "${CSRC}/*/project.cu" "${CSRC}/*/rows.cu" "${CSRC}/cpu/isa/elementwise.cpp" "${CSRC}/cpu/isa/project.cpp" "${CSRC}/cpu/isa/rows.cpp")
+  file(GLOB arithmetic "${CSRC}/cuda/*.cu" "${CSRC}/cpu/isa/*.cpp")
+  list(FILTER arithmetic INCLUDE REGEX "/(cameras|elementwise|fixed|project|rows)\\.c[a-z]+$")
   set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
 endif()
 
 function(add_emulator name scan)
-  numguard_add_module(${name} $<TARGET_OBJECTS:fibers> $<TARGET_OBJECTS:others> $<TARGET_OBJECTS:${scan}>)
+  # The scan comes first, since the linker keeps the first copy of an inline function.
+  numguard_add_module(${name} $<TARGET_OBJECTS:fibers> $<TARGET_OBJECTS:${scan}> $<TARGET_OBJECTS:others>)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${name})
 endfunction()
 

@@ -11,16 +11,20 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 import torch
 
 from numguard._core import deferred, gateway
 
 SOURCE = Path(__file__).parent
 SANITIZED = os.environ.get("NUMGUARD_TEST_SANITIZED") == "1"
+is_wanted = True
 
 
 @functools.cache
 def build(sanitized):
+    if not is_wanted:
+        pytest.skip("needs the emulator")
     flavour = "sanitized" if sanitized else "plain"
     folder = SOURCE.parents[1] / "build" / f"emulator-{sys.implementation.cache_tag}-{flavour}"
     if SANITIZED:  # the parent process has built it, and compilers should not run under ASan

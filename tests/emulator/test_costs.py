@@ -27,9 +27,14 @@ def metered(gpu):
         yield cost
     vars(cost).update({name: getattr(gpu.meters, name) - before[name] for name in names})
     cost.kernels = [each for each in log if "_" not in each and "." not in each]
-    cost.torch_ops = {
-        each.name for each in profiler.events() if each.name.startswith("aten::")
-    } - ALLOCATIONS
+    events = [each for each in profiler.events() if each.name.startswith("aten::")]
+    cost.torch_ops = {each.name for each in events if not is_lapacks(each)} - ALLOCATIONS
+
+
+def is_lapacks(event):
+    """Inside its linear algebra, the CPU's torch reads pivots and error codes."""
+    parent = event.cpu_parent
+    return parent is not None and (parent.name.startswith("aten::linalg_") or is_lapacks(parent))
 
 
 def draw(*shape, dtype=torch.float32):
@@ -91,14 +96,52 @@ STREAMING = {
         None,
         16,
     ),
-    "norm of 3-vectors": (ng.safe_norm, lambda: [draw(4096, 3)], ["short rows"], ["short rows"], 9),
+    "norm of 3-vectors": (
+        ng.safe_norm,
+        lambda: [draw(4096, 3)],
+        ["fixed rows"],
+        ["fixed rows"],
+        16,
+    ),
     "normalize 3-vectors": (
         ng.safe_normalize,
         lambda: [draw(4096, 3, dtype=HALF)],
-        ["short rows"],
-        ["short rows"],
+        ["fixed rows"],
+        ["fixed rows"],
         16,
     ),
+    **{
+        name: (
+            call,
+            lambda shapes=shapes: [draw(4096, *each) for each in shapes],
+            *[[kernel]] * 2,
+            16,
+        )
+        for name, call, shapes, kernel in [
+            ("exp", ng.safe_exp, [()], "stream"),
+            ("logit", ng.safe_logit, [()], "stream"),
+            ("softmax of four", lambda x: ng.safe_softmax(x, 1), [(4,)], "short rows"),
+            ("axis-angle to matrix", ng.safe_axis_angle_to_matrix, [(3,)], "fixed rows"),
+            ("matrix to axis-angle", ng.safe_matrix_to_axis_angle, [(3, 3)], "fixed rows"),
+            ("quaternion to matrix", ng.safe_quaternion_to_matrix, [(4,)], "fixed rows"),
+            ("matrix to quaternion", ng.safe_matrix_to_quaternion, [(3, 3)], "fixed rows"),
+            ("angle of matrices", ng.safe_rotation_angle, [(3, 3)] * 2, "fixed rows"),
+            ("angle of quaternions", ng.safe_rotation_angle, [(4,)] * 2, "fixed rows"),
+            (
+                "unproject",
+                lambda *x: ng.safe_unproject(*x, 500, (1, 2)),
+                [(2,), ()],
+                "linear points",
+            ),
+        ]
+    },
+    "logsumexp": (
+        lambda x: ng.safe_logsumexp(x, 1),
+        lambda: [draw(32, 256)],
+        *[["held rows"]] * 2,
+        11,
+    ),
+    "std": (lambda x: ng.safe_std(x, 1), lambda: [draw(32, 256)], *[["held rows"]] * 2, 9),
     "norm of rows": (ng.safe_norm, lambda: [draw(32, 256)], ["held rows"], ["held rows"], 11),
     "normalize rows": (
         ng.safe_normalize,
@@ -152,7 +195,13 @@ STREAMING = {
     ),
 }
 # A thread fetches the one number of a row or column by itself, which the cache then serves.
-REREAD = {"div by a column": 1.3, "div by a row": 1.5, "norm of rows": 1.15}
+REREAD = {
+    "div by a column": 1.3,
+    "div by a row": 1.5,
+    "norm of rows": 1.15,
+    "logsumexp": 1.15,
+    "std": 1.2,
+}
 
 
 @pytest.mark.parametrize("name", STREAMING)
@@ -314,7 +363,7 @@ def test_clipping_reads_again_only_if_it_clips(gpu, limit, passes):
     )
 
 
-@each_op
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if not CATALOGUE[name].waits])
 def test_only_raising_and_warning_wait(gpu, name):
     entry, waits = CATALOGUE[name], {}
     for on_bad, x in ((entry.repair, faulty()), ("raise", healthy())):
@@ -324,6 +373,14 @@ def test_only_raising_and_warning_wait(gpu, name):
         waits[on_bad] = cost.waits - builds_a_map
         assert builds_a_map or "aten::_local_scalar_dense" not in cost.torch_ops
     assert waits[entry.repair] == 0 and 1 <= waits["raise"] <= 2  # forward, and backward
+
+
+@pytest.mark.parametrize(("name", "waits"), [("svd", 0), ("eigh", 0), ("cholesky", 1)])
+def test_a_factorisation_waits_no_more_than_torchs(gpu, name, waits):
+    """torch waits inside the first two. For the last, numguard does in torch's place."""
+    with metered(gpu) as cost:
+        CATALOGUE[name].call(healthy().requires_grad_()).sum().backward()
+    assert cost.waits == waits and "aten::_local_scalar_dense" not in cost.torch_ops
 
 
 @pytest.mark.parametrize("poison", [0.5, NAN])
@@ -358,7 +415,8 @@ def test_a_camera_on_the_host_travels_with_the_launch(gpu):
 def test_a_capture_refuses_to_wait(gpu, monkeypatch, name):
     entry, x = CATALOGUE[name], healthy()
     monkeypatch.setattr(gpu.meters, "is_capturing", 1)
-    entry.call(x, on_bad=entry.repair)
+    if name != "cholesky":
+        entry.call(x, on_bad=entry.repair)
     with pytest.raises(RuntimeError, match="cannot capture"):
         entry.call(x, on_bad="raise")
 

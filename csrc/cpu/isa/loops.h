@@ -9,6 +9,7 @@ void elementwise(const ElementwiseJob&, Span, Counts&);
 void scan(const ScanTensor&, const ScanLoop*, const ScanEffects&, Span, Finding&);
 void total_norm(const ScanTensor&, const ScanLoop*, Order, Span, NormSum&);
 void rows(const RowJob&, Span, Counts&);
+void fixed(const FixedJob&, Span, Counts&);
 void project_points(const ProjectJob&, int64_t, Span, double*, Counts&);
 void project_cameras(const ProjectJob&, Span, Counts&);
 void index(const IndexJob&, Span, Span, Counts&);

@@ -51,24 +51,39 @@ constexpr double kExp[] = {1,
                            1. / 479001600,
                            1. / 6227020800};
 
-// For `x` of at most 0, or NaN.
+// e^x times 2^lift, where that is a normal number.
 template <class T>
-NG_INLINE Pack<T> exponential(Pack<T> x) {
+NG_INLINE Pack<T> lifted_exponential(Pack<T> x, Pack<T> lift) {
   using P = Pack<T>;
   using Bits = Vector<std::make_unsigned_t<typename P::Int>>;
   constexpr bool kSingle = sizeof(T) == 4;
-  // Arithmetic that underflows is slow, and masked scores are common.
-  const auto vanishes = x < P(kSingle ? -104 : -746);
-  x = keep_if(!vanishes, x);
-  // The sum leaves the doublings in the low bits, biased so that a subnormal result is rounded
-  // once.
-  const P rounder(kSingle ? 0x1.8p23 + 127 + 64 : 0x1.8p52 + 1023 + 64);
+  // The sum leaves the doublings, with their bias, in the low bits.
+  const P rounder = P(kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023) + lift;
   const P rounded = multiply_add(x, P(M_LOG2E), rounder), halvings = rounder - rounded;
   const P rest =
       multiply_add(halvings, P(1.428606820309417232e-6), multiply_add(halvings, P(0x1.62e4p-1), x));
   const P doublings = (Vector<T>)((Bits)rounded.bits() << (kSingle ? 23 : 52));
-  const P series = multiply_add(rest, polynomial<kSingle ? 7 : 13>(rest, kExp + 1), P(1));
-  return keep_if(!vanishes, series * doublings * P(0x1p-64));
+  return multiply_add(rest, polynomial<kSingle ? 7 : 13>(rest, kExp + 1), P(1)) * doublings;
+}
+
+// For `x` of at most 0, or NaN. The lift has a subnormal result rounded only once.
+template <class T>
+NG_INLINE Pack<T> decay(Pack<T> x) {
+  using P = Pack<T>;
+  // Arithmetic that underflows is slow, and masked scores are common.
+  const auto vanishes = x < P(sizeof(T) == 4 ? -104 : -746);
+  return keep_if(!vanishes, lifted_exponential(keep_if(!vanishes, x), P(64)) * P(0x1p-64));
+}
+
+template <class T>
+NG_INLINE Pack<T> exponential(Pack<T> x) {
+  using P = Pack<T>;
+  if (NG_LIKELY(all(magnitude(x) < P(sizeof(T) == 4 ? 86 : 707))))
+    return lifted_exponential(x, P(0));
+  const P too_large(sizeof(T) == 4 ? 89 : 710);
+  const auto grows = x > P(0);
+  const P grown = lifted_exponential(keep_if(grows, select(x > too_large, too_large, x)), P(-2));
+  return select(grows, grown * P(4), decay(keep_if(!grows, x)));
 }
 
 // For a positive normal `x`, whose true value is x / 2^lift.

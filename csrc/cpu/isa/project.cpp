@@ -1,4 +1,5 @@
-#include "cpu/isa/access.h"
+#include "core/project.h"
+#include "core/unproject.h"
 #include "cpu/isa/interleave.h"
 #include "cpu/isa/loops.h"
 #include "cpu/isa/math.h"
@@ -22,94 +23,83 @@ struct Lanes {
 
 template <class C>
 NG_INLINE Point<Pack<C>> load_points(const Lanes& from, DType dtype, int64_t lanes) {
-  using V = Pack<C>;
-  return with_storage<C>(dtype, [&](auto stored) NG_LAMBDA -> Point<V> {
-    using T = decltype(stored);
-    const auto pack = [&](int i)
-                          NG_LAMBDA { return load_pack<T>(from.data + i * V::kLanes * sizeof(T)); };
-    if (NG_LIKELY(lanes == V::kLanes && from.are_rows(sizeof(T)))) {
-      prefetch(from.data, kPrefetchBytes), prefetch(from.data, kPrefetchBytes + 64);
-      if (from.width == 2)
-        return {coordinate_of_two<0>(pack(0), pack(1)), coordinate_of_two<1>(pack(0), pack(1)),
-                V(0)};
-      const V rows[] = {pack(0), pack(1), pack(2)};
-      return {coordinate<0>(rows), coordinate<1>(rows), coordinate<2>(rows)};
-    }
+  Pack<C> p[3] = {};
+  if (NG_LIKELY(lanes == Pack<C>::kLanes && from.are_rows(float_size(dtype)))) {
+    from.width == 2 ? load_rows<2>(from.data, dtype, p) : load_rows<3>(from.data, dtype, p);
+  } else {
     const auto axis = [&](int i) NG_LAMBDA {
-      const char* const start = from.data + i * from.coordinate_stride;
-      if (from.lane_stride == 0) return V(widen(at<T>(start)));  // as the gradient of a sum is
-      if (lanes == V::kLanes && from.lane_stride == sizeof(T)) return load_pack<T>(start);
-      return gather_lanes<C>(start, dtype, from.lane_stride, lanes);
+      return load_place<C>(from.data + i * from.coordinate_stride, dtype, from.lane_stride, lanes);
     };
-    return {axis(0), axis(1), from.width == 3 ? axis(2) : V(0)};
-  });
+    p[0] = axis(0), p[1] = axis(1);
+    if (from.width == 3) p[2] = axis(2);
+  }
+  return {p[0], p[1], p[2]};
 }
 
 template <class C>
-NG_INLINE void store_points(Point<Pack<C>> p, const Lanes& to, DType dtype, int64_t lanes) {
-  with_storage<C>(dtype, [&](auto stored) NG_LAMBDA {
-    using T = decltype(stored);
-    const auto pack = [&](int i, Pack<C> value) NG_LAMBDA {
-      store_pack<T>(to.data + i * Pack<C>::kLanes * sizeof(T), value);
-    };
-    if (!NG_LIKELY(lanes == Pack<C>::kLanes && to.are_rows(sizeof(T)))) {
-      scatter_lanes(p.x, to.data, dtype, to.lane_stride, lanes);
-      scatter_lanes(p.y, to.data + sizeof(T), dtype, to.lane_stride, lanes);
-      if (to.width == 3) scatter_lanes(p.z, to.data + 2 * sizeof(T), dtype, to.lane_stride, lanes);
-    } else if (to.width == 2) {
-      pack(0, rows_of_two<0>(p.x, p.y)), pack(1, rows_of_two<1>(p.x, p.y));
-    } else {
-      pack(0, rows_of_three<0>(p.x, p.y, p.z)), pack(1, rows_of_three<1>(p.x, p.y, p.z));
-      pack(2, rows_of_three<2>(p.x, p.y, p.z));
-    }
-  });
+NG_INLINE void store_points(Point<Pack<C>> point, const Lanes& to, DType dtype, int64_t lanes) {
+  const Pack<C> p[] = {point.x, point.y, point.z};
+  const int size = float_size(dtype);
+  if (NG_LIKELY(lanes == Pack<C>::kLanes && to.are_rows(size)))
+    return to.width == 2 ? store_rows<2>(p, to.data, dtype) : store_rows<3>(p, to.data, dtype);
+  scatter_lanes(p[0], to.data, dtype, to.lane_stride, lanes);
+  scatter_lanes(p[1], to.data + size, dtype, to.lane_stride, lanes);
+  if (to.width == 3) scatter_lanes(p[2], to.data + 2 * size, dtype, to.lane_stride, lanes);
 }
 
 // A series of packs that share their cameras.
-struct Series {
-  Lanes in, incoming, out, mask;
+struct Packs {
+  Lanes in, incoming, out, depth, by_depth, mask;
   int64_t packs, lanes, first;
 
   // With `across`, a lane is a camera and a pack is one point of each; else a lane is a point.
-  Series(const ProjectJob& job, int64_t camera, int64_t point, bool across, int64_t packs,
-         int64_t lanes)
+  Packs(const ProjectJob& job, int64_t camera, int64_t point, bool across, int64_t packs,
+        int64_t lanes)
       : packs(packs), lanes(lanes), first(camera * job.points + point) {
     const auto place = [&](const PointArray& array, int width) {
       return Lanes{array.data ? array.address(camera, point) : nullptr,
                    across ? array.camera_stride : array.point_stride, array.coordinate_stride,
                    array.data ? array.point_stride * (across ? 1 : lanes) : 0, width};
     };
-    const int width = job.form.keep_depth ? 3 : 2;
-    in = place(job.in, 3), incoming = place(job.incoming, width);
-    out = place(job.out, job.backward ? 3 : width);
+    in = place(job.in, job.in_width()), incoming = place(job.incoming, job.result_width());
+    out = place(job.out, job.out_width());
+    depth = place(job.depth, 1), by_depth = place(job.by_depth, 1);
     mask = place({reinterpret_cast<char*>(job.mask), job.points, 1, 0}, 1);
   }
 };
 
-template <class C, bool kBends, bool kBackward>
-void run_series(const ProjectJob& job, const Camera<Pack<C>>& camera, Series series, Pack<C>* sums,
+template <class Rule, bool kBackward, class V, class C = Scalar<V>>
+void run_series(const ProjectJob& job, const InverseCamera<V>& camera, Packs series, V* sums,
                 Counts& counts) {
-  using V = Pack<C>;
   const ProjectForm form = job.form;
   const ProjectOptions<C> options = job.options<C>();
   const DType dtype = job.dtype;
   const int64_t lanes = series.lanes;
+  Lanes &depth = series.depth, &by_depth = series.by_depth;
   Tally tally;
   tally.use_lanes(lanes);
   tally.position = series.first, tally.lane_step = series.mask.lane_stride;
   const int64_t advance = series.mask.lane_stride == 1 ? lanes : 1;
   for (int64_t pack = 0; pack < series.packs; ++pack) {
-    const Projection<V, kBends> projection(form, options, camera,
-                                           load_points<C>(series.in, dtype, lanes));
+    Point<V> given = load_points<C>(series.in, dtype, lanes);
+    if (Rule::kInverse && depth.data)
+      given.z = load_place<C>(depth.data, dtype, depth.lane_stride, lanes),
+      depth.data += depth.step;
+    const Rule rule(form, options, camera, given);
     if constexpr (kBackward) {
       const Point<V> incoming = load_points<C>(series.incoming, dtype, lanes);
-      const Point<V> gradient = projection.backward(incoming, sums, series.out.data, tally);
+      const Point<V> gradient =
+          rule.backward(incoming, sums, series.out.data || by_depth.data, tally);
       if (series.out.data) store_points(gradient, series.out, dtype, lanes);
+      if (Rule::kInverse && by_depth.data) {
+        store_lanes(gradient.z, by_depth.data, dtype, by_depth.lane_stride, lanes);
+        by_depth.data += by_depth.step;
+      }
       series.incoming.data += series.incoming.step;
     } else {
-      store_points(projection.result(tally), series.out, dtype, lanes);
+      store_points(rule.result(tally), series.out, dtype, lanes);
       if (series.mask.data)
-        store_mask(projection.valid, series.mask.data, series.mask.lane_stride, lanes);
+        store_mask(rule.mask(), series.mask.data, series.mask.lane_stride, lanes);
       series.mask.data += series.mask.step, tally.position += advance;
     }
     series.in.data += series.in.step, series.out.data += series.out.step;
@@ -117,28 +107,44 @@ void run_series(const ProjectJob& job, const Camera<Pack<C>>& camera, Series ser
   counts.join(tally.counts);
 }
 
-template <class C>
-void run_series(const ProjectJob& job, const Camera<Pack<C>>& camera, const Series& series,
-                Pack<C> (&sums)[kSlots], Counts& counts) {
-  for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) sums[i] = Pack<C>(0);
-  const bool bends = job.form.lens != Lens::kNone;
-  const auto forward = bends ? run_series<C, true, false> : run_series<C, false, false>;
-  const auto backward = bends ? run_series<C, true, true> : run_series<C, false, true>;
-  (job.backward ? backward : forward)(job, camera, series, sums, counts);
+template <class V, LensSet kSet>
+auto loop_for(const ProjectJob& job) {
+  using Forth = Projection<V, kSet>;
+  using Back = Unprojection<V, kSet>;
+  if (job.inverse) return job.backward ? run_series<Back, true, V> : run_series<Back, false, V>;
+  return job.backward ? run_series<Forth, true, V> : run_series<Forth, false, V>;
+}
+
+template <class V>
+void run_series(const ProjectJob& job, const InverseCamera<V>& camera, const Packs& series,
+                V (&sums)[kSlots], Counts& counts) {
+  for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) sums[i] = V(0);
+  const bool bends = job.form.lens != kNoLens;
+  (bends ? loop_for<V, kAllLenses>(job) : loop_for<V, kNoLenses>(job))(job, camera, series, sums,
+                                                                       counts);
+}
+
+template <class V>
+void inspect(const ProjectJob& job, InverseCamera<V>& camera) {
+  Camera<V>& plain = camera;
+  const bool bends = job.form.lens != kNoLens;
+  bends ? plain.template inspect<kAllLenses>(job.form)
+        : plain.template inspect<kNoLenses>(job.form);
+  if (job.inverse) camera.invert(job.form);
 }
 
 template <class C>
 void run_points(const ProjectJob& job, int64_t index, Span span, double* totals, Counts& counts) {
   using V = Pack<C>;
-  Camera<V> camera;
+  InverseCamera<V> camera;
   for (int i = 0; i < kSlots; ++i) camera.slot[i] = V(job.slot<C>(index, i));
-  camera.inspect(job.form);
+  inspect(job, camera);
   for (int64_t begin = span.begin; begin < span.end;) {
     const int64_t count = smaller(kSumBlock, span.end - begin),
                   lanes = smaller<int64_t>(count, V::kLanes);
     const int64_t packs = larger<int64_t>(count / V::kLanes, 1);
     V sums[kSlots];
-    run_series(job, camera, Series(job, index, begin, false, packs, lanes), sums, counts);
+    run_series(job, camera, Packs(job, index, begin, false, packs, lanes), sums, counts);
     for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) {
       if (job.slot_gradients[i].data || i == kIncomingProbe)
         totals[i] += keep_if(V::Mask::first(lanes), sums[i]).total();
@@ -151,7 +157,7 @@ template <class C>
 void run_cameras(const ProjectJob& job, Span span, Counts& counts) {
   using V = Pack<C>;
   constexpr DType kOwnType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
-  Camera<V> camera;
+  InverseCamera<V> camera;
   for (int i = 0; i < kSlots; ++i) camera.slot[i] = V(job.slot<C>(span.begin, i));
   Tally tally;
   for (int64_t begin = span.begin; begin < span.end; begin += V::kLanes) {
@@ -164,9 +170,9 @@ void run_cameras(const ProjectJob& job, Span span, Counts& counts) {
         numbers[lane] = job.slot<C>(begin + (lane < lanes ? lane : 0), i);
       camera.slot[i] = load_vector<Vector<C>>(numbers);
     }
-    camera.inspect(job.form);
+    inspect(job, camera);
     V sums[kSlots];
-    run_series(job, camera, Series(job, begin, 0, true, job.points, lanes), sums, counts);
+    run_series(job, camera, Packs(job, begin, 0, true, job.points, lanes), sums, counts);
     tally.use_lanes(lanes);
     for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) {
       const SlotArray& array = job.slot_gradients[i];

@@ -60,11 +60,9 @@ struct Chunks {
     const auto load = [&](const char* where, int64_t stride)
                           NG_LAMBDA { return load_lanes<C>(where, job.dtype, stride, rows); };
     if (are_triples(k)) {
-      prefetch(from, kPrefetchBytes), prefetch(from, kPrefetchBytes + 64);
-      const V flat[] = {load(from, size), load(from + kLanes * size, size),
-                        load(from + 2 * kLanes * size, size)};
-      buffer[k][0] = coordinate<0>(flat).raw, buffer[k][1] = coordinate<1>(flat).raw;
-      buffer[k][2] = coordinate<2>(flat).raw;
+      V places[3];
+      load_rows<3>(from, job.dtype, places);
+      for (int i = 0; i < 3; ++i) buffer[k][i] = places[i].raw;
       return;
     }
     for (int64_t i = 0; i < count; ++i) {
@@ -79,10 +77,8 @@ struct Chunks {
     const int64_t step = job.step[kRowOut];
     if (!across) return write_run(&at<C>(own(kRowOut)), numbers(begin, count), to, job.dtype, step);
     if (are_triples(kRowOut)) {
-      const V x = from[0], y = from[1], z = from[2];
-      store_lanes(rows_of_three<0>(x, y, z), to, job.dtype, size, rows);
-      store_lanes(rows_of_three<1>(x, y, z), to + kLanes * size, job.dtype, size, rows);
-      return store_lanes(rows_of_three<2>(x, y, z), to + 2 * kLanes * size, job.dtype, size, rows);
+      const V places[] = {from[0], from[1], from[2]};
+      return store_rows<3>(places, to, job.dtype);
     }
     for (int64_t i = 0; i < count; ++i)
       store_lanes(V(from[i]), to + i * step, job.dtype, job.rows.stride[0][kRowOut], rows);
@@ -140,7 +136,12 @@ struct Row {
     const auto plus = [](V a, V b) NG_LAMBDA { return a + b; };
     V total(0), lost(0);  // so that rounding does not build up along a long row
     for_each_chunk([&](int64_t begin, int64_t count) NG_LAMBDA {
-      const V chunk = join_chunk(count, V(0), term, plus), before = total;
+      const bool pads = Rule::kSkipsPadding && !chunks.across && begin + count == packs;
+      V chunk = join_chunk(count - pads, V(0), term, plus);
+      if (pads)
+        chunk =
+            chunk + keep_if(V::Mask::first(chunks.numbers(packs - 1, 1)), visit(count - 1, term));
+      const V before = total;
       total = total + chunk;
       if (begin > 0) lost = lost + keep_if(is_finite(total), chunk - (total - before));
     });
@@ -154,6 +155,12 @@ struct Row {
     for_each_chunk([&](int64_t, int64_t count)
                        NG_LAMBDA { peak = join_chunk(count, peak, term, join); });
     return chunks.across ? peak : join_lanes(peak, join);
+  }
+
+  NG_INLINE V first() const {
+    const RowJob& job = chunks.job;
+    const int64_t stride = chunks.across ? job.rows.stride[0][kRowIn] : 0;
+    return load_place<C>(chunks.start[kRowIn], job.dtype, stride, chunks.rows);
   }
 
   template <class Function>
@@ -187,7 +194,7 @@ struct Row {
   }
 
   NG_INLINE static bool all(Mask<V> mask) { return !any(!mask); }
-  NG_INLINE static V exponential(V x) { return NG_ISA::exponential(x); }
+  NG_INLINE static V exponential(V x) { return decay(x); }
 };
 
 template <class C, class Rule>

@@ -1,0 +1,133 @@
+// Looking for faults in a tile. A clean tile writes nothing. A bad packet is classified while it is
+// in registers; only a tile of another order, or of complex or float8 numbers, is read again.
+#pragma once
+
+#include "cuda/batch.h"
+#include "cuda/block.h"
+
+namespace numguard::cuda {
+
+constexpr int kFieldBits = 20;  // a tile has at most 2^15 elements
+
+// One thread's share of a tile's faults.
+struct Faults {
+  Counter kinds = 0;  // a field for each Kind
+  Counter first = 0;
+
+  NG_DEVICE void add(Kind kind, Counter count) { kinds += count << kFieldBits * kind; }
+  NG_DEVICE void note(int64_t index) { first = larger<Counter>(first, kLastIndex - index); }
+
+  NG_DEVICE void examine(char* element, int64_t index, const ScanTensor& tensor,
+                         const ScanEffects& effects) {
+    const Kind kind = classify(element, tensor.parts, BitTest::of(tensor.dtype));
+    if (kind == kFinite) return;
+    add(kind, 1), note(index);
+    if (effects.fills) overwrite(element, tensor, effects.fill);
+  }
+};
+
+// The numbers of a packet, a 32-bit word at a time. Each test leaves its answer in the sign bit.
+template <class T>
+struct Words {
+  static constexpr int kBits = 8 * sizeof(T);
+  using W = typename Word<sizeof(T) == 8 ? 8 : 4>::Type;
+  using P = Packet<W>;
+  static constexpr W kOnes = sizeof(T) == 2 ? 0x10001 : 1, kSigns = kOnes << (kBits - 1);
+  static constexpr int kFraction = sizeof(T) == 8            ? 52
+                                   : sizeof(T) == 4          ? 23
+                                   : std::is_same_v<T, Half> ? 10
+                                                             : 7;
+  static constexpr W kCarry = kOnes << kFraction;
+
+  NG_DEVICE static W bad(W word) { return ((word & ~kSigns) + kCarry) & kSigns; }
+  NG_DEVICE static W nan(W word) { return ((word & ~kSigns) + (kCarry - kOnes)) & kSigns; }
+  NG_DEVICE static unsigned top(W signs) { return signs >> (8 * sizeof(W) - 32); }
+
+  NG_DEVICE static bool has_fault(const P& packet) {
+    W signs = 0;
+    NG_UNROLL
+    for (int i = 0; i < P::kSize; ++i) signs |= bad(packet.item[i]);
+    return signs != 0;
+  }
+
+  // Counts the faults of a packet that starts at element `index`, and fills them.
+  NG_DEVICE static void examine(P& packet, int64_t index, T fill, Faults& faults) {
+    const W pattern = bit_cast<typename Word<sizeof(T)>::Type>(fill) * kOnes;
+    // The signs of all words, side by side in one.
+    unsigned all = 0, nans = 0, negatives = 0;
+    int first = 0;
+    NG_UNROLL
+    for (int i = P::kSize - 1; i >= 0; --i) {
+      const W word = packet.item[i], signs = bad(word);
+      all |= top(signs) >> i, nans |= top(nan(word)) >> i, negatives |= top(word & signs) >> i;
+      if (signs) first = sizeof(T) == 2 ? 2 * i + !(signs & 0x8000) : i;
+      const W lanes = (signs - (signs >> (kBits - 1))) | signs;
+      packet.item[i] = (word & ~lanes) | (pattern & lanes);
+    }
+    faults.add(kNaN, count_bits(nans)),
+        faults.add(kNegativeInfinity, count_bits(negatives & ~nans));
+    faults.add(kPositiveInfinity, count_bits(all & ~nans & ~negatives)), faults.note(index + first);
+  }
+};
+
+// Whether this thread's share of the tile holds a fault, after any scaling. With `classifies`, it
+// also counts and fills them. `see` is shown every number, in packets.
+template <class T, class See>
+NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const ScanEffects& effects,
+                    Faults& faults, See&& see) {
+  const bool scales = factor != 1;
+  const auto index_of = [&](const char* address) {
+    return static_cast<uint64_t>(address - tile.tensor.data) / sizeof(T);
+  };
+  const T fill = narrow<T>(effects.fill);
+  bool bad = false;
+  tile.visit(
+      [&](char* address, Packet<uint64_t> loaded) {
+        auto numbers = bit_cast<Bits>(loaded);
+        if (scales) {
+          const auto wide = widen_packet<T>(numbers);
+          numbers = narrow_packet<T>(wide * decltype(wide)(factor));
+        }
+        see(bit_cast<Packet<T>>(numbers));
+        auto words = bit_cast<typename Words<T>::P>(numbers);
+        if (!NG_LIKELY(!Words<T>::has_fault(words))) {
+          bad = true;
+          auto filled = words;
+          if (classifies) Words<T>::examine(filled, index_of(address), fill, faults);
+          if (classifies && effects.fills) return store(address, filled);
+        }
+        if (scales) store(address, words);
+      },
+      [&](char* address) {
+        T number = load<T>(address);
+        if (scales) store(address, number = scaled(number, factor));
+        see(Packet<T, 1>{{number}});
+        if (is_finite(widen(number))) return;
+        bad = true;
+        if (!classifies) return;
+        const auto wide = widen(number);
+        faults.add(wide > 0 ? kPositiveInfinity : wide < 0 ? kNegativeInfinity : kNaN, 1);
+        faults.note(index_of(address));
+        if (effects.fills) store(address, fill);
+      });
+  return bad;
+}
+
+// Integer atomics make the counts and the first index the same in any order of blocks.
+NG_DEVICE void report(const Tile& tile, Faults faults, bool is_classified,
+                      const ScanEffects& effects, Counter* counts) {
+  for (int i = thread_index(); !is_classified && i < tile.count; i += kThreads) {
+    int64_t index;
+    char* const element = tile.element(i, index);
+    faults.examine(element, index, tile.tensor, effects);
+  }
+  const Counter kinds = reduce_block(faults.kinds), first = reduce_block(faults.first, Larger{});
+  Counter* const row = reinterpret_cast<Counter*>(effects.rows) + 4 * int64_t{tile.tensor.place};
+  if (thread_index() == kFinite && effects.rows) atomic_max(row + kFinite, first);
+  if (thread_index() >= kFinite) return;
+  const Counter count = kinds >> kFieldBits * thread_index() & ((1 << kFieldBits) - 1);
+  if (count && effects.rows) atomic_add(row + thread_index(), count);
+  if (count && counts) atomic_add(counts + kNonfiniteInput, count);
+}
+
+}  // namespace numguard::cuda
