@@ -10,11 +10,30 @@ class NumguardError(Exception):
 
     Each subclass can be built from a message alone, which is all that a `DataLoader` brings back
     from a worker. The details are plain attributes, so pickling keeps them.
+
+    Example:
+        >>> try:
+        ...     safe_log(torch.zeros(1), on_bad="raise")
+        ... except NumguardError as error:
+        ...     print(type(error).__name__)
+        NonFiniteError
     """
 
 
 class NonFiniteError(NumguardError, FloatingPointError):
-    """A NaN, an infinity or a singular point. May hold a `FiniteReport` or an `Origin`."""
+    """A NaN, an infinity, or a point at which an op has no finite result.
+
+    Attributes:
+        report: the `FiniteReport`, if a finite check raised it.
+        origin: the `Origin` of the value, inside `trace`.
+
+    Example:
+        >>> try:
+        ...     check_finite_({"loss": torch.tensor(torch.nan)})
+        ... except NonFiniteError as error:
+        ...     print(error.report.bad[0].name)
+        loss
+    """
 
     def __init__(self, message: str = "", *, report: Any = None, origin: Any = None) -> None:
         super().__init__(message)
@@ -27,7 +46,20 @@ class NonFiniteNormError(NonFiniteError, RuntimeError):
 
 
 class IndexOutOfBoundsError(NumguardError, IndexError):
-    """A bad index: the first `value` in row-major order, its `position`, the bound and a count."""
+    """An index that is out of range.
+
+    Attributes:
+        value, position: the first such index in row-major order, and where it lies.
+        size: the bound that it must stay below.
+        count: how many are bad.
+
+    Example:
+        >>> try:
+        ...     check_index(torch.tensor([0, 5]), 3)
+        ... except IndexOutOfBoundsError as error:
+        ...     print(error.value, error.position, error.size)
+        5 (1,) 3
+    """
 
     def __init__(
         self,
@@ -46,11 +78,34 @@ class IndexOutOfBoundsError(NumguardError, IndexError):
 
 
 class SparseStructureError(IndexOutOfBoundsError, ValueError):
-    """The index arrays of a sparse tensor are in bounds, but do not fit together."""
+    """The index arrays of a sparse tensor are in bounds, but do not fit together.
+
+    Example:
+        >>> unsorted = torch.sparse_coo_tensor([[1, 0]], [1.0, 2.0], (2,), is_coalesced=True)
+        >>> check_sparse(unsorted)
+        Traceback (most recent call last):
+        numguard.errors.SparseStructureError: ...
+    """
+
+
+class BadOperandError(IndexOutOfBoundsError, RuntimeError):
+    """Under `trace`, a bad index, label or probability for which torch raises `RuntimeError`."""
 
 
 class MissingGradientError(NumguardError, RuntimeError):
-    """An optimizer was about to step with no gradient at all. `missing` has names and reasons."""
+    """An optimizer was about to step with no gradient at all.
+
+    Attributes:
+        missing: a `MissingGrad` for each parameter.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> try:
+        ...     StepGuard(model, torch.optim.SGD(model.parameters())).step()
+        ... except MissingGradientError as error:
+        ...     print(error.missing[0].reason)
+        no_backward
+    """
 
     def __init__(self, message: str = "", *, missing: Any = ()) -> None:
         super().__init__(message)
@@ -58,7 +113,17 @@ class MissingGradientError(NumguardError, RuntimeError):
 
 
 class OptimizerStateError(NumguardError, RuntimeError):
-    """Optimizer state does not fit its parameters, or is not finite. May hold a `FiniteReport`."""
+    """Optimizer state does not fit its parameters, or is not finite.
+
+    Attributes:
+        report: the `FiniteReport`, if it is not finite.
+
+    Example:
+        >>> optimizer = torch.optim.Adam(nn.Linear(2, 1).parameters())
+        >>> check_optimizer_state(nn.Linear(2, 1), optimizer)  # another model's
+        Traceback (most recent call last):
+        numguard.errors.OptimizerStateError: ...
+    """
 
     def __init__(self, message: str = "", *, report: Any = None) -> None:
         super().__init__(message)
@@ -66,7 +131,19 @@ class OptimizerStateError(NumguardError, RuntimeError):
 
 
 class TrainingStalledError(NumguardError, RuntimeError):
-    """Too many steps in a row were skipped. `report` is the last one's `FiniteReport`."""
+    """Too many steps were skipped. The weights are intact.
+
+    Attributes:
+        report: the `FiniteReport` of the last one.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> guard = StepGuard(model, torch.optim.SGD(model.parameters()), max_consecutive_skips=1)
+        >>> model(torch.ones(2) / 0).backward()
+        >>> guard.step()
+        Traceback (most recent call last):
+        numguard.errors.TrainingStalledError: ...
+    """
 
     def __init__(self, message: str = "", *, report: Any = None) -> None:
         super().__init__(message)
@@ -74,4 +151,11 @@ class TrainingStalledError(NumguardError, RuntimeError):
 
 
 class NumguardWarning(RuntimeWarning):
-    """numguard repaired something, or cannot run at full speed."""
+    """numguard repaired something, or cannot run at full speed.
+
+    Example:
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     _ = safe_div(torch.ones(1), 0, on_bad="warn")
+        >>> caught[0].category is NumguardWarning
+        True
+    """

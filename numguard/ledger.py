@@ -54,9 +54,18 @@ _device_ledgers: list[Callable[[], Iterable[tuple[Policy, Counts]]]] = []
 
 
 def events(*, reset: bool = False) -> dict[tuple[str, str], int]:
-    """This process's ledger, as `(op or name, reason) -> count`. Waits for any GPU in use.
+    """How many values this process's ops have repaired, and why. Waits for any GPU in use.
 
-    `reset` empties it, after which a swallowed NaN warns again.
+    Args:
+        reset: start counting afresh, after which a NaN that an op replaces warns again.
+
+    Returns:
+        A dict from `(the op's name or label, reason)` to a count.
+
+    Example:
+        >>> _ = safe_div(torch.ones(3), 0, name="depth")
+        >>> events(reset=True)
+        {('depth', 'zero_denominator'): 3}
     """
     with _lock:
         found: list[tuple[Policy, Counts]] = [
@@ -91,7 +100,17 @@ def _switched_on(switch: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
-    """In this thread, and in a backward pass that it starts, ops raise where they would repair."""
+    """Make ops raise where they would repair, in this thread and in its backward passes.
+
+    Returns:
+        A context manager. `NUMGUARD_STRICT=1` does the same for a whole process.
+
+    Example:
+        >>> with strict():
+        ...     safe_div(torch.ones(3), 0)
+        Traceback (most recent call last):
+        numguard.errors.NonFiniteError: safe_div: 3 of 3 elements ...
+    """
     mark = contextlib.nullcontext() if internals.is_compiling() else internals.marked(_STRICT_MARK)
     with _switched_on("strict"), mark:
         yield

@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 FIELDS = {
@@ -42,6 +43,7 @@ CODES = {
 }
 
 
+@pytest.mark.torch_from(2, 10)
 def test_layout_equals_torchs_header():
     claims = [f"int({ours}) == int({theirs})" for ours, theirs in CODES.items()]
     for (ours, theirs), fields in FIELDS.items():

@@ -194,8 +194,15 @@ def autocast_to_float32(value: Any, devices: tuple[str, ...] = ("cuda",)) -> Any
     return value
 
 
-def _written(op: str, value: Tensor, out: Any) -> Any:
+def write_all(op: str, values: Sequence[Tensor], outs: Sequence[Any]) -> list[Any]:
     """As torch's `out=`, but written only once the op can no longer raise."""
+    targets = [_target(op, value, out) for value, out in zip(values, outs, strict=True)]
+    for target, value in zip(targets, values, strict=True):
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return list(outs)
+
+
+def _target(op: str, value: Tensor, out: Any) -> Tensor:
     if not isinstance(out, (Tensor, np.ndarray)):
         raise TypeError(f"{op}: out must be a tensor or an array, not {type(out).__name__}")
     target = as_tensor(op, "out", out)
@@ -208,17 +215,17 @@ def _written(op: str, value: Tensor, out: Any) -> Any:
         raise TypeError(
             f"{op}: out is {dtype_name(target.dtype)}, which cannot hold {dtype_name(value.dtype)}"
         )
-    if target.shape != value.shape:
-        if target is not out:
-            raise ValueError(f"{op}: out has shape {out.shape}, not {tuple(value.shape)}")
-        target.resize_(value.shape)
-    target.copy_(value)
-    return out
+    if target.shape != value.shape and target is not out:
+        raise ValueError(f"{op}: out has shape {out.shape}, not {tuple(value.shape)}")
+    return target
 
 
 def deliver(value: Tensor, mask: Tensor | None, numpy: bool, op: str = "", out: Any = None) -> Any:
     """The value, with the mask if there is one; as arrays, or NumPy scalars, if `numpy`."""
-    result = _written(op, value, out) if out is not None else _as_array(value) if numpy else value
+    if out is not None:
+        (result,) = write_all(op, [value], [out])
+    else:
+        result = _as_array(value) if numpy else value
     return result if mask is None else (result, _as_array(mask) if numpy else mask)
 
 

@@ -21,6 +21,12 @@ def raise_deferred() -> None:
     """Raise the first fault that a call with `on_bad="defer"` met, and forget it.
 
     Waits for each GPU on which such a call has run. Does nothing if there was no fault.
+
+    Example:
+        >>> _ = check_index(torch.tensor([7]), 3, on_bad="defer")
+        >>> raise_deferred()
+        Traceback (most recent call last):
+        numguard.errors.IndexOutOfBoundsError: check_index: index 7 at position [0] ...
     """
     error = take()
     if error is not None:
@@ -55,6 +61,11 @@ def raise_flag(flag: Tensor) -> None:
         kernels.module.flag_deferred(there)
         if there is not flag:
             flag.add_(there.to(flag.device))
+
+
+def may_be_kept_beyond(device: torch.device) -> bool:
+    """Whether the host holds a fault, or any GPU but `device` may."""
+    return bool(_on_host) or any(kernels.device(index) != device for kernels, index in _gpus())
 
 
 def _gpus() -> list[tuple[gateway.Kernels, int]]:

@@ -14,15 +14,12 @@ from typing import Any
 import torch  # before the extension, so that both use one OpenMP runtime
 
 from numguard import ledger
+from numguard._core import rebuilding
 from numguard._core.arrays import ForeignArray
 from numguard._torch import for_ops as internals
 from numguard.ledger import Counts, Policy
 from numguard.reasons import REASONS
 
-REBUILD = (
-    "To rebuild, run `pip install --force-reinstall --no-deps --no-cache-dir .` in a numguard "
-    "checkout; for CUDA, with nvcc on PATH and TORCH_CUDA_ARCH_LIST naming your GPU."
-)
 # In the order of `DType` in csrc/core/dtype.h, as far as the extension allocates them.
 _DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, None, None, None, None),
@@ -36,6 +33,7 @@ class Kernels:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.gpus: dict[int, bool] = {}  # whether each that was tried can run the kernels
+        self.problems: dict[int, str] = {}  # why one cannot, and what will help
         self.slots: dict[Policy, int] = {Policy("safe_*", "(other labels)", "fill"): 0}
         self._drained: dict[tuple[int, int], Counts] = {}
         self._lock = threading.RLock()
@@ -60,6 +58,9 @@ class Kernels:
         with torch.cuda.device(index):
             self.module.cuda_prepare(index)
 
+    def capability(self, index: int) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(index)
+
     def synchronize(self, index: int) -> None:
         torch.cuda.synchronize(index)
 
@@ -67,15 +68,17 @@ class Kernels:
         """Whether a GPU can run the kernels. The first call tries, and warns if not."""
         with self._lock:
             if index not in self.gpus:
-                problem = "" if self.module.CUDA_ARCHS else "it was built without CUDA"
                 try:
-                    if not problem:
+                    if self.module.CUDA_ARCHS:
                         self.prepare(index)
+                    else:
+                        self.problems[index] = f"it was built without CUDA. {rebuilding.REBUILD}"
                 except RuntimeError as error:
-                    problem = f"its kernels cannot run there ({error})"
-                self.gpus[index] = not problem
-                if problem:
-                    _warn_of_slow_code(f" on cuda:{index}: {problem}")
+                    facts = str(error), self.module.CUDA_VERSION, self.capability(index)
+                    self.problems[index] = rebuilding.for_gpu(*facts)
+                self.gpus[index] = index not in self.problems
+                if index in self.problems:
+                    _warn_of_slow_code(f" on cuda:{index}: {self.problems[index]}")
                 else:
                     ledger.attach(functools.partial(self._drain, index))
             return self.gpus[index]
@@ -117,7 +120,16 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def build_info() -> dict[str, Any]:
-    """What the extension was built with, and which CPU code it chose. Makes no CUDA call."""
+    """What the extension was built with, and which CPU code it chose. Makes no CUDA call.
+
+    Returns:
+        A dict. `native` says whether the extension loaded, `cpu_isa` which of `cpu_isas` is in use,
+        and `cuda_archs` for which GPUs it has code.
+
+    Example:
+        >>> build_info()["native"]
+        True
+    """
     if extension is None:
         return {"native": False, "cpu_isa": None, "cpu_isas": [], "cuda_archs": [], "error": _error}
     return {
@@ -125,6 +137,7 @@ def build_info() -> dict[str, Any]:
         "cpu_isa": extension.cpu_isa(),
         "cpu_isas": extension.cpu_isas(),
         "cuda_archs": extension.CUDA_ARCHS.split(),
+        "cuda_version": extension.CUDA_VERSION or None,
         "openmp": extension.OPENMP,
     }
 
@@ -142,11 +155,11 @@ def _connect(op: Any) -> None:
 def _decline(*_: Any) -> None:
     if extension is None and not _warned.is_set():
         _warned.set()
-        _warn_of_slow_code(f": its extension did not load ({_error})")
+        _warn_of_slow_code(f": its extension did not load ({_error}). {rebuilding.REBUILD}")
 
 
 def _warn_of_slow_code(why: str) -> None:
-    ledger.warn(f"numguard uses slower plain-torch code{why}. {REBUILD}")
+    ledger.warn(f"numguard uses slower plain-torch code{why}")
 
 
 ops: list[Any] = []

@@ -31,7 +31,7 @@ class MathOp(TensorOp):
         if self.differentiable and self.family:
             self.registered_backward = registration.ByPolicy(
                 f"{self.stem}_backward", f"Tensor gradient, {self.schema}", "Tensor[]",
-                self._backward_kernel, self._backward_fake,
+                self._backward_kernel, self._backward_fake, always_waits=self.waits,
             )  # fmt: skip
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
@@ -82,7 +82,7 @@ class MathOp(TensorOp):
     ) -> Tensor:
         """For the extension, where a broadcast gradient is too intricate for its own sum."""
         total, terms_finite = outcome.wide_sum(full, shape)
-        total = _saturated(total.to(like.dtype), terms_finite, self.policy(on_bad, name))
+        total = saturated(total.to(like.dtype), terms_finite, self.policy(on_bad, name))
         return total.reshape(like.shape).to(like.device)
 
     def gradients(self, call: Call, gradient: Tensor, inputs: Inputs) -> list[Any]:
@@ -124,7 +124,7 @@ class MathOp(TensorOp):
         results: list[Any] = [None] * self.arity
         for place, each in zip(places, found, strict=True):
             spared = ~self.reach(call, marks, inputs, place).to(each.device)
-            results[place] = _saturated(each, spared, call.policy) if call.wants(place) else each
+            results[place] = saturated(each, spared, call.policy) if call.wants(place) else each
         return results
 
     def _backward_kernel(self, gradient: Tensor, *given: Any) -> list[Tensor]:
@@ -165,10 +165,12 @@ def _saturation_error(policy: Policy, count: int) -> NonFiniteError:
     )
 
 
-def _saturated(gradient: Tensor, incoming_finite: Tensor, policy: Policy) -> Tensor:
+def saturated(gradient: Tensor, incoming_finite: Tensor, policy: Policy) -> Tensor:
     """The gradient made finite wherever the incoming one was, with the repairs counted."""
     gradient, repaired = outcome.saturate(gradient, incoming_finite)
-    _count_op(policy, dense_values(repaired).sum(), policy.op)
+    # Dynamo refuses to read a layout in a backward that it traces.
+    local = repaired if internals.is_compiling() else dense_values(repaired)
+    _count_op(policy, local.sum(), policy.op)
     return gradient
 
 

@@ -61,8 +61,9 @@ def describe(
     found = zip(REASONS, fault.counts, strict=True)
     causes = ", ".join(f"{count} {reason}" for reason, count in found if count)
     values = ", ".join(f"{name} = {_show(value)}" for name, value in operands)
+    units = "matrices" if unit == "matrix" else f"{unit}s"
     lines = [
-        f"{label}: {fault.bad} of {fault.total} {unit}s {'is' if fault.bad == 1 else 'are'} "
+        f"{label}: {fault.bad} of {fault.total} {units} {'is' if fault.bad == 1 else 'are'} "
         f"invalid ({causes})",
         f"  first at {list(fault.position)}: {values}",
     ]

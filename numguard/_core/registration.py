@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from numguard._torch import for_ops as internals
+from numguard._torch import versions
 from numguard.ledger import Policy
 
 _library = torch.library.Library("numguard", "DEF")
@@ -29,14 +30,14 @@ def define(
     A compiler must keep an op that `checks` when its result is unused, and must leave one that
     `waits` out of its CUDA graphs.
     """
-    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if waits else [])]
+    tags = [torch.Tag.pt2_compliant_tag, *(versions.WAITING_TAGS if waits else [])]
     _library.define(name + schema, tags=tags)
     stem, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.numguard, stem), overload or "default")
     _library.impl(name, _safe_inside_modes(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     if vmap is not None:
-        torch.library.register_vmap(op, vmap, lib=_library)
+        versions.register_vmap(op, vmap, _library)
     if autograd is not None:
         torch.library.register_autograd(op, autograd[1], setup_context=autograd[0], lib=_library)
     if checks:
@@ -58,10 +59,11 @@ class ByPolicy:
         results: str,
         *kernels: Any,
         quiet: bool = False,
+        always_waits: bool = False,
         **rules: Any,
     ) -> None:
         schema = f"({arguments}, str label, str on_bad) -> {results}"
-        self.counting = define(name, schema, *kernels, checks=True, **rules)
+        self.counting = define(name, schema, *kernels, checks=True, waits=always_waits, **rules)
         self.waiting = define(f"{name}.waiting", schema, *kernels, checks=True, waits=True, **rules)
         self.quiet = define(f"{name}.quiet", schema, *kernels, **rules) if quiet else self.counting
 

@@ -100,15 +100,17 @@ class TensorOp(Op):
     inputs_schema = options_schema = ""
     differentiable = True
     has_quiet_calls = False
+    waits = False  # for a GPU in every mode, as its namesake does
     vmap: Any = None
 
     def __init__(self, name: str, stem: str = "", registers: bool = True) -> None:
         self.stem = stem or name.removeprefix("safe_").strip("_")
         self.arity, self.option_count = (
-            each.count(",") + 1 for each in (self.inputs_schema, self.options_schema)
+            each.count(",") + bool(each) for each in (self.inputs_schema, self.options_schema)
         )
         self.ends_in_list = "[]" in self.inputs_schema
-        self.schema = f"{self.inputs_schema}, {self.options_schema}, int wanted, bool with_mask"
+        parts = self.inputs_schema, self.options_schema, "int wanted, bool with_mask"
+        self.schema = ", ".join(filter(None, parts))
         if self.differentiable:
             backward = staticmethod(
                 lambda ctx, gradient: self.resume_backward(ctx.state, ctx.saved_tensors, gradient)
@@ -119,7 +121,7 @@ class TensorOp(Op):
         if self.family and registers:
             self.registered = registration.ByPolicy(
                 self.stem, self.schema, "(Tensor, Tensor)", self._kernel, self._fake,
-                quiet=self.has_quiet_calls, vmap=self.vmap,
+                quiet=self.has_quiet_calls, always_waits=self.waits, vmap=self.vmap,
                 autograd=(self._keep, self._backward) if self.differentiable else None,
             )  # fmt: skip
         super().__init__(name)
@@ -208,11 +210,11 @@ class TensorOp(Op):
         self, state: Any, saved: Inputs, gradient: Tensor | None
     ) -> tuple[Any, ...]:
         """For a backward pass that the entry's own autograd.Function has declined."""
+        given, wanted, shape, count = state
         if gradient is None:
-            return (None,) * (len(saved) + 1)
-        given, wanted, shape = state
-        first = len(given) - len(saved)
-        both = [kept if x is None else x for kept, x in zip(given[first:], saved, strict=True)]
+            return (None,) * (count + 1)
+        first = len(given) - count
+        both = [kept if x is None else x for kept, x in zip(given[first:], saved, strict=False)]
         call, inputs = self._from_entry((*given[:first], *both))
         call.wanted, call.shape = wanted, shape or ()
         return *self.gradients(call, gradient, inputs), None

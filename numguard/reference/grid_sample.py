@@ -7,7 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from numguard.reasons import NONFINITE_INPUT, OVERFLOW
-from numguard.reference.outcome import Outcome, arithmetic_type, first_reason, fits
+from numguard.reference.outcome import (
+    Outcome,
+    arithmetic_type,
+    first_reason,
+    fits,
+    nan_unless_finite,
+)
 
 # In half images. Farther out, torch's pixel arithmetic can overflow and then index wildly.
 FARTHEST = 2.0**24
@@ -21,7 +27,7 @@ def grid_sample(image: Tensor, grid: Tensor, mode: str, padding: str, corners: b
     known = image.isfinite()
     value = functional.grid_sample(torch.where(known, image, 0.0), tame, mode, padding, corners)
     # Sampling NaN markers shows which samples touch a bad pixel, even with a weight of 0.
-    markers = image.detach() * 0
+    markers = nan_unless_finite(image)
     touched = functional.grid_sample(markers, tame.detach(), mode, padding, corners).isnan()
     nonfinite = touched | ~placed[:, None]
     genuine = ~nonfinite & fits(value.detach(), dtype)

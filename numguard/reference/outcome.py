@@ -58,6 +58,11 @@ def fits(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.isfinite() if limit is None else value.abs() < limit
 
 
+def nan_unless_finite(x: Tensor) -> Tensor:
+    """0 where it is finite. Not a product with 0, which a compiler folds."""
+    return x.detach() - x.detach()
+
+
 def first_reason(event: Tensor, otherwise: int, *reasons: tuple[Tensor, int]) -> Tensor:
     """0 where there is no event; elsewhere the code of the first reason that applies."""
     codes = torch.full_like(event, otherwise, dtype=torch.uint8)
@@ -89,12 +94,15 @@ def pull_back(
     function: Callable[..., Tensor], inputs: list[Tensor], gradient: Tensor, functional: bool
 ) -> Sequence[Tensor]:
     """`functional` where plain autograd is switched off: in a transform, or inside an op."""
-    if functional:
-        return torch.func.vjp(function, *inputs)[1](gradient)
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases keep apart inputs that are the same, or depend on one another.
-        aliases = [x.view_as(x) for x in inputs]
-        return torch.autograd.grad(
-            function(*aliases), aliases, gradient, create_graph=create_graph, materialize_grads=True
-        )
+    if not functional:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases keep apart inputs that are the same, or depend on one another.
+            aliases = [x.view_as(x) for x in inputs]
+            # They have no graph in a `torch.func.vjp` that is pulled back after it has returned.
+            if all(x.requires_grad for x in aliases):
+                value = function(*aliases)
+                return torch.autograd.grad(
+                    value, aliases, gradient, create_graph=create_graph, materialize_grads=True
+                )
+    return torch.func.vjp(function, *inputs)[1](gradient)

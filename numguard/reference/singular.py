@@ -1,4 +1,4 @@
-"""sqrt, log, acos, asin, pow and atan2."""
+"""sqrt, log, exp, logit, acos, asin, pow and atan2."""
 
 from __future__ import annotations
 
@@ -46,6 +46,25 @@ def log(x: Tensor, settings: Settings) -> Outcome:
     return _unary(
         torch.log, x, x > 0, no_edge, torch.full_like(x, LOG_FLOOR[settings.dtype]), settings.wanted
     )
+
+
+def exp(x: Tensor, settings: Settings) -> Outcome:
+    genuine = fits(x.detach().exp(), settings.dtype)
+    other = torch.where(x.isnan(), 0.0, torch.full_like(x, torch.finfo(settings.dtype).max))
+    value = torch.where(genuine, torch.where(genuine, x, 0.0).exp(), other)
+    codes = first_reason(~genuine, OVERFLOW, (~x.isfinite(), NONFINITE_INPUT))
+    return Outcome(value, genuine, codes, (x,))
+
+
+def logit(x: Tensor, settings: Settings) -> Outcome:
+    p, low = x, torch.full_like(x, settings.eps)
+    if settings.eps:
+        p = torch.where(x < low, low, torch.where(x > 1 - low, 1 - low, x))
+    ceiling = torch.full_like(x, math.log(2 / torch.finfo(settings.dtype).eps - 1))
+    end = torch.where(p > 0, ceiling, LOG_FLOOR[settings.dtype])
+    no_edge = torch.zeros_like(x, dtype=torch.bool)
+    found = _unary(torch.logit, p, (p > 0) & (p < 1), no_edge, end, settings.wanted)
+    return found._replace(context=(x,))
 
 
 def acos(x: Tensor, settings: Settings) -> Outcome:

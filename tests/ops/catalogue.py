@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     call: Callable
     plain: Callable
     repair: str = "fill"
+    waits: bool = False  # for a GPU in every mode, as its namesake does
 
 
 def rows(x):
@@ -55,6 +56,64 @@ def plain_project(x):
     return torch.cat([torch.stack(bent, 1) * parts["camera"] + parts["princpt"], x[:, 2:]], 1)
 
 
+def plain_unproject(x):
+    parts = camera(x)
+    k1, k2, p1, p2 = parts["distortion"]
+    bent = (x[:, :2] - parts["princpt"]) / parts["camera"]
+    u, v = bent.unbind(1)
+    for _ in range(7):  # each gains two digits
+        r2 = u * u + v * v
+        radial = 1 + k1 * r2 + k2 * r2 * r2
+        u, v = (
+            (bent[:, 0] - 2 * p1 * u * v - p2 * (r2 + 2 * u * u)) / radial,
+            (bent[:, 1] - p1 * (r2 + 2 * v * v) - 2 * p2 * u * v) / radial,
+        )
+    return torch.stack([u * x[:, 2], v * x[:, 2], x[:, 2]], 1)
+
+
+def eye(x):
+    return torch.eye(3, dtype=x.dtype, device=x.device)
+
+
+def outer(a, b):
+    return a[:, :, None] * b[:, None]
+
+
+def rodrigues(x):
+    angle = x.square().sum(1, keepdim=True).sqrt()
+    axis, cosine = x / angle, angle.cos()[..., None]
+    a, b, c = (axis * angle.sin()).unbind(1)
+    across = torch.stack([0 * a, -c, b, c, 0 * a, -a, -b, a, 0 * a], 1).unflatten(1, (3, 3))
+    return cosine * eye(x) + across + (1 - cosine) * outer(axis, axis)
+
+
+def quaternions(x):
+    angle = x.square().sum(1, keepdim=True).sqrt()
+    return torch.cat([(angle / 2).cos(), x / angle * (angle / 2).sin()], 1)
+
+
+def marked(make, x):
+    """`make(x)`, with the NaN of a row added last, so that `make` itself passes none backward."""
+    value = make(clean(x))
+    return value + torch.where(x.isnan().any(1), torch.nan, 0).to(x.dtype).view(
+        -1, *[1] * (value.ndim - 1)
+    )
+
+
+def matrices(x):
+    """Symmetric and positive definite, with eigenvalues far apart."""
+    return marked(lambda x: outer(x, x) + eye(x) * eye(x).sum(0).cumsum(0).square(), x)
+
+
+def decomposition(ours, theirs, invariant):
+    """`invariant` does not depend on the signs of the vectors."""
+    return Entry(
+        lambda x, **options: invariant(*ours(matrices(x), **options)),
+        lambda x: invariant(*theirs(matrices(x))),
+        waits=True,
+    )
+
+
 def gather_by_coordinate(x, **options):
     table = ng.CoordinateMap(torch.arange(x.shape[0], device=x.device)[:, None])
     return table.gather(clean(x), rows(x)[:, None], **options)
@@ -82,9 +141,55 @@ CATALOGUE = {
     "atan2": Entry(
         lambda x, **options: ng.safe_atan2(x, x.flip(1), **options), lambda x: x.atan2(x.flip(1))
     ),
+    "exp": Entry(ng.safe_exp, torch.exp),
+    "logit": Entry(ng.safe_logit, torch.logit),
     "norm": Entry(ng.safe_norm, lambda x: x.square().sum(1).sqrt()),
     "normalize": Entry(ng.safe_normalize, lambda x: x / x.square().sum(1, keepdim=True).sqrt()),
     "softmax": Entry(lambda x, **options: ng.safe_softmax(x, 1, **options), lambda x: x.softmax(1)),
+    "logsumexp": Entry(
+        lambda x, **options: ng.safe_logsumexp(x, 1, **options), lambda x: x.logsumexp(1)
+    ),
+    "var": Entry(lambda x, **options: ng.safe_var(x, 1, **options), lambda x: x.var(1)),
+    "std": Entry(lambda x, **options: ng.safe_std(x, 1, **options), lambda x: x.std(1)),
+    "axis_angle_to_matrix": Entry(ng.safe_axis_angle_to_matrix, rodrigues),
+    "matrix_to_axis_angle": Entry(
+        lambda x, **options: ng.safe_matrix_to_axis_angle(marked(rodrigues, x), **options),
+        lambda x: x * 1,
+    ),
+    "quaternion_to_matrix": Entry(
+        lambda x, **options: ng.safe_quaternion_to_matrix(marked(quaternions, x) * 2, **options),
+        rodrigues,
+    ),
+    "matrix_to_quaternion": Entry(
+        lambda x, **options: ng.safe_matrix_to_quaternion(marked(rodrigues, x), **options),
+        quaternions,
+    ),
+    "rotation_angle": Entry(
+        lambda x, **options: ng.safe_rotation_angle(
+            marked(rodrigues, x), marked(rodrigues, -x / 2), **options
+        ),
+        lambda x: 1.5 * x.square().sum(1).sqrt(),
+    ),
+    # Each is scaled, since torch's own op keeps its result for backward too.
+    "inv": Entry(
+        lambda x, **options: ng.safe_inv(matrices(x), **options) * 2,
+        lambda x: torch.linalg.inv(matrices(x)) * 2,
+    ),
+    "solve": Entry(
+        lambda x, **options: ng.safe_solve(matrices(x), x, **options) * 2,
+        lambda x: (torch.linalg.inv(matrices(x)) * x[:, None]).sum(2) * 2,
+    ),
+    "cholesky": Entry(
+        lambda x, **options: ng.safe_cholesky(matrices(x), **options) * 2,
+        lambda x: torch.linalg.cholesky(matrices(x)) * 2,
+        waits=True,
+    ),
+    "svd": decomposition(ng.safe_svd, torch.linalg.svd, lambda u, s, vh: u * s[:, None] * vh.mT),
+    "eigh": decomposition(ng.safe_eigh, torch.linalg.eigh, lambda w, v: v * w[:, None] * v),
+    "unproject": Entry(
+        lambda x, **options: ng.safe_unproject(x[:, :2], x[:, 2], **camera(x), **options),
+        plain_unproject,
+    ),
     "grid_sample": Entry(
         lambda x, **options: ng.safe_grid_sample(
             clean(x)[None, None], x[None, None, :, :2], **options

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+import numguard as ng
 from numguard._core import gateway
 
 NAN, INF = math.nan, math.inf
@@ -87,9 +88,23 @@ def leaf(values, device, dtype=torch.float32):
     return torch.as_tensor(values, dtype=dtype).to(device, copy=True).requires_grad_()
 
 
-def check_derivatives(function, inputs):
+def assert_near(actual, expected, tolerance):
+    """Relative to the largest expected number."""
+    expected = torch.as_tensor(expected).detach().cpu().double()
+    scale = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        actual.detach().cpu().double(), expected, rtol=0, atol=tolerance * (scale or 1)
+    )
+
+
+def reasons():
+    """The counts since the last time, by reason."""
+    return {reason: count for (_, reason), count in ng.events(reset=True).items()}
+
+
+def check_derivatives(function, inputs, eps=1e-6):
     """First and second order, reverse and forward, batched and not."""
-    tolerance = {"nondet_tol": 1e-12, "fast_mode": True}
+    tolerance = {"eps": eps, "nondet_tol": 1e-12, "fast_mode": True}
     assert torch.autograd.gradcheck(
         function, inputs, check_forward_ad=True, check_batched_grad=True, **tolerance
     )

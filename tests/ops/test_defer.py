@@ -160,7 +160,7 @@ def test_a_guard_skips_the_step_and_raises(device, defer):
     assert not torch.equal(model.weight, before) and guard.skipped_steps == 1
 
 
-def test_a_guard_adds_one_launch_and_no_wait(gpu):
+def test_a_guard_adds_no_launch_and_no_wait(gpu):
     model = torch.nn.Embedding(4, 2)
     guard = ng.StepGuard(model, torch.optim.SGD(model.parameters(), fused=True), defer=True)
     for _ in range(3):
@@ -168,11 +168,13 @@ def test_a_guard_adds_one_launch_and_no_wait(gpu):
         (loss := ng.safe_index(model.weight, torch.tensor([0]), on_bad="defer").sum()).backward()
         with kernel_log() as log:
             guard.step(loss)
-    assert log.count("flag") == 1 and gpu.meters.waits == waits
+    assert log == ["memset", "check", "findings", "settle"] and gpu.meters.waits == waits
 
 
 @pytest.mark.parametrize("emulated", [False, True])
-def test_a_fault_that_nobody_collected_is_printed_at_exit(emulated):
+def test_a_fault_that_nobody_collected_is_printed_at_exit(emulated, request):
+    if emulated:
+        request.getfixturevalue("gpu")  # which builds it
     code = f"""
 import torch, numguard as ng
 from tests.emulator import build

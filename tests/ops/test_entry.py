@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import numguard as ng
+from numguard._torch import versions
 from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
 from tests.ops.support import kernel_log
 
@@ -23,8 +24,26 @@ KERNELS = {
     "asin": ("safe_asin", ["stream"], ["stream"]),
     "pow": ("safe_pow", ["stream"], ["stream"]),
     "atan2": ("safe_atan2", ["stream"], ["stream"]),
-    "norm": ("safe_norm", ["short rows"], ["short rows"]),
-    "normalize": ("safe_normalize", ["short rows"], ["short rows"]),
+    "exp": ("safe_exp", ["stream"], ["stream"]),
+    "logit": ("safe_logit", ["stream"], ["stream"]),
+    **{
+        name: (f"safe_{name}", ["fixed rows"], ["fixed rows"])
+        for name in CATALOGUE
+        if name.startswith(("norm", "rotation")) or "matrix" in name
+    },
+    **{
+        name: (f"safe_{name}", ["held rows"], ["held rows"]) for name in ("logsumexp", "var", "std")
+    },
+    "inv": ("safe_inv", ["matrices"], ["matrices"]),
+    "solve": ("safe_solve", ["matrices"], ["matrices"] * 2),
+    "cholesky": ("safe_cholesky", ["matrices"], ["matrices"]),
+    "svd": ("safe_svd", ["matrices"] * 2, ["matrices"] * 2),
+    "eigh": ("safe_eigh", ["matrices"] * 2, ["matrices"] * 2),
+    "unproject": (
+        "safe_unproject",
+        ["fold limits", "single points"],
+        ["fold limits", "single points", "finish cameras"],
+    ),
     "softmax": ("safe_softmax", ["short rows"], ["short rows"]),
     "grid_sample": ("safe_grid_sample", ["sample"], ["memset", "sample"]),
     "project": (
@@ -65,6 +84,10 @@ def frames_of(run):
     finally:
         sys.setprofile(None)
         gc.enable()
+    if not versions.has(versions.GRAPHS):  # where a wrapper first asks about the compiler
+        calls = [each[2:] for each in calls]
+    if versions.VERSION < (2, 5):  # where a loop stands in for one of torch's own functions
+        calls = [[name for name in each if name != "_increment_each"] for each in calls]
     return [each for each in calls if each[0] != "__init__"]  # building a map is no op
 
 
@@ -125,13 +148,15 @@ def test_checks_pass_through_three_frames_at_most(native):
 @each_op
 def test_the_kernels_really_run(native, backend, name):
     """Or every other test here could be testing the reference."""
-    entry, x = CATALOGUE[name], faulty(device=native).float().requires_grad_()
+    is_mended_natively = name != "cholesky"  # whose search for a jitter is torch's ops
+    x = (faulty if is_mended_natively else healthy)(device=native).float().requires_grad_()
+    entry = CATALOGUE[name]
     op, *on_gpu = KERNELS[name]
     with kernel_log() as forward:
         value = entry.call(x, on_bad=entry.repair)
     with kernel_log() as backward:
         value.backward(torch.ones_like(value))
-    assert ng.events() and op in forward
+    assert bool(ng.events()) == is_mended_natively and op in forward
     for log, expected in zip((forward, backward), on_gpu, strict=True):
         kernels = [each for each in log if not each.startswith(("safe_", op))]
         if backend in ("emulated", "cuda"):
@@ -218,6 +243,7 @@ def test_a_default_device_changes_nothing(name):
     assert KERNELS[name][0] in log
 
 
+@pytest.mark.torch_from(2, 10)
 def test_compiled_autograd_traces_an_eager_forward():
     x = faulty().requires_grad_()
     loss = lambda: ng.safe_normalize(ng.safe_div(ng.safe_index(x, torch.arange(6)), 2.0)).sum()  # noqa: E731

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import numguard as ng
+from numguard._torch.versions import dtype_named
 from numguard.ops.finite.check import is_clean
 from tests.ops.support import (
     FLOATS,
@@ -25,7 +26,7 @@ FLOAT8 = [
     torch.float8_e4m3fn,
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
-    torch.float8_e8m0fnu,
+    *filter(None, [dtype_named("float8_e8m0fnu")]),
 ]
 
 

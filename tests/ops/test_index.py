@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import numguard as ng
-from tests.ops.support import FLOATS, INF, NAN, assert_same_bits, check_derivatives, layouts, leaf
+from tests.ops.support import (
+    BITS,
+    FLOATS,
+    INF,
+    NAN,
+    assert_same_bits,
+    check_derivatives,
+    layouts,
+    leaf,
+)
 
 DTYPES = [
     *FLOATS,
@@ -39,6 +48,7 @@ def plain_scatter(table, dim, index, source, reduce):
 @pytest.mark.parametrize("index_type", [torch.int64, torch.int32], ids=str)
 def test_reads_equal_torch(device, dtype, index_type):
     start = torch.randint(0, 100, (6, 7, 13)).to(device, dtype)
+    as_bits = start.cpu().view(BITS.get(dtype.itemsize, dtype))  # which every torch can index
     for table in layouts(start):
         for dim in range(3):
             index = torch.randint(6, (90,), device=device, dtype=index_type)[::2]
@@ -54,7 +64,7 @@ def test_reads_equal_torch(device, dtype, index_type):
         for indices in [(i,), (i, j), (i, j, k), (2, j), (k,)]:
             assert_same_bits(
                 ng.safe_index(table, *indices),
-                start.cpu()[tuple(torch.as_tensor(x).cpu() for x in indices)],
+                as_bits[tuple(torch.as_tensor(x).cpu() for x in indices)].view(dtype),
             )
 
 

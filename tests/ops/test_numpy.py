@@ -42,6 +42,36 @@ def test_arrays_in_give_arrays_out(dtype):
         assert ng.check_finite_(x) and ng.all_finite(x)
 
 
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (ng.safe_exp, [(3,)]),
+        (ng.safe_logit, [(3,)]),
+        (lambda x: ng.safe_logsumexp(x, 1), [(3,)]),
+        (lambda x: ng.safe_var(x, 0), [(3,)]),
+        (ng.safe_std, [(3,)]),
+        (ng.safe_axis_angle_to_matrix, [(3,)]),
+        (ng.safe_matrix_to_axis_angle, [(3, 3)]),
+        (ng.safe_quaternion_to_matrix, [(4,)]),
+        (ng.safe_matrix_to_quaternion, [(3, 3)]),
+        (ng.safe_rotation_angle, [(4,), (4,)]),
+        (lambda *x: ng.safe_unproject(*x, 2, (0, 0), distortion=[0.1] * 4), [(2,), (1,)]),
+        (ng.safe_inv, [(3, 3)]),
+        (ng.safe_solve, [(3, 3), (3,)]),
+        (lambda x: ng.safe_svd(x).S, [(3, 2)]),
+        (lambda x: ng.safe_eigh(x).eigenvalues, [(3, 3)]),
+    ],
+)
+def test_an_array_gives_what_a_tensor_gives(op, shapes):
+    tensors = [torch.rand(20, *shape, dtype=torch.float64) for shape in shapes]
+    for arrays in zip(*(views(x.numpy()) for x in tensors), strict=True):
+        ours = op(*arrays)
+        assert isinstance(ours, (np.ndarray, np.generic))
+        expected = op(*tensors).numpy()
+        assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-12)
+
+
 def test_negative_strides_are_read_without_a_copy(monkeypatch):
     monkeypatch.delattr(ForeignArray, "materialize")
     x = np.arange(12.0).reshape(4, 3)[::-1]
@@ -70,7 +100,7 @@ def test_promotion_is_numpys():
             assert ng.safe_div(a, b).dtype == (a / b).dtype
     assert ng.safe_project(np.array([1, 2, 4])).tolist() == [0.25, 0.5, 4]
     assert isinstance(ng.safe_div(arrays[3], torch.ones(2)), torch.Tensor)
-    assert type(ng.safe_div(np.float32(1), 0)) is np.float32
+    assert type(ng.safe_div(np.float32(1), 0)) is type(np.float32(1) / 2)
 
 
 class Meshes(torch.utils.data.Dataset):

@@ -28,6 +28,13 @@ NAMESAKES = {
     "asin": ng.safe_asin,
     "atan2": ng.safe_atan2,
     "pow": ng.safe_pow,
+    "exp": ng.safe_exp,
+    "logit": ng.safe_logit,
+    "logsumexp": ng.safe_logsumexp,
+    **dict.fromkeys(("var", "var.unbiased"), ng.safe_var),
+    **dict.fromkeys(("std", "std.unbiased"), ng.safe_std),
+    "linalg.inv": ng.safe_inv,
+    "linalg.solve": ng.safe_solve,
     "softmax": ng.safe_softmax,
     "softmax.with_dtype": ng.safe_softmax,
     "norm": lambda x, p=2, dim=None, *rest, **options: ng.safe_norm(x, p, dim, *rest, **options),
@@ -44,7 +51,7 @@ NAMESAKES = {
         for each in ("sum", "prod", "mean", "amax", "amin")
     },
 }
-INFOS = {info.full_name: info for info in op_db}
+INFOS = {".".join(filter(None, (info.name, info.variant_test_name))): info for info in op_db}
 MOST_ELEMENTS = 5000  # the emulator is slow
 
 
@@ -119,11 +126,12 @@ def test_samples(device, name, dtype):
                 expected.detach().double()[where],
             )
             scale = expected.abs().max().item() if expected.numel() else 0
+            subnormal_rounding = 2.0**-25 if dtype is torch.float16 else 0
             torch.testing.assert_close(
                 actual,
                 expected,
                 rtol=tolerance,
-                atol=tolerance * (scale if scale > 1e-9 else of_terms),
+                atol=max(tolerance * (scale if scale > 1e-9 else of_terms), subnormal_rounding),
                 msg=lambda text: f"{text}\n{sample}",
             )
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,15 @@ def test_derivatives(device):
     )
 
 
+def exact_gradient(x, incoming, dim):
+    """In extended precision, since torch's own float64 is off by 20 ulps in a long row."""
+    x, incoming = (each.double().numpy().astype(np.longdouble) for each in (x, incoming))
+    weights = np.exp(x - x.max(dim, keepdims=True))
+    weights /= weights.sum(dim, keepdims=True)
+    gradient = weights * (incoming - (weights * incoming).sum(dim, keepdims=True))
+    return torch.from_numpy(gradient.astype(np.float64))
+
+
 @each_float
 @pytest.mark.parametrize(
     ("shape", "dim"),
@@ -62,9 +72,8 @@ def test_derivatives(device):
 def test_values_and_gradients_equal_torch(device, backend, dtype, shape, dim):
     start = (torch.randn(shape) * 5).masked_fill(torch.rand(shape) < 0.1, -INF).to(dtype)
     start.select(dim, 0).zero_()
-    wide, incoming = leaf(start, "cpu", torch.float64), torch.randn(shape).to(dtype)
-    plain = wide.softmax(dim)
-    (expected,) = torch.autograd.grad(plain, wide, incoming.double())
+    incoming = torch.randn(shape).to(dtype)
+    plain, expected = start.double().softmax(dim), exact_gradient(start, incoming, dim)
     slack = torch.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 16)
     for x in layouts(start.to(device)):
         value = ng.safe_softmax(x := x.detach().requires_grad_(), dim)
@@ -73,7 +82,7 @@ def test_values_and_gradients_equal_torch(device, backend, dtype, shape, dim):
             (expected,) = torch.autograd.grad(x.softmax(dim), x, incoming)
             expected = expected.double()
         else:
-            assert_within_ulps(value, plain.detach(), 1 if dtype.itemsize == 2 else 24)
+            assert_within_ulps(value, plain, 1 if dtype.itemsize == 2 else 24)
         (gradient,) = torch.autograd.grad(value, x, incoming.to(device))
         torch.testing.assert_close(
             gradient.cpu().double(), expected, rtol=slack, atol=slack * expected.abs().max().item()

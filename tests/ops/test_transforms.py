@@ -201,7 +201,8 @@ def test_every_registered_op_passes_opcheck():
             ng.clip_grad_norm_(x, 1.0),
             ng.check_index(x.long(), 1),
         )
-        grad(loss_of(CATALOGUE["project"].call))(x.detach())
+        for name in ("project", "unproject", "cholesky"):
+            grad(loss_of(CATALOGUE[name].call))(x.detach())
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("numguard::")
     }

@@ -18,6 +18,7 @@ from numguard._core.arrays import dense_values, require_writable
 from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Op
 from numguard._torch import for_ops as internals
+from numguard._torch.versions import increment_version, public_op
 from numguard.errors import NonFiniteError
 from numguard.ledger import Policy
 from numguard.ops.finite import naming, scan, writes
@@ -27,16 +28,18 @@ from numguard.ops.finite.scan import Effects, Part, Rows
 from numguard.reasons import REASONS
 from numguard.reference import finite as reference
 from numguard.reference.sparse import is_sparse
+from numguard.typing import OnNonFinite
 
 _OP = "check_finite_"
 _SEPARATOR = "\x1f"
 _LOOK_ONLY = Effects(Policy(_OP, "", "report"))
 
 
+@public_op
 def check_finite_(
     tensors: Any,
     *,
-    on_bad: str = "raise",
+    on_bad: OnNonFinite = "raise",
     fill: float = 0.0,
     found_inf: Tensor | None = None,
     inv_scale: Tensor | None = None,
@@ -47,12 +50,22 @@ def check_finite_(
 
     Args:
         tensors: a tensor, an array, a module, an optimizer, or any nesting of them.
-        on_bad: "raise", "warn", "report" and "defer" repair nothing; "fill" writes `fill` in place.
+        on_bad: `"raise"` raises `NonFiniteError`, `"warn"` warns, `"report"` only returns, and
+            `"defer"` leaves the error to `raise_deferred()`. `"fill"` overwrites in place.
+        fill: what `"fill"` writes.
         found_inf: a one-element float32 tensor, set to 1 if anything is bad and never reset.
-        inv_scale: a one-element float32 tensor that multiplies every tensor in place. The
-            product is what is checked.
-        name: a label for messages and the ledger.
+        inv_scale: a one-element float32 tensor that multiplies every tensor in place, also in a
+            call that then raises. The product is what is checked.
+        name: a label for the counts in `events()` and for messages.
         names: the names of the items of a flat list, in place of `[0]`, `[1]` and so on.
+
+    Returns:
+        A `FiniteReport`, which is true if all is finite.
+
+    Example:
+        >>> print(check_finite_({"rays": torch.tensor([1.0, torch.inf])}, on_bad="report"))
+        1 of 1 tensor is not finite
+          rays   float32 (2,)   1 +inf   first at [1]
     """
     if not is_dynamo_compiling():
         tensors = list(tensors) if type(tensors) is GeneratorType else tensors
@@ -96,8 +109,20 @@ def check_finite_(
     )
 
 
+@public_op
 def all_finite(tensors: Any) -> Tensor:
-    """A 0-dim bool tensor: whether all that `tensors` holds is finite. Never waits for a GPU."""
+    """Whether everything that `tensors` holds is finite. It never waits for a GPU.
+
+    Args:
+        tensors: a tensor, an array, a module, an optimizer, or any nesting of them.
+
+    Returns:
+        A bool tensor with no dimensions, on the GPU if any of `tensors` is there.
+
+    Example:
+        >>> all_finite([torch.ones(3), {"loss": torch.tensor(torch.nan)}])
+        tensor(False)
+    """
     if not is_dynamo_compiling():
         tensors = list(tensors) if type(tensors) is GeneratorType else tensors
         verdict = _ALL_FINITE.native("report", False, None, tensors)
@@ -138,7 +163,7 @@ class _Check(Op):
             self, values, effects, list(map(str, paths)) if policy.mode == "defer" else None
         )
         changed = [*(originals if effects.writes else ()), effects.found_inf]
-        torch.autograd.graph.increment_version([x for x in changed if isinstance(x, Tensor)])
+        increment_version([x for x in changed if isinstance(x, Tensor)])
         report = naming.report_of(parts, before, paths)
         _conclude(policy, report, sum(part.known for part in parts))
         return report

@@ -15,6 +15,7 @@ from numguard._core.arrays import dense_values
 from numguard._core.policy import require_no_capture
 from numguard._core.router import Call, Inputs, Op
 from numguard._torch import for_ops as internals
+from numguard._torch.versions import increment_version, public_op
 from numguard.errors import NonFiniteNormError
 from numguard.ledger import Policy
 from numguard.ops.finite import scan
@@ -25,6 +26,7 @@ _OP = "clip_grad_norm_"
 _TORCH_EPSILON = 1e-6  # torch's own clipping adds this to the norm
 
 
+@public_op
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -34,8 +36,23 @@ def clip_grad_norm_(
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, with a norm that finite gradients cannot overflow.
 
-    Returns the norm before clipping, in float32 or wider. If it is NaN or inf the gradients are
-    left as they were. `foreach` has no effect: the kernel always takes all tensors at once.
+    If the norm is NaN or inf, the gradients are left as they were.
+
+    Args:
+        parameters: tensors whose gradients are scaled in place.
+        max_norm: the largest norm of all gradients together.
+        norm_type: the order of that norm.
+        error_if_nonfinite: raise for a NaN or inf norm, and name the gradients.
+        foreach: has no effect, since the kernel always takes all tensors at once.
+
+    Returns:
+        The norm before clipping, with no dimensions, in float32 or wider.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3e30, 4e30])
+        >>> clip_grad_norm_(weight, 1.0), weight.grad
+        (tensor(5.0000e+30), tensor([0.6000, 0.8000]))
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     max_norm, order = float(max_norm), float(norm_type)
@@ -63,7 +80,7 @@ class _Clip(Op):
         factor = torch.where(finite, (max_norm / (norm + _TORCH_EPSILON)).clamp(max=1), 1.0)
         values = [dense_values(each) for each in inputs]
         if eager and gateway.call("scale", values, factor):
-            torch.autograd.graph.increment_version(inputs)
+            increment_version(inputs)
         else:
             for place, tensor in enumerate(values):
                 if not any(inputs[place] is earlier for earlier in inputs[:place]):
@@ -74,6 +91,12 @@ class _Clip(Op):
 
     def eagerly(self, call: Call, inputs: Inputs) -> Tensor:
         return self.observed(call, inputs, eager=True)
+
+
+def local_norm(gradients: Iterable[Tensor]) -> Tensor:
+    """The 2-norm of what this rank holds of `gradients`, with no collective and no wait."""
+    values = [dense_values(each.coalesce() if each.is_sparse else each) for each in gradients]
+    return _norm_op(Policy(_OP, _OP, "report"), values, 2.0)
 
 
 def _norm(gradients: list[Tensor], order: float, policy: Policy) -> Tensor:

@@ -6,26 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
+from numguard._torch.for_ops import TYPE_CODES
 from numguard.ops.finite import scan
 from numguard.ops.finite.containers import spell
 from numguard.ops.finite.report import BadTensor, FiniteReport
 from numguard.reference import sparse
 
 # By DLPack's type code and the bytes of an element.
-_DTYPES = {
-    (code, getattr(torch, name).itemsize): getattr(torch, name)
-    for code, names in {
-        2: "float64 float32 float16", 4: "bfloat16", 5: "complex128 complex64 complex32",
-        10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz",
-        14: "float8_e8m0fnu",
-    }.items()
-    for name in names.split()
-}  # fmt: skip
+_DTYPES = {(code, dtype.itemsize): dtype for dtype, code in TYPE_CODES.items()}
 
 
 def describe_scan(

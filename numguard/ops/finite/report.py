@@ -13,7 +13,19 @@ _MOST_LINES = 12
 
 @dataclasses.dataclass(frozen=True)
 class BadTensor:
-    """One tensor that is not finite. `first_index` is the first bad element in row-major order."""
+    """One tensor that is not finite, as `FiniteReport.bad` lists it.
+
+    Attributes:
+        name: the way to it from what was checked, such as `targets.mesh`.
+        nan, posinf, neginf: how many of each it holds.
+        first_index: its first bad element, in row-major order.
+        shape, dtype: the tensor's own.
+
+    Example:
+        >>> (bad,) = check_finite_({"x": torch.tensor([0, torch.nan])}, on_bad="report").bad
+        >>> bad.name, bad.nan, bad.first_index
+        ('x', 1, (1,))
+    """
 
     name: str
     nan: int
@@ -34,7 +46,18 @@ class BadTensor:
 
 
 class FiniteReport:
-    """True if everything checked was finite. Reading it is what waits for a GPU."""
+    """What `check_finite_` found. It is true if all was finite. Reading it waits for a GPU.
+
+    Attributes:
+        ok: whether all was finite.
+        bad: a `BadTensor` for each tensor that was not.
+        checked: how many tensors were looked at.
+
+    Example:
+        >>> report = check_finite_([torch.ones(2), torch.ones(2) / 0], on_bad="report")
+        >>> report.ok, report.checked, report.bad[0].name
+        (False, 2, '[1]')
+    """
 
     def __init__(self, checked: int, bad: list[BadTensor] | Callable[[], list[BadTensor]]) -> None:
         self.checked = checked

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 
 from numguard._core import arguments
 from numguard._core.math_op import MathOp
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard._torch.versions import public_op
 from numguard.reference import grid_sample as reference
 from numguard.reference.outcome import Outcome
+from numguard.typing import Data, Interpolation, MathOptions, MaybeMasked, OnBad, Padding, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _OP = "safe_grid_sample"
 _MODES = ("bilinear", "nearest", "bicubic")
@@ -73,18 +78,71 @@ class _GridSample(MathOp):
 _GRID_SAMPLE = _GridSample(_OP)
 
 
+@overload
 def safe_grid_sample(
-    input: Any,
-    grid: Any,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    input: Data,
+    grid: Values,
+    mode: Interpolation = ...,
+    padding_mode: Padding = ...,
+    align_corners: bool | None = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[MathOptions],
+) -> Data: ...
+@overload
+def safe_grid_sample(
+    input: Data,
+    grid: Values,
+    mode: Interpolation = ...,
+    padding_mode: Padding = ...,
+    align_corners: bool | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[MathOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_grid_sample(
+    input: Values,
+    grid: Values,
+    mode: Interpolation = ...,
+    padding_mode: Padding = ...,
+    align_corners: bool | None = ...,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[MathOptions],
+) -> Any: ...
+@public_op
+def safe_grid_sample(
+    input: Values,
+    grid: Values,
+    mode: Interpolation = "bilinear",
+    padding_mode: Padding = "zeros",
     align_corners: bool | None = None,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
-) -> Any:
-    """`torch.nn.functional.grid_sample`, but 0 where the coordinate or the sample is not finite."""
+) -> MaybeMasked:
+    """`F.grid_sample`, but 0 where the coordinate or the sample is not finite.
+
+    Args:
+        input: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`.
+        grid: coordinates from -1 to 1, `(N, h, w, 2)` or `(N, d, h, w, 3)`.
+        mode: how to interpolate, as in torch.
+        padding_mode: what lies outside the image, as in torch.
+        align_corners: whether -1 and 1 are the centres of the corner pixels.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each sample, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        Samples `(N, C, h, w)` or `(N, C, d, h, w)`; with `return_mask`, `(samples, mask)`.
+
+    Example:
+        >>> grid = torch.tensor([[[[0.0, 0.0], [torch.nan, 0.0]]]])
+        >>> safe_grid_sample(torch.ones(1, 1, 2, 2), grid)
+        tensor([[[[1., 0.]]]])
+    """
     return _GRID_SAMPLE.enter(
         None, on_bad, return_mask, name, mode, padding_mode, align_corners, input, grid
     )

@@ -2,121 +2,142 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
-from torch import Tensor
 
-from numguard._core import arguments, gateway, messages, registration
-from numguard._core.math_op import MathOp
+from numguard._core import arguments, messages
 from numguard._core.messages import Fault
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard._torch.versions import public_op
 from numguard.errors import NonFiniteError, NumguardError
-from numguard.ops.geometry import camera as cameras
-from numguard.ops.geometry.camera import OP, PARTS
+from numguard.ops.geometry.camera_op import CAMERA_SCHEMA, CameraOp, fold_limits
 from numguard.reasons import FOLD_BACK
-from numguard.reference import lens
 from numguard.reference import project as reference
-from numguard.reference.outcome import Outcome, arithmetic_type
-from numguard.reference.project import DISTORTION, OWN_DIMS
+from numguard.reference.outcome import Outcome
+from numguard.typing import CameraModel, Data, MaybeMasked, OnBad, ProjectOptions, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@overload
 def safe_project(
-    points: Any,
-    camera: Any = None,
-    princpt: Any = None,
+    points: Data,
+    camera: Values | None = ...,
+    princpt: Values | None = ...,
     *,
-    pose: Any = None,
-    distortion: Any = None,
-    model: str = "pinhole",
-    eps: float = 1e-8,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[ProjectOptions],
+) -> Data: ...
+@overload
+def safe_project(
+    points: Data,
+    camera: Values | None = ...,
+    princpt: Values | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[ProjectOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_project(
+    points: Values,
+    camera: Values | None = ...,
+    princpt: Values | None = ...,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[ProjectOptions],
+) -> Any: ...
+@public_op
+def safe_project(
+    points: Values,
+    camera: Values | None = None,
+    princpt: Values | None = None,
+    *,
+    pose: Values | None = None,
+    distortion: Values | None = None,
+    model: CameraModel = "pinhole",
+    image_size: Sequence[float] | None = None,
+    max_angle: float | None = None,
+    eps: float = 1e-08,
     near: float | None = None,
     keep_depth: bool = True,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     fill: float = 0.0,
     return_mask: bool = False,
     name: str | None = None,
-) -> Any:
-    """Project points `(..., 3)` to `[u, v, z]`, or to `[u, v]` without `keep_depth`.
+) -> MaybeMasked:
+    """Project points through a pose, a lens and intrinsics, in one pass.
 
     A point is invalid where `|z| <= eps`, `z <= near`, its ray folds back, or a result is not
-    finite. Its `u, v` become `fill` and pass no gradient. The mask has one entry a point.
+    finite. Its `u, v` become `fill` and pass no gradient. As `(0, 0)` is a pixel too, tell the
+    points that you can use by the mask.
 
     Args:
-        camera: with `princpt` `(..., 2)`, the focal length: a number, `(..., 1)` or `(..., 2)`.
-            Alone, a matrix `(..., 3, 3)` or `(..., 3, 4)`. The batch dimensions of every camera
-            argument line up with the leading dimensions of `points`.
+        points: `(..., 3)`.
+        camera: with `princpt`, the focal length: a number, `(..., 1)` or `(..., 2)`. Alone, a
+            matrix `(..., 3, 3)`, `(..., 3, 4)` or `(..., 4, 4)`. The batch dimensions of every
+            camera argument line up with the leading dimensions of `points`.
+        princpt: the principal point, `(..., 2)`.
         pose: world to camera, `(..., 3, 4)` or `(..., 4, 4)`, applied first.
-        distortion: OpenCV's 4, 5 or 8 coefficients; for `model="fisheye"`, its 4.
-        near: 0.0 rejects points behind the camera. None projects them as the formula says.
+        distortion: the model's coefficients, `(..., n)`. For a pinhole, 4, 5, 8, 12 or 14.
+        model: the lens. `colmap_camera` picks it for a COLMAP camera.
+        image_size: `(width, height)`. The mask is then also false outside the image, which is not
+            counted and changes no value.
+        max_angle: for a wide lens, the widest angle from the axis that it sees, in radians. Without
+            it, all but a panorama see only what has `z > 0`.
+        eps: the largest depth that counts as 0.
+        near: 0.0 rejects points behind a pinhole. None projects them as the formula says.
+        keep_depth: give `[u, v, z]`, and not `[u, v]`.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        fill: the `u` and `v` of an invalid point.
+        return_mask: also return a bool for each point, false where it is invalid or out of sight.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        `(..., 3)` or `(..., 2)` in the dtype of `points`; with `return_mask`, `(pixels, mask)`.
+
+    Example:
+        >>> points = torch.tensor([[0.1, 0.0, 1.0], [1.0, 2.0, 0.0], [5.0, 0.0, 1.0]])
+        >>> pixels, seen = safe_project(
+        ...     points, 500, (320, 240), image_size=(640, 480), return_mask=True
+        ... )
+        >>> pixels[seen]
+        tensor([[370., 240.,   1.]])
     """
-    options = model, eps, near, fill, keep_depth
+    options = model, eps, near, fill, keep_depth, max_angle, image_size
     return _PROJECT.enter(
         None, on_bad, return_mask, name, *options, points, camera, princpt, pose, distortion
     )
 
 
-class _Project(MathOp):
-    family, unit = "project", "point"
-    inputs_schema = (
-        "Tensor points, Tensor? camera, Tensor? princpt, Tensor? pose, Tensor? distortion"
-    )
-    options_schema = "str model, float eps, float near, float fill, bool keep_depth"
+class _Project(CameraOp):
+    rule, unit = "project", "point"
+    inputs_schema = f"Tensor points, {CAMERA_SCHEMA}"
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
-        model, eps, near, fill, keep_depth = options
-        points = arguments.as_floats(OP, "points", inputs[0], arguments.wants_numpy(*inputs))
-        if points.ndim == 0 or points.shape[-1] != 3:
-            raise ValueError(f"{OP}: points must have shape (..., 3), not {tuple(points.shape)}")
-        if model not in ("pinhole", "fisheye"):
-            raise ValueError(f"{OP}: model must be 'pinhole' or 'fisheye', not {model!r}")
-        near = -math.inf if near is None else float(near)
-        if not near < math.inf:
-            raise ValueError(f"{OP}: near must be a finite number or None, not {near}")
-        eps, fill = arguments.as_eps(OP, eps), arguments.as_finite_fill(OP, fill, points.dtype)
-        options = model, eps, max(near, 0.0) if model == "fisheye" else near, fill, bool(keep_depth)
-        parts = cameras.read(inputs[1:], model == "fisheye", arithmetic_type(points.dtype))
+        points = self.floats(inputs[0], 3, arguments.wants_numpy(*inputs))
+        options, parts = self.tidy_camera(options, inputs, points.dtype)
         return options, [points, *parts]
 
     def allocate(self, call: Call, inputs: Inputs) -> Result:
-        shape = cameras.line_up(inputs[0], inputs[1:])
-        value = inputs[0].new_empty(*shape, 3 if call.options[-1] else 2)
+        shape = self.shape(inputs)
+        value = inputs[0].new_empty(*shape, 3 if call.options[4] else 2)
         return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
-    def _lined_up(self, call: Call, inputs: Inputs) -> tuple[Tensor, reference.Camera]:
-        points, shape = inputs[0], cameras.line_up(inputs[0], inputs[1:])
-        dtype, parts = arithmetic_type(points.dtype), dict.fromkeys(range(len(PARTS)))
-        if call.options[0] == "fisheye":
-            parts[DISTORTION] = torch.zeros(8, dtype=dtype, device=points.device)
-        for place, x in zip(cameras.places(inputs[1:]), inputs[1:], strict=True):
-            if x is not None:
-                parts[place] = reference.flattened(
-                    arguments.to_device(x, points.device).to(dtype), place, len(shape)
-                )
-        return points.expand(*shape, 3), reference.Camera(*parts.values())
-
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
-        model, eps, near, fill, keep_depth = call.options
-        (points, camera), fisheye = self._lined_up(call, inputs), model == "fisheye"
-        bends = camera.distortion
-        limit = None if bends is None else _fold_limits_op(bends.detach(), fisheye)
-        rule = {"eps": eps, "near": near, "fill": fill, "keep_depth": keep_depth}
-        return reference.project(points, camera, limit, fisheye=fisheye, **rule)
-
-    def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
-        x, by_point = inputs[place], marks.any(-1)
-        if place == 0:
-            return by_point[..., None].sum_to_size(*x.shape[:-1], 1) != 0
-        part = cameras.places(inputs[1:])[place - 1]
-        by_camera = by_point.sum_to_size(reference.batch_of(x, part, by_point.ndim))
-        return (
-            by_camera.reshape(x.shape[: -OWN_DIMS[part]] + (1,) * min(OWN_DIMS[part], x.ndim)) != 0
-        )
+        points, camera, view, place = self.lined_up(call, inputs)
+        limit = None
+        if view.lens is not None and camera.distortion is not None:
+            if view.lens.distortion is not None:
+                limit = fold_limits(camera.distortion.detach(), place)[..., 0]
+            if view.lens.is_wide and view.max_angle is None:
+                view = view._replace(near=max(view.near, 0.0))
+        return reference.project(points, camera, view, limit, call.options[4])
 
     def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
-        points, camera = self._lined_up(call, inputs)
+        points, camera, *_ = self.lined_up(call, inputs)
         return points.shape[:-1], reference.context(points, camera)
 
     def explain(self, label: str, fault: Fault) -> NumguardError:
@@ -128,41 +149,11 @@ class _Project(MathOp):
         if ahead and behind:
             hint += "The cloud straddles the camera plane, which usually means wrong extrinsics."
         else:
-            hint += 'If such points are expected, use on_bad="fill" with return_mask=True.'
+            hint += 'If such points are expected, use on_bad="fill" with '
+            hint += "image_size and return_mask=True."
         depth = reference.depth(*(x[fault.position] for x in fault.context)).item()
         operands = [("point", fault.values[0]), ("z", depth)]
         return NonFiniteError(messages.describe(label, self.unit, fault, operands, hint))
 
-    def for_kernel(
-        self, part: Tensor, shape: tuple[int, ...], batch: tuple[int, ...], points: Tensor
-    ) -> Tensor:
-        """For the extension: a camera argument beside the points, with a row for each camera."""
-        part = arguments.to_device(part.detach(), points.device).reshape(shape)
-        return part.expand(batch + shape[len(batch) :]).contiguous()
 
-    def refuse_last_row(self, *row: float) -> None:
-        raise ValueError(
-            f"{OP}: with a lens, camera must hold intrinsics, whose last row is [0, 0, 1], "
-            f"not {list(row)}"
-        )
-
-    def refuse_host_camera(self, place: int) -> None:
-        raise RuntimeError(
-            f"{OP}: a CUDA graph would not see a change to {PARTS[place]}, which is on the CPU. "
-            "Pass a tensor on the GPU, or plain numbers."
-        )
-
-
-def _fold_limits(distortion: Tensor, fisheye: bool) -> Tensor:
-    limits = gateway.call("fold_limits", distortion.contiguous(), fisheye)
-    return lens.fold_limits(distortion, fisheye) if limits is None else limits
-
-
-_fold_limits_op: Any = registration.define(
-    "fold_limits",
-    "(Tensor distortion, bool fisheye) -> Tensor",
-    _fold_limits,
-    lambda distortion, _: distortion.new_empty((*distortion.shape[:-1], 1)),
-    vmap=lambda info, dims, k, fisheye: (_fold_limits_op(k.movedim(dims[0], 0), fisheye), 0),
-)
-_PROJECT = _Project(OP)
+_PROJECT = _Project("safe_project")

@@ -6,7 +6,7 @@ All take `padding_idx`, an index that is filled or dropped in every mode and is 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -14,29 +14,99 @@ from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
 from numguard._core.messages import dtype_name
+from numguard._torch.versions import public_op
 from numguard.ops.index import moves
 from numguard.ops.index.moves import GATHER, INDEX, INDEX_ADD, INDEX_SELECT, SCATTER
 from numguard.ops.index.operands import Operands
 from numguard.reference import index as reference
+from numguard.typing import (
+    AddOptions,
+    Data,
+    GatherOptions,
+    MaybeMasked,
+    OnBadRead,
+    OnBadWrite,
+    ReadOptions,
+    Reduction,
+    ScatterOptions,
+    SelectOptions,
+    Values,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _REDUCTIONS = (None, "sum", "prod", "mean", "amax", "amin")
-_OLDER_NAMES = {"add": "sum", "multiply": "prod"}  # those of `Tensor.scatter_`
+_OLDER_NAMES: dict[Any, Reduction | None] = {
+    "add": "sum",
+    "multiply": "prod",
+}  # those of `Tensor.scatter_`
 
 
+@overload
 def safe_index_select(
-    input: Any,
+    input: Data,
     dim: int,
-    index: Any,
+    index: Values,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[SelectOptions],
+) -> Data: ...
+@overload
+def safe_index_select(
+    input: Data,
+    dim: int,
+    index: Values,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[SelectOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_index_select(
+    input: Values,
+    dim: int,
+    index: Values,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[SelectOptions],
+) -> Any: ...
+@public_op
+def safe_index_select(
+    input: Values,
+    dim: int,
+    index: Values,
     *,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
-    on_bad: str = "raise",
+    on_bad: OnBadRead = "raise",
     fill: Any = 0.0,
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.index_select`. `on_bad` is "raise", "warn", "fill", "clip" or "defer"."""
+) -> MaybeMasked:
+    """`torch.index_select`, where a bad index is a Python error and not a device-side assert.
+
+    Args:
+        input: the table, of any shape and dtype.
+        dim: the dimension to index.
+        index: integers, `(k,)`.
+        padding_idx: an index that is filled or dropped in every mode, and is not counted.
+        wrap_negative: count a negative index from the end. By default it is bad.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError`. `"fill"` gives `fill` and counts, and
+            `"warn"` also warns. `"clip"` uses the nearer end. `"defer"` fills without waiting for a
+            GPU, and `raise_deferred()` raises.
+        fill: what a bad index or padding reads.
+        return_mask: also return a bool for each index, false where it was bad or padding.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        `input` with `k` slices along `dim`; with `return_mask`, `(slices, mask)`.
+
+    Example:
+        >>> safe_index_select(torch.tensor([5.0, 6.0]), 0, torch.tensor([1, 2]), on_bad="fill")
+        tensor([6., 0.])
+    """
     if out is None and not is_dynamo_compiling():
         result = INDEX_SELECT.native(
             on_bad, return_mask, name, dim, wrap_negative, padding_idx, fill, input, index
@@ -47,21 +117,72 @@ def safe_index_select(
     return Operands(INDEX_SELECT, *given, input, [index]).read(fill, out)
 
 
+@overload
 def safe_gather(
-    input: Any,
+    input: Data,
     dim: int,
-    index: Any,
+    index: Values,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[GatherOptions],
+) -> Data: ...
+@overload
+def safe_gather(
+    input: Data,
+    dim: int,
+    index: Values,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[GatherOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_gather(
+    input: Values,
+    dim: int,
+    index: Values,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[GatherOptions],
+) -> Any: ...
+@public_op
+def safe_gather(
+    input: Values,
+    dim: int,
+    index: Values,
     *,
     sparse_grad: bool = False,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
-    on_bad: str = "raise",
+    on_bad: OnBadRead = "raise",
     fill: Any = 0.0,
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.gather`. `on_bad` is "raise", "warn", "fill", "clip" or "defer"."""
+) -> MaybeMasked:
+    """`torch.gather`, where a bad index is a Python error and not a device-side assert.
+
+    Args:
+        input: the table, of any shape and dtype.
+        dim: the dimension to index.
+        index: integers, with as many dimensions as `input`.
+        sparse_grad: give `input` a sparse gradient, as in torch.
+        padding_idx: an index that is filled or dropped in every mode, and is not counted.
+        wrap_negative: count a negative index from the end. By default it is bad.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError`. `"fill"` gives `fill` and counts, and
+            `"warn"` also warns. `"clip"` uses the nearer end. `"defer"` fills without waiting for a
+            GPU, and `raise_deferred()` raises.
+        fill: what a bad index or padding reads.
+        return_mask: also return a bool for each index, false where it was bad or padding.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The elements, shaped as `index`; with `return_mask`, `(elements, mask)`.
+
+    Example:
+        >>> safe_gather(torch.tensor([[5.0, 6.0]]), 1, torch.tensor([[1, -100]]), padding_idx=-100)
+        tensor([[6., 0.]])
+    """
     given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
     if out is None and not sparse_grad and not is_dynamo_compiling():
         result = GATHER.native(*given, fill, input, index)
@@ -70,36 +191,124 @@ def safe_gather(
     return Operands(GATHER, *given, input, [index]).read(fill, out, sparse_grad)
 
 
+@overload
 def safe_index(
-    input: Any,
-    *indices: Any,
+    input: Data, *indices: Values, return_mask: Literal[False] = ..., **options: Unpack[ReadOptions]
+) -> Data: ...
+@overload
+def safe_index(
+    input: Data, *indices: Values, return_mask: Literal[True], **options: Unpack[ReadOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_index(
+    input: Values, *indices: Values, return_mask: bool = ..., **options: Unpack[ReadOptions]
+) -> Any: ...
+@public_op
+def safe_index(
+    input: Values,
+    *indices: Values,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
-    on_bad: str = "raise",
+    on_bad: OnBadRead = "raise",
     fill: Any = 0.0,
     return_mask: bool = False,
     name: str | None = None,
-) -> Any:
-    """`input[i]` or `input[i, j, k]`, for integer indices that broadcast together."""
+) -> MaybeMasked:
+    """`input[i]` or `input[i, j, k]`, where a bad or negative index is a Python error.
+
+    Args:
+        input: the table, of any shape and dtype.
+        indices: integers that broadcast together, one for each leading dimension.
+        padding_idx: an index that is filled or dropped in every mode, and is not counted.
+        wrap_negative: count a negative index from the end. By default it is bad.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError`. `"fill"` gives `fill` and counts, and
+            `"warn"` also warns. `"clip"` uses the nearer end. `"defer"` fills without waiting for a
+            GPU, and `raise_deferred()` raises.
+        fill: what a bad index or padding reads.
+        return_mask: also return a bool for each index, false where it was bad or padding.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        The common shape of the indices, followed by the remaining dimensions of `input`; with
+        `return_mask`, `(values, mask)`.
+
+    Example:
+        >>> safe_index(torch.tensor([5.0, 6.0]), torch.tensor([0, -1]), padding_idx=-1)
+        tensor([5., 0.])
+    """
     given = on_bad, return_mask, name, 0, wrap_negative, padding_idx
     result = None if is_dynamo_compiling() else INDEX.native(*given, fill, input, *indices)
     return Operands(INDEX, *given, input, indices).read(fill, None) if result is None else result
 
 
+@overload
 def safe_index_add_(
-    input: Any,
+    input: Data,
     dim: int,
-    index: Any,
-    source: Any,
+    index: Values,
+    source: Values,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[AddOptions],
+) -> Data: ...
+@overload
+def safe_index_add_(
+    input: Data,
+    dim: int,
+    index: Values,
+    source: Values,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[AddOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_index_add_(
+    input: Values,
+    dim: int,
+    index: Values,
+    source: Values,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[AddOptions],
+) -> Any: ...
+@public_op
+def safe_index_add_(
+    input: Values,
+    dim: int,
+    index: Values,
+    source: Values,
     *,
     alpha: Any = 1,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
-    on_bad: str = "raise",
+    on_bad: OnBadWrite = "raise",
     return_mask: bool = False,
     name: str | None = None,
-) -> Any:
-    """`input.index_add_`. `on_bad` is "raise", "warn", "drop", "clip" or "defer"."""
+) -> MaybeMasked:
+    """`input.index_add_`, where a bad index is a Python error and writes nothing.
+
+    Args:
+        input: the table, which is changed in place.
+        dim: the dimension to index.
+        index: integers, `(k,)`.
+        source: shaped as `input`, but with `k` slices along `dim`.
+        alpha: a factor for `source`.
+        padding_idx: an index that is filled or dropped in every mode, and is not counted.
+        wrap_negative: count a negative index from the end. By default it is bad.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError` before it writes. `"drop"` leaves that
+            write out and counts, and `"warn"` also warns. `"clip"` uses the nearer end. `"defer"`
+            drops without waiting for a GPU, and `raise_deferred()` raises.
+        return_mask: also return a bool for each index, false where it was bad or padding.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        `input`; with `return_mask`, `(input, mask)`.
+
+    Example:
+        >>> index = torch.tensor([1, 1, 7])
+        >>> safe_index_add_(torch.zeros(2), 0, index, torch.ones(3), on_bad="drop")
+        tensor([0., 2.])
+    """
     given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
     if alpha == 1 and not is_dynamo_compiling():
         result = INDEX_ADD.native(*given, "sum", input, source, index)
@@ -113,29 +322,84 @@ def safe_index_add_(
     return call.write_(slices, "sum")
 
 
+@overload
 def safe_scatter_(
-    input: Any,
+    input: Data,
     dim: int,
-    index: Any,
-    src: Any = None,
-    reduce: str | None = None,
+    index: Values,
+    src: Values | None = ...,
+    reduce: Reduction | None = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[ScatterOptions],
+) -> Data: ...
+@overload
+def safe_scatter_(
+    input: Data,
+    dim: int,
+    index: Values,
+    src: Values | None = ...,
+    reduce: Reduction | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[ScatterOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_scatter_(
+    input: Values,
+    dim: int,
+    index: Values,
+    src: Values | None = ...,
+    reduce: Reduction | None = ...,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[ScatterOptions],
+) -> Any: ...
+@public_op
+def safe_scatter_(
+    input: Values,
+    dim: int,
+    index: Values,
+    src: Values | None = None,
+    reduce: Reduction | None = None,
     *,
     include_self: bool = True,
     padding_idx: int | None = None,
     wrap_negative: bool = False,
-    on_bad: str = "raise",
+    on_bad: OnBadWrite = "raise",
     return_mask: bool = False,
     name: str | None = None,
     **spelled: Any,
-) -> Any:
-    """`input.scatter_`, or `scatter_reduce_` with "sum", "prod", "mean", "amax" or "amin".
+) -> MaybeMasked:
+    """`input.scatter_` or `scatter_reduce_`, where a bad index is a Python error.
 
-    `src` may be a number, which is also spelled `value`. Returns `input`.
+    Args:
+        input: the table, which is changed in place.
+        dim: the dimension to index.
+        index: integers, with as many dimensions as `input`.
+        src: the values, at least as large as `index`; or a number, also spelled `value`.
+        reduce: `"sum"`, `"prod"`, `"mean"`, `"amax"` or `"amin"`. None assigns.
+        include_self: whether the table's own value joins the reduction.
+        padding_idx: an index that is filled or dropped in every mode, and is not counted.
+        wrap_negative: count a negative index from the end. By default it is bad.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError` before it writes. `"drop"` leaves that
+            write out and counts, and `"warn"` also warns. `"clip"` uses the nearer end. `"defer"`
+            drops without waiting for a GPU, and `raise_deferred()` raises.
+        return_mask: also return a bool for each index, false where it was bad or padding.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        `input`; with `return_mask`, `(input, mask)`.
+
+    Example:
+        >>> depths, pixels = torch.tensor([3.0, 2.0, 1.0]), torch.tensor([0, 0, 9])
+        >>> safe_scatter_(torch.full((2,), 10.0), 0, pixels, depths, "amin", on_bad="drop")
+        tensor([ 2., 10.])
     """
     if spelled:
         (src,) = arguments.respell("safe_scatter_", spelled, value=src)
     given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
-    reduce = _OLDER_NAMES.get(reduce, reduce)  # type: ignore[arg-type]
+    reduce = _OLDER_NAMES.get(reduce, reduce)
     is_mean = reduce == "mean"
     is_plain = not is_mean or (type(input) is Tensor and input.is_floating_point())
     if include_self and is_plain and not is_dynamo_compiling():
@@ -160,7 +424,7 @@ def safe_scatter_(
 
 
 def _divide_by_counts(
-    table: Tensor, index: Tensor, rule: Any, on_bad: str, counts_self: bool, native: Any = None
+    table: Any, index: Any, rule: Any, on_bad: str, counts_self: bool, native: Any = None
 ) -> None:
     """The second half of a mean. `rule` is dim, wrap_negative and padding_idx."""
     # Integer counts, since a 16-bit float stops counting at 256 or 2048.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +13,14 @@ from numguard._core import arguments, messages, registration
 from numguard._core.messages import Fault
 from numguard._core.policy import choose, counts_of, settle_tensor
 from numguard._core.router import Call, Inputs, Result, TensorOp
+from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
 from numguard.reasons import OUT_OF_BOUNDS
 from numguard.reference import index as reference
+from numguard.typing import Values
+
+Index = TypeVar("Index", bound=Values)
 
 READ_MODES = ("raise", "warn", "fill", "clip", "defer")
 WRITE_MODES = ("raise", "warn", "drop", "clip", "defer")
@@ -141,18 +145,30 @@ def check(
     return CHECK.route(Call((listed, wrap, padding), policy, with_mask), [own, *indices])[1]
 
 
+@public_op
 def check_index(
-    index: Any,
-    size: Any,
+    index: Index,
+    size: Values,
     *,
     ignore_index: int | None = None,
-    on_bad: str = "raise",
+    on_bad: Literal["raise", "defer"] = "raise",
     name: str | None = None,
-) -> Any:
-    """Raise `IndexOutOfBoundsError` unless `0 <= index < size` everywhere. Returns `index`.
+) -> Index:
+    """Raise `IndexOutOfBoundsError` unless `0 <= index < size` everywhere.
 
-    `size` is an int, or a tensor that broadcasts to the shape of `index`. With `on_bad="defer"`
-    it does not wait, and `raise_deferred` raises the error.
+    Args:
+        index: labels, token ids or other integers, of any shape.
+        size: an int, or integers that broadcast to the shape of `index`.
+        ignore_index: a value that is always allowed.
+        on_bad: with `"defer"` it does not wait for a GPU, and `raise_deferred()` raises the error.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        `index` itself.
+
+    Example:
+        >>> check_index(torch.tensor([2, -100]), 3, ignore_index=-100)
+        tensor([   2, -100])
     """
     op, modes = "check_index", ("raise", "defer")
     if on_bad in modes and not is_dynamo_compiling():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ from numguard._core import arguments, gateway, messages, registration
 from numguard._core.messages import Fault
 from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Result
+from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
 from numguard.ops.index import bounds, moves
 from numguard.reasons import MISSING_KEY
 from numguard.reference import coordinates as reference
 from numguard.reference.index import Addressing
+from numguard.typing import Data, MaybeMasked, OnMiss, Values
 
 _OP = "CoordinateMap"
 _QUIET = Policy(_OP, "", "fill")
@@ -28,13 +30,21 @@ _ROWS = Addressing(dim=0, pointwise=False, wrap=False, clip=False, padding=-1)
 
 
 class CoordinateMap:
-    """A hash table from `(N, D)` integer coordinates, D <= 8, to their rows, on their device.
+    """A hash table from integer coordinates to their rows, on their device.
 
     It compares whole coordinates over the full int32 range, and takes `4 * D + 16` bytes for each.
-    A duplicate is a `ValueError`.
+
+    Args:
+        coords: integers `(N, D)`, with `D <= 8`. A duplicate is a `ValueError`.
+
+    Example:
+        >>> voxels = CoordinateMap(torch.tensor([[0, 0, 0], [1024, 0, 0]]))
+        >>> voxels.lookup(torch.tensor([[1024, 0, 0], [5, 5, 5]]), "fill")
+        tensor([ 1, -1])
     """
 
-    def __init__(self, coords: Any) -> None:
+    @public_op
+    def __init__(self, coords: Values) -> None:
         self._numpy = arguments.wants_numpy(coords)
         coords = arguments.as_integers(_OP, "coords", coords)
         if coords.ndim != 2 or not 1 <= coords.shape[1] <= _WIDEST:
@@ -58,15 +68,54 @@ class CoordinateMap:
     def nbytes(self) -> int:
         return self._coords.nbytes + self._slots.nbytes
 
+    @overload
     def lookup(
         self,
-        query: Any,
-        on_bad: str = "raise",
+        query: Data,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: Literal[False] = ...,
+        name: str | None = ...,
+    ) -> Data: ...
+    @overload
+    def lookup(
+        self,
+        query: Data,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: Literal[True],
+        name: str | None = ...,
+    ) -> tuple[Data, Data]: ...
+    @overload
+    def lookup(
+        self,
+        query: Values,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: bool = ...,
+        name: str | None = ...,
+    ) -> Any: ...
+    @public_op
+    def lookup(
+        self,
+        query: Values,
+        on_bad: OnMiss = "raise",
         *,
         return_mask: bool = False,
         name: str | None = None,
-    ) -> Any:
-        """The int64 row of each coordinate in `query` `(..., D)`, or -1 for a repaired miss."""
+    ) -> MaybeMasked:
+        """The row of each coordinate.
+
+        Args:
+            query: integers `(..., D)`.
+            on_bad: `"raise"` raises `IndexOutOfBoundsError` at a miss. `"fill"` counts it, `"warn"`
+                also warns, and `"defer"` leaves the error to `raise_deferred()`.
+            return_mask: also return a bool for each coordinate, false for a miss.
+            name: a label for the counts in `events()` and for messages.
+
+        Returns:
+            int64 `(...)`, with -1 for a miss; with `return_mask`, `(rows, mask)`.
+        """
         if not is_dynamo_compiling():
             result = _LOOKUP.native(
                 on_bad, return_mask, name, 0, query, self._coords, self._slots, None
@@ -77,26 +126,74 @@ class CoordinateMap:
         rows = self._rows(self._query(policy.op, query), policy)
         return arguments.deliver(rows, rows >= 0 if return_mask else None, self._gives_numpy(query))
 
+    @overload
     def gather(
         self,
-        features: Any,
-        query: Any,
-        on_bad: str = "raise",
+        features: Data,
+        query: Values,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: Literal[False] = ...,
+        fill: Any = ...,
+        name: str | None = ...,
+    ) -> Data: ...
+    @overload
+    def gather(
+        self,
+        features: Data,
+        query: Values,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: Literal[True],
+        fill: Any = ...,
+        name: str | None = ...,
+    ) -> tuple[Data, Data]: ...
+    @overload
+    def gather(
+        self,
+        features: Values,
+        query: Values,
+        on_bad: OnMiss = ...,
+        *,
+        return_mask: bool = ...,
+        fill: Any = ...,
+        name: str | None = ...,
+    ) -> Any: ...
+    @public_op
+    def gather(
+        self,
+        features: Values,
+        query: Values,
+        on_bad: OnMiss = "raise",
         *,
         fill: Any = 0.0,
         return_mask: bool = False,
         name: str | None = None,
-    ) -> Any:
-        """`features[self.lookup(query)]` in one kernel, with `fill` for a miss. Differentiable."""
+    ) -> MaybeMasked:
+        """`features[self.lookup(query)]` in one kernel, with a gradient.
+
+        Args:
+            features: `(N, ...)`, with a row for each of the map's coordinates.
+            query: integers `(..., D)`.
+            on_bad, return_mask, name: as for `lookup`.
+            fill: what a miss reads.
+
+        Returns:
+            The row of `features` for each coordinate; with `return_mask`, `(rows, mask)`.
+        """
         if not is_dynamo_compiling():
             given = on_bad, return_mask, name, fill, query, self._coords, self._slots
             result = _GATHER.native(*given, features)
             if result is not None:
                 return result
             # Backward needs the rows, so then they are found first and read as any index is.
-            is_fresh = isinstance(features, Tensor) and features.shape[:1] == self._coords.shape[:1]
-            is_plain = is_fresh and features.device == self._coords.device and not return_mask
-            if is_plain and (rows := _GATHER.native(*given, None)) is not None:
+            if (
+                isinstance(features, Tensor)
+                and features.shape[:1] == self._coords.shape[:1]
+                and features.device == self._coords.device
+                and not return_mask
+                and (rows := _GATHER.native(*given, None)) is not None
+            ):
                 result = moves.INDEX.native("fill", False, ..., 0, False, -1, fill, features, rows)
                 return self._read(features, rows, fill) if result is None else result
         policy = choose(_GATHER.name, on_bad, name, _GATHER.modes)
@@ -183,17 +280,34 @@ _LOOKUP = _Lookup(f"{_OP}.lookup", "lookup")
 _GATHER = _Lookup(f"{_OP}.gather", "lookup", registers=False)
 
 
-def sparse_add(coords_a: Any, features_a: Any, coords_b: Any, features_b: Any) -> tuple[Any, Any]:
-    """The sum of two sparse tensors, as `(coords, features)`: a's rows, then b's new ones.
+@public_op
+def sparse_add(
+    coords_a: Values, features_a: Data, coords_b: Values, features_b: Data
+) -> tuple[Data, Data]:
+    """The sum of two sparse tensors whose coordinates differ, with gradients for both.
 
-    Differentiable in both features. On a GPU it waits, since the result's size depends on the data.
+    On a GPU it waits, since the result's size depends on the data.
+
+    Args:
+        coords_a: distinct integer coordinates, `(N, D)`.
+        features_a: their values, `(N, ...)`.
+        coords_b: those of the other tensor, `(M, D)`.
+        features_b: their values, `(M, ...)`.
+
+    Returns:
+        `(coords, features)`: the rows of a, then those that only b has.
+
+    Example:
+        >>> a, b = torch.tensor([[0], [1]]), torch.tensor([[1], [2]])
+        >>> sparse_add(a, torch.ones(2), b, torch.ones(2))[1]
+        tensor([1., 2., 1.])
     """
     op = "sparse_add"
     numpy = arguments.wants_numpy(coords_a, features_a, coords_b, features_b)
     at_a = arguments.as_integers(op, "coords_a", coords_a)
     at_b = arguments.as_integers(op, "coords_b", coords_b)
     a = arguments.as_tensor(op, "features_a", features_a)
-    b = arguments.as_tensor(op, "features_b", features_b)
+    b: Tensor = arguments.as_tensor(op, "features_b", features_b)
     arguments.require_same_device(op, coords_a=at_a, features_a=a, coords_b=at_b, features_b=b)
     for side, coords, features in (("a", at_a, a), ("b", at_b, b)):
         if coords.ndim != 2 or features.ndim == 0 or features.shape[0] != coords.shape[0]:

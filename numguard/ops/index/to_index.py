@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -11,10 +11,15 @@ from torch.compiler import is_dynamo_compiling
 from numguard._core import arguments, messages
 from numguard._core.messages import Fault
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError, NumguardError
 from numguard.ops.index import bounds
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import index as reference
+from numguard.typing import Data, MaybeMasked, OnBadRead, ToIndexOptions, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _OP = "to_index"
 
@@ -87,19 +92,59 @@ _TO_INDEX = _ToIndex(
 )
 
 
+@overload
 def to_index(
-    x: Any,
-    size: Any = None,
+    x: Data,
+    size: Values | None = ...,
     *,
-    on_bad: str = "raise",
+    return_mask: Literal[False] = ...,
+    **options: Unpack[ToIndexOptions],
+) -> Data: ...
+@overload
+def to_index(
+    x: Data,
+    size: Values | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[ToIndexOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def to_index(
+    x: Values,
+    size: Values | None = ...,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[ToIndexOptions],
+) -> Any: ...
+@public_op
+def to_index(
+    x: Values,
+    size: Values | None = None,
+    *,
+    on_bad: OnBadRead = "raise",
     fill: int = -1,
     return_mask: bool = False,
     name: str | None = None,
-) -> Any:
-    """`floor(x)` as int64. NaN, inf, and what lies beyond int64 or outside `[0, size)`, are bad.
+) -> MaybeMasked:
+    """`floor(x)` as int64, where a NaN, an inf or a number out of range is caught.
 
-    `size` is an int, or integers that broadcast against `x`, such as a grid's size on each axis.
-    `on_bad` is "raise", "warn", "fill", "defer" or, with a size, "clip".
+    Args:
+        x: coordinates, of any shape.
+        size: valid is `0 <= x < size`. An int, or integers that broadcast against `x`, such as a
+            grid's size on each axis. None allows all of int64.
+        on_bad: `"raise"` raises `IndexOutOfBoundsError`. `"fill"` gives `fill` and counts, and
+            `"warn"` also warns. `"clip"` uses the nearer end. `"defer"` fills without waiting for a
+            GPU, and `raise_deferred()` raises.
+        fill: the index for a bad number.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        int64, shaped as `x`; with `return_mask`, `(indices, mask)`.
+
+    Example:
+        >>> to_index(torch.tensor([1.7, torch.nan, 4.0]), 4, on_bad="fill")
+        tensor([ 1, -1, -1])
     """
     given = on_bad, return_mask, name, None, 0.0, fill, "fill", x
     if type(fill) is int and (size is None or type(size) is int) and not is_dynamo_compiling():

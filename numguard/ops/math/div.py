@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import torch
@@ -10,9 +10,14 @@ from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
 from numguard._core.router import Call, Inputs, Result
+from numguard._torch.versions import public_op
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import div as reference
 from numguard.reference.outcome import Outcome, Settings
+from numguard.typing import Data, DivOptions, MaybeMasked, OnBad, Overflow, Rounding, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _HINT = (
     'If such denominators are expected, on_bad="fill" replaces the quotient, and return_mask=True '
@@ -51,25 +56,67 @@ _ROUNDED = {
 }
 
 
+@overload
 def safe_div(
-    a: Any = None,
-    b: Any = None,
+    a: Data | float,
+    b: Data | float,
     *,
-    rounding_mode: str | None = None,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[DivOptions],
+) -> Data: ...
+@overload
+def safe_div(
+    a: Data | float, b: Data | float, *, return_mask: Literal[True], **options: Unpack[DivOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_div(
+    a: Values | None = ...,
+    b: Values | None = ...,
+    *,
+    return_mask: bool = ...,
+    input: Values = ...,
+    other: Values = ...,
+    **options: Unpack[DivOptions],
+) -> Any: ...
+@public_op
+def safe_div(
+    a: Values | None = None,
+    b: Values | None = None,
+    *,
+    rounding_mode: Rounding | None = None,
     eps: float = 0.0,
-    overflow: str = "fill",
-    on_bad: str = "fill",
+    overflow: Overflow = "fill",
+    on_bad: OnBad = "fill",
     fill: float = 0.0,
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
     **spelled: Any,
-) -> Any:
-    """`torch.div(a, b)`, bit for bit, but `fill` where `|b| <= eps` or the quotient is not finite.
+) -> MaybeMasked:
+    """`torch.div(a, b)`, but `fill` where `|b| <= eps` or the quotient is not finite.
 
-    A replaced element passes no gradient. `a` and `b`, also spelled `input` and `other`, broadcast
-    and promote as in torch, or as in NumPy if they are arrays. With `overflow="saturate"`, a
-    quotient that is too large becomes the dtype's largest number, with its sign.
+    The other elements are torch's, bit for bit. A replaced element passes no gradient.
+
+    Args:
+        a: the numerators. Also spelled `input`.
+        b: the denominators. Also spelled `other`. The two broadcast and promote as in torch, or as
+            in NumPy if they are arrays.
+        rounding_mode: `"trunc"` or `"floor"`, as in torch.
+        eps: the largest size of a denominator that counts as 0. It is never added to one.
+        overflow: with `"saturate"`, a result too large for the dtype becomes its largest number,
+            with its sign.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        fill: the value of a replaced element.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The quotients, in the common shape; with `return_mask`, `(quotients, mask)`.
+
+    Example:
+        >>> safe_div(torch.tensor([1.0, 2.0]), torch.tensor([4.0, 0.0]), return_mask=True)
+        (tensor([0.2500, 0.0000]), tensor([ True, False]))
     """
     if spelled:
         a, b = arguments.respell("safe_div", spelled, input=a, other=b)

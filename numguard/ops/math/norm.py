@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 
 from numguard._core import arguments
 from numguard._core.messages import HOW_TO_REPAIR
+from numguard._torch.versions import public_op
 from numguard.ops.math.rows import RowOp
 from numguard.reference import norm as reference
+from numguard.typing import Data, Dims, MathOptions, MaybeMasked, NormOptions, OnBad, Values
 
-Dims = int | Sequence[int] | None
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 _NORM = RowOp(
     "safe_norm",
@@ -28,23 +31,73 @@ _NORMALIZE = RowOp(
 )
 
 
+@overload
 def safe_norm(
-    x: Any = None,
+    x: Data,
+    p: float | str | None = ...,
+    dim: Dims = ...,
+    keepdim: bool = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[NormOptions],
+) -> Data: ...
+@overload
+def safe_norm(
+    x: Data,
+    p: float | str | None = ...,
+    dim: Dims = ...,
+    keepdim: bool = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[NormOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_norm(
+    x: Values | None = ...,
+    p: float | str | None = ...,
+    dim: Dims = ...,
+    keepdim: bool = ...,
+    *,
+    return_mask: bool = ...,
+    input: Values = ...,
+    **options: Unpack[NormOptions],
+) -> Any: ...
+@public_op
+def safe_norm(
+    x: Values | None = None,
     p: float | str | None = None,
     dim: Dims = -1,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
     **spelled: Any,
-) -> Any:
+) -> MaybeMasked:
     """`torch.linalg.vector_norm` along the last dimension, with no under- or overflow inside.
 
-    `x` is also spelled `input`, and the order `p`, which is 2 by default, `ord`. A zero vector has
-    zero derivatives, a norm too large for the dtype saturates, and a NaN or inf gives 0.
+    A zero vector has zero derivatives, a norm too large for the dtype becomes its largest number,
+    and a vector with a NaN or inf gives 0.
+
+    Args:
+        x: vectors, such as `(..., n)`. Also spelled `input`.
+        p: the order, which is 2 by default. Also spelled `ord`.
+        dim: the dimensions of a vector. None takes all.
+        keepdim: keep those dimensions, with size 1.
+        dtype: convert `x` to this first.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each vector, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The norms, shaped as `x` without `dim`; with `return_mask`, `(norms, mask)`.
+
+    Example:
+        >>> safe_norm(torch.tensor([3e30, 4e30]))  # the squares would overflow
+        tensor(5.0000e+30)
     """
     if spelled:
         x, p = arguments.respell("safe_norm", spelled, input=x, ord=p)
@@ -52,22 +105,72 @@ def safe_norm(
     return _NORM.enter(out, *given, x) if dtype is None else _NORM.run_as(dtype, out, *given, x)
 
 
+@overload
 def safe_normalize(
-    x: Any = None,
+    x: Data,
+    p: float = ...,
+    dim: Dims = ...,
+    eps: float = ...,
+    out: Any = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[MathOptions],
+) -> Data: ...
+@overload
+def safe_normalize(
+    x: Data,
+    p: float = ...,
+    dim: Dims = ...,
+    eps: float = ...,
+    out: Any = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[MathOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_normalize(
+    x: Values | None = ...,
+    p: float = ...,
+    dim: Dims = ...,
+    eps: float = ...,
+    out: Any = ...,
+    *,
+    return_mask: bool = ...,
+    input: Values = ...,
+    **options: Unpack[MathOptions],
+) -> Any: ...
+@public_op
+def safe_normalize(
+    x: Values | None = None,
     p: float = 2.0,
     dim: Dims = -1,
     eps: float = 0.0,
     out: Any = None,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     **spelled: Any,
-) -> Any:
+) -> MaybeMasked:
     """`x / |x|`, right for tiny and huge vectors. A zero or non-finite vector gives zeros.
 
-    `x` is also spelled `input`. As in torch, a vector shorter than `eps` is divided by that. The
-    mask has one entry a vector: the shape of `x` without `dim`.
+    Args:
+        x: vectors, such as `(..., n)`. Also spelled `input`.
+        p: the order of the norm.
+        dim: the dimensions of a vector. The default is the last, where `F.normalize` takes 1.
+        eps: as in torch, a shorter vector is divided by this.
+        out: where to write the result.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each vector, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        Unit vectors, shaped as `x`; with `return_mask`, `(vectors, mask)`, whose mask lacks `dim`.
+
+    Example:
+        >>> safe_normalize(torch.tensor([[3.0, 4.0], [0.0, 0.0]]))
+        tensor([[0.6000, 0.8000],
+                [0.0000, 0.0000]])
     """
     if spelled:
         (x,) = arguments.respell("safe_normalize", spelled, input=x)

@@ -19,9 +19,13 @@ class RowOp(MathOp):
     inputs_schema = "Tensor x"
     options_schema = "int dim, bool keepdim, float order, float eps, str overflow"
 
-    def __init__(self, name: str, unit: str, reference: Callable[..., Outcome], hint: str) -> None:
+    def __init__(
+        self, name: str, unit: str, reference: Callable[..., Outcome], hint: str,
+        autocasts: bool = True,
+    ) -> None:  # fmt: skip
         self.rule, self._reference = name.removeprefix("safe_"), reference
-        self.unit, self.hint = unit, hint
+        self.unit, self.hint, self.autocasts = unit, hint, autocasts
+        self.reduces = self.rule not in ("normalize", "softmax")
         super().__init__(name)
 
     def run_as(self, dtype: torch.dtype, out: Any, *given: Any) -> Any:
@@ -37,9 +41,8 @@ class RowOp(MathOp):
     def evaluate(self, call: Call, inputs: Inputs) -> Result:
         """Takes any number of dimensions, which it moves to the end and joins."""
         dim, keepdim, *rest = call.options
-        x = arguments.as_floats(
-            self.name, "x", arguments.autocast_to_float32(inputs[0]), arguments.wants_numpy(*inputs)
-        )
+        given = arguments.autocast_to_float32(inputs[0]) if self.autocasts else inputs[0]
+        x = arguments.as_floats(self.name, "x", given, arguments.wants_numpy(*inputs))
         several = self.rule != "softmax" and (dim is None or isinstance(dim, (list, tuple)))
         listed = (dim or range(x.ndim)) if several else [dim]
         dims = sorted([arguments.as_dim(self.name, each, x.ndim) for each in listed])
@@ -57,9 +60,7 @@ class RowOp(MathOp):
             1 if k in dims else size for k, size in enumerate(x.shape) if keepdim or k not in dims
         ]
         value = (
-            value.reshape(shape)
-            if self.rule == "norm"
-            else value.reshape(moved.shape).movedim(ends, dims)
+            value.reshape(shape) if self.reduces else value.reshape(moved.shape).movedim(ends, dims)
         )
         return value, None if mask is None else mask.reshape(shape)
 
@@ -77,7 +78,7 @@ class RowOp(MathOp):
         if self.rule == "normalize":
             value = torch.empty_like(x)
         else:
-            value = x.new_empty(rows if self.rule == "norm" else x.shape)
+            value = x.new_empty(rows if self.reduces else x.shape)
         return value, x.new_empty(rows, dtype=torch.bool) if call.with_mask else None
 
     def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
@@ -89,7 +90,7 @@ class RowOp(MathOp):
         settings = RowSettings(dim, call.wanted, order, eps, overflow == "saturate")
         value, genuine, codes, _ = self._reference(inputs[0], settings)
         if not keepdim:
-            value = value.squeeze(dim) if self.rule == "norm" else value
+            value = value.squeeze(dim) if self.reduces else value
             genuine = genuine.squeeze(dim)
         return Outcome(value, genuine, codes.squeeze(dim), tuple(self.context(call, inputs)[1]))
 

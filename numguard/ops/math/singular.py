@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import torch
@@ -10,8 +10,13 @@ import torch
 from numguard._core import arguments
 from numguard._core.messages import HOW_TO_REPAIR
 from numguard._core.router import Call, Inputs, Result
+from numguard._torch.versions import public_op
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import singular as reference
+from numguard.typing import Data, MaybeMasked, OnBad, OutOptions, Overflow, OverflowOptions, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _Pow(ElementwiseOp):
@@ -36,6 +41,8 @@ def _unary(stem: str, needs: str, autocasts: bool = True) -> ElementwiseOp:
 
 _SQRT = _unary("sqrt", "x >= 0, and its gradient x > 0", autocasts=False)
 _LOG = _unary("log", "x > 0")
+_EXP = _unary("exp", "x below the log of the largest number of its dtype")
+_LOGIT = _unary("logit", "0 < x < 1", autocasts=False)
 _ACOS = _unary("acos", "|x| <= 1, and its gradient |x| < 1")
 _ASIN = _unary("asin", "|x| <= 1, and its gradient |x| < 1")
 _ATAN2 = ElementwiseOp(
@@ -51,80 +58,350 @@ _POW = _Pow(
 )
 
 
+@overload
 def safe_sqrt(
-    input: Any,
+    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
+) -> Data: ...
+@overload
+def safe_sqrt(
+    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_sqrt(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
+@public_op
+def safe_sqrt(
+    input: Values,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.sqrt`, but 0 where `input <= 0` or is not finite."""
+) -> MaybeMasked:
+    """`torch.sqrt`, but 0 with a gradient of 0 where `input <= 0` or is not finite.
+
+    Args:
+        input: of any shape.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The roots, shaped as `input`; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> x = torch.tensor([4.0, 0.0, -1.0], requires_grad=True)
+        >>> torch.autograd.grad(safe_sqrt(x).sum(), x)[0]
+        tensor([0.2500, 0.0000, 0.0000])
+    """
     return _SQRT.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
+@overload
 def safe_log(
-    input: Any,
+    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
+) -> Data: ...
+@overload
+def safe_log(
+    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_log(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
+@public_op
+def safe_log(
+    input: Values,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.log`, but the log of the smallest subnormal for `input <= 0`; 0 if not finite."""
+) -> MaybeMasked:
+    """`torch.log`, but `input <= 0` gives the log of the dtype's least number, with gradient 0.
+
+    Args:
+        input: of any shape. NaN and inf give 0.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The logarithms, shaped as `input`; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> safe_log(torch.tensor([1.0, 0.0]))
+        tensor([   0.0000, -103.2789])
+    """
     return _LOG.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-def safe_acos(
-    input: Any,
+@overload
+def safe_exp(
+    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
+) -> Data: ...
+@overload
+def safe_exp(
+    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_exp(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
+@public_op
+def safe_exp(
+    input: Values,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.acos`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
+) -> MaybeMasked:
+    """`torch.exp`, but an overflow gives the dtype's largest number, with a gradient of 0.
+
+    Args:
+        input: of any shape. -inf gives 0 as in torch, +inf saturates, and NaN gives 0.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The powers of e, shaped as `input`; with `return_mask`, `(powers, mask)`.
+
+    Example:
+        >>> safe_exp(torch.tensor([0.0, 12.0], dtype=torch.float16)).tolist()
+        [1.0, 65504.0]
+    """
+    return _EXP.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
+
+
+@overload
+def safe_logit(
+    input: Data,
+    eps: float | None = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[OutOptions],
+) -> Data: ...
+@overload
+def safe_logit(
+    input: Data,
+    eps: float | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[OutOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_logit(
+    input: Values,
+    eps: float | None = ...,
+    *,
+    return_mask: bool = ...,
+    **options: Unpack[OutOptions],
+) -> Any: ...
+@public_op
+def safe_logit(
+    input: Values,
+    eps: float | None = None,
+    *,
+    on_bad: OnBad = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
+) -> MaybeMasked:
+    """`torch.logit`, but outside (0, 1) its value at the nearest number inside, with gradient 0.
+
+    Args:
+        input: probabilities, of any shape. NaN and inf give 0.
+        eps: as in torch, first clamp to `[eps, 1 - eps]`. That is not counted.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The log-odds, shaped as `input`; with `return_mask`, `(odds, mask)`.
+
+    Example:
+        >>> safe_logit(torch.tensor([0.0, 0.5, 1.0]))
+        tensor([-103.2789,    0.0000,   16.6355])
+    """
+    return _LOGIT.enter(out, on_bad, return_mask, name, None, eps or 0.0, 0.0, "fill", input)
+
+
+@overload
+def safe_acos(
+    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
+) -> Data: ...
+@overload
+def safe_acos(
+    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_acos(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
+@public_op
+def safe_acos(
+    input: Values,
+    *,
+    on_bad: OnBad = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
+) -> MaybeMasked:
+    """`torch.acos`, but from -1 and 1 outward its value at that end, with a gradient of 0.
+
+    Args:
+        input: cosines, of any shape. NaN and inf give 0.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        Angles from 0 to pi, shaped as `input`; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> safe_acos(torch.tensor([0.0, 1.0000001]))
+        tensor([1.5708, 0.0000])
+    """
     return _ACOS.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
+@overload
 def safe_asin(
-    input: Any,
+    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
+) -> Data: ...
+@overload
+def safe_asin(
+    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_asin(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
+@public_op
+def safe_asin(
+    input: Values,
     *,
-    on_bad: str = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.asin`, but the value at the nearer end where `|input| >= 1`, and 0 for NaN or inf."""
+) -> MaybeMasked:
+    """`torch.asin`, but from -1 and 1 outward its value at that end, with a gradient of 0.
+
+    Args:
+        input: sines, of any shape. NaN and inf give 0.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        Angles from -pi/2 to pi/2, shaped as `input`; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> safe_asin(torch.tensor([0.0, 1.0000001]))
+        tensor([0.0000, 1.5708])
+    """
     return _ASIN.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
+@overload
 def safe_atan2(
-    input: Any,
-    other: Any,
+    input: Data | float,
+    other: Data | float,
     *,
-    on_bad: str = "fill",
+    return_mask: Literal[False] = ...,
+    **options: Unpack[OutOptions],
+) -> Data: ...
+@overload
+def safe_atan2(
+    input: Data | float,
+    other: Data | float,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[OutOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_atan2(
+    input: Values, other: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]
+) -> Any: ...
+@public_op
+def safe_atan2(
+    input: Values,
+    other: Values,
+    *,
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
-    """`torch.atan2`, but 0 at the origin and for NaN."""
+) -> MaybeMasked:
+    """`torch.atan2`, but 0 with a gradient of 0 at the origin and for NaN.
+
+    Args:
+        input: the y coordinates.
+        other: the x coordinates. The two broadcast.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        Angles from -pi to pi, in the common shape; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> safe_atan2(torch.tensor([1.0, 0.0]), torch.tensor([1.0, 0.0]))
+        tensor([0.7854, 0.0000])
+    """
     return _ATAN2.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input, other)
 
 
+@overload
 def safe_pow(
-    input: Any,
-    exponent: Any,
+    input: Data | float,
+    exponent: Data | float,
     *,
-    overflow: str = "fill",
-    on_bad: str = "fill",
+    return_mask: Literal[False] = ...,
+    **options: Unpack[OverflowOptions],
+) -> Data: ...
+@overload
+def safe_pow(
+    input: Data | float,
+    exponent: Data | float,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[OverflowOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_pow(
+    input: Values, exponent: Values, *, return_mask: bool = ..., **options: Unpack[OverflowOptions]
+) -> Any: ...
+@public_op
+def safe_pow(
+    input: Values,
+    exponent: Values,
+    *,
+    overflow: Overflow = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
-) -> Any:
+) -> MaybeMasked:
     """`torch.pow`, but 0 where that is not finite. An undefined partial derivative is 0.
 
-    With `overflow="saturate"`, a power that is too large becomes the dtype's largest number.
+    Args:
+        input: the bases.
+        exponent: a number, or a tensor that broadcasts with `input`.
+        overflow: with `"saturate"`, a result too large for the dtype becomes its largest number,
+            with its sign.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each element, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        The powers, in the common shape; with `return_mask`, `(result, mask)`.
+
+    Example:
+        >>> safe_pow(torch.tensor([4.0, 0.0, -4.0]), -0.5)
+        tensor([0.5000, 0.0000, 0.0000])
     """
     return _POW.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, overflow, input, exponent)
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 
 from numguard._core import arguments
+from numguard._torch.versions import public_op
 from numguard.ops.math.rows import RowOp
 from numguard.reference import softmax as reference
+from numguard.typing import Data, MaybeMasked, OnBad, Overflow, OverflowOptions, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _SOFTMAX = RowOp(
     "safe_softmax",
@@ -18,22 +23,66 @@ _SOFTMAX = RowOp(
 )
 
 
+@overload
 def safe_softmax(
-    x: Any = None,
+    x: Data,
+    dim: int | None = ...,
+    dtype: torch.dtype | None = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[OverflowOptions],
+) -> Data: ...
+@overload
+def safe_softmax(
+    x: Data,
+    dim: int | None = ...,
+    dtype: torch.dtype | None = ...,
+    *,
+    return_mask: Literal[True],
+    **options: Unpack[OverflowOptions],
+) -> tuple[Data, Data]: ...
+@overload
+def safe_softmax(
+    x: Values | None = ...,
+    dim: int | None = ...,
+    dtype: torch.dtype | None = ...,
+    *,
+    return_mask: bool = ...,
+    input: Values = ...,
+    **options: Unpack[OverflowOptions],
+) -> Any: ...
+@public_op
+def safe_softmax(
+    x: Values | None = None,
     dim: int | None = None,
     dtype: torch.dtype | None = None,
     *,
-    overflow: str = "fill",
-    on_bad: str = "fill",
+    overflow: Overflow = "fill",
+    on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
     **spelled: Any,
-) -> Any:
+) -> MaybeMasked:
     """`torch.softmax`, but zeros for a row that is all -inf, or holds a NaN or +inf.
 
-    -inf as a mask is no event. With `overflow="saturate"`, a row that holds +inf is shared among
-    those entries. `x` is also spelled `input`. The mask has the shape of `x` without `dim`.
+    Args:
+        x: scores, of any shape. -inf as a mask is not counted. Also spelled `input`.
+        dim: the dimension of a row.
+        dtype: convert `x` to this first.
+        overflow: with `"saturate"`, a row that holds +inf is shared among those entries.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each row, false where it was replaced.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the result.
+
+    Returns:
+        Probabilities, shaped as `x`; with `return_mask`, `(result, mask)`, whose mask lacks `dim`.
+
+    Example:
+        >>> safe_softmax(torch.tensor([[0.0, -torch.inf], [-torch.inf, -torch.inf]]), 1)
+        tensor([[1., 0.],
+                [0., 0.]])
     """
     if spelled:
         (x,) = arguments.respell("safe_softmax", spelled, input=x)

@@ -1,0 +1,1 @@
+"""Guarded linear algebra, around torch's own routines."""

@@ -1,0 +1,148 @@
+"""`safe_cholesky`."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from numguard._core import arguments, messages, registration
+from numguard._core.messages import Fault
+from numguard._core.router import Call, Inputs, Options, Result
+from numguard._torch import for_ops as internals
+from numguard._torch.versions import public_op
+from numguard.errors import NonFiniteError, NumguardError
+from numguard.ops.linalg.matrices import MatrixOp
+from numguard.reference import cholesky as reference
+from numguard.reference.outcome import Outcome
+from numguard.typing import CholeskyOptions, Data, MaybeMasked, OnBad, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_OP = "safe_cholesky"
+
+
+class _Cholesky(MatrixOp):
+    inputs_schema = "Tensor x"
+    options_schema = "float fill, bool upper, float max_jitter"
+    waits = True
+
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        (fill, upper, max_jitter), inputs = super().tidy(options, inputs)
+        if not 0 <= float(max_jitter) < math.inf:
+            raise ValueError(f"{_OP}: max_jitter must be finite and 0 or more, not {max_jitter}")
+        return (fill, upper, float(max_jitter)), inputs
+
+    def eagerly(self, call: Call, inputs: Inputs) -> Result:
+        if (
+            inputs[0].is_cuda
+            and internals.has_values(inputs[0])
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            self.refuse_to_wait()
+        return super().eagerly(call, inputs)
+
+    def refuse_to_wait(self) -> None:
+        raise RuntimeError(
+            f"{_OP} waits for the GPU, as torch.linalg.cholesky does, so a CUDA graph cannot "
+            "capture it. Use torch.linalg.cholesky_ex with a fixed jitter."
+        )
+
+    def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
+        (x,), (fill, upper, max_jitter) = wide, call.options
+        if x.numel() == 0:
+            value, sound = reference.attempt(x, upper)
+            return Outcome(value, sound, torch.zeros_like(sound, dtype=torch.uint8), ())
+        return reference.cholesky(x, _least_jitter(x.detach(), upper, max_jitter), upper, fill)
+
+    def explain(self, label: str, fault: Fault) -> NumguardError:
+        diagonal, largest, jitter = fault.values
+        if jitter > 0:
+            advice = f'on_bad="fill" adds {jitter:.3g} to the diagonal of that one, which mends it'
+        else:
+            advice = "That one is beyond what max_jitter mends, so check how it is built"
+        shown = [("diagonal", diagonal), ("largest entry", largest)]
+        hint = f"A Cholesky factor needs a positive definite matrix. {advice}."
+        return NonFiniteError(messages.describe(label, "factor", fault, shown, hint))
+
+
+def _least_jitter_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
+    return _least_jitter(registration.batch_first(x, dims[0], info.batch_size), *options), 0
+
+
+# An op of its own, since a compiler or a transform cannot follow a search that reads values.
+_least_jitter: Any = registration.define(
+    "cholesky_jitter",
+    "(Tensor x, bool upper, float max_jitter) -> Tensor",
+    lambda *given: reference.least_jitter(*given).contiguous(),
+    lambda x, *_: x.new_empty(x.shape[:-2]),
+    waits=True,
+    vmap=_least_jitter_vmap,
+)
+_CHOLESKY = _Cholesky(_OP)
+
+
+@overload
+def safe_cholesky(
+    x: Data,
+    upper: bool = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[CholeskyOptions],
+) -> Data: ...
+@overload
+def safe_cholesky(
+    x: Data, upper: bool = ..., *, return_mask: Literal[True], **options: Unpack[CholeskyOptions]
+) -> tuple[Data, Data]: ...
+@overload
+def safe_cholesky(
+    x: Values | None = ...,
+    upper: bool = ...,
+    *,
+    return_mask: bool = ...,
+    input: Values = ...,
+    **options: Unpack[CholeskyOptions],
+) -> Any: ...
+@public_op
+def safe_cholesky(
+    x: Values | None = None,
+    upper: bool = False,
+    *,
+    max_jitter: float = 0.01,
+    on_bad: OnBad = "fill",
+    fill: float = 0.0,
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
+    **spelled: Any,
+) -> MaybeMasked:
+    """`torch.linalg.cholesky`, but a matrix that fails gets the least jitter that works.
+
+    The other matrices of the batch keep torch's factor and gradient. Like torch's op, it reads one
+    triangle, and waits for a GPU once if all is well.
+
+    Args:
+        x: symmetric matrices, `(..., n, n)`. Also spelled `input`.
+        upper: read the upper triangle, and give the upper factor.
+        max_jitter: the most to add to a diagonal, as a share of its largest entry.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        fill: every entry of the result for a matrix that is not finite, or that `max_jitter` does
+            not mend. Its gradient is 0.
+        return_mask: also return a bool for each matrix, false if it got jitter or was filled.
+        name: a label for the counts in `events()` and for messages.
+        out: where to write the factors.
+
+    Returns:
+        The factors, with the shape and dtype of `x`; with `return_mask`, `(factors, mask)`.
+
+    Example:
+        >>> factor = safe_cholesky(torch.ones(2, 2))  # singular, so torch raises
+        >>> torch.allclose(factor @ factor.mT, torch.ones(2, 2))
+        True
+    """
+    if spelled:
+        (x,) = arguments.respell(_OP, spelled, input=x)
+    return _CHOLESKY.enter(out, on_bad, return_mask, name, fill, upper, max_jitter, x)

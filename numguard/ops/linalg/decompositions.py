@@ -1,0 +1,220 @@
+"""`safe_svd` and `safe_eigh`. Inside, a matrix's results are one row, as every op has one value."""
+
+from __future__ import annotations
+
+import math
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from numguard._core import arguments
+from numguard._core.router import Call, Inputs, Result
+from numguard._torch.versions import public_op
+from numguard.ops.linalg.matrices import MatrixOp
+from numguard.reference import spectral as reference
+from numguard.reference.outcome import Outcome
+from numguard.typing import Data, OnBad, OutOptions, SvdOptions, Triangle, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_HINT = (
+    "The values overflow, or two are equal, so that their vectors have no gradient of their own. "
+    'on_bad="fill" drops the coupling between those two, which is exact for a loss that does not '
+    "tell them apart."
+)
+
+
+if TYPE_CHECKING:  # before Python 3.11 a named tuple cannot be generic
+
+    class SVD(NamedTuple, Generic[Data]):
+        U: Data
+        S: Data
+        Vh: Data
+
+    class Eigh(NamedTuple, Generic[Data]):
+        eigenvalues: Data
+        eigenvectors: Data
+
+else:
+    SVD, Eigh = namedtuple("SVD", "U S Vh"), namedtuple("Eigh", "eigenvalues eigenvectors")
+
+
+class _Decomposition(MatrixOp):
+    waits = True
+    result: Any
+
+    def decompose(self, out: Any, *given: Any) -> Any:
+        """A whole public function, in one frame. `given` is as for `enter`."""
+        *_, full, _, matrices = given
+        is_eager = not is_dynamo_compiling()
+        found = self.native(*given) if is_eager else None
+        if found is None:
+            found, matrices = self.run(None, *given), arguments.as_tensor(self.name, "A", matrices)
+        *batch, rows, columns = matrices.shape
+        row, rank = found[0] if isinstance(found, tuple) else found, min(rows, columns)
+        height, width = (columns, rows) if full else (rank, rank)
+        is_svd = self.result is SVD
+        shapes = [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
+        sizes, parts = [*map(math.prod, shapes)], []
+        is_array = isinstance(row, np.ndarray)
+        pieces = (
+            np.split(row, np.cumsum(sizes[:-1]), -1)
+            if is_array
+            else row.split_with_sizes(sizes, -1)
+        )
+        for piece, shape in zip(pieces, shapes, strict=True):
+            part: Any = piece.reshape((*batch, *shape))
+            parts.append(part.copy() if is_array else part.clone())
+        if out is not None:
+            if not isinstance(out, (tuple, list)) or len(out) != len(parts):
+                raise TypeError(f"{self.name}: out must be a tuple of {len(parts)} tensors")
+            parts = arguments.write_all(self.name, [*map(torch.as_tensor, parts)], out)
+        result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
+        return (result, found[1]) if isinstance(found, tuple) else result
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        *batch, rows, columns = inputs[0].shape
+        size = self.packed_size(rows, columns, call.options[1])
+        return self.with_mask(call, inputs, inputs[0].new_empty(*batch, size))
+
+    def packed_size(self, rows: int, columns: int, full: bool) -> int:
+        raise NotImplementedError
+
+
+class _Svd(_Decomposition):
+    options_schema = "float fill, bool full_matrices, str? driver"
+    is_square, result = False, SVD
+
+    def packed_size(self, rows: int, columns: int, full: bool) -> int:
+        rank = min(rows, columns)
+        return rank + (rows * rows + columns * columns if full else rank * (rows + columns))
+
+    def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
+        return reference.svd(wide[0], dtype, call.options[1], call.options[2], call.wanted)
+
+
+class _Eigh(_Decomposition):
+    result = Eigh
+
+    def packed_size(self, rows: int, columns: int, full: bool) -> int:
+        return rows + rows * rows
+
+    def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
+        return reference.eigh(wide[0], dtype, call.options[1], call.wanted)
+
+
+_SVD, _EIGH = _Svd("safe_svd", _HINT), _Eigh("safe_eigh", _HINT)
+
+
+@overload
+def safe_svd(
+    A: Data,
+    full_matrices: bool = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[SvdOptions],
+) -> SVD[Data]: ...
+@overload
+def safe_svd(
+    A: Data, full_matrices: bool = ..., *, return_mask: Literal[True], **options: Unpack[SvdOptions]
+) -> tuple[SVD[Data], Data]: ...
+@overload
+def safe_svd(
+    A: Values, full_matrices: bool = ..., *, return_mask: bool = ..., **options: Unpack[SvdOptions]
+) -> Any: ...
+@public_op
+def safe_svd(
+    A: Values,
+    full_matrices: bool = True,
+    *,
+    driver: str | None = None,
+    on_bad: OnBad = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
+) -> SVD[Any] | tuple[SVD[Any], Any]:
+    """`torch.linalg.svd`, with a finite gradient at equal or zero singular values.
+
+    There only the undefined coupling between them is dropped, and the matrix is counted. That is
+    exact for a nearest rotation, a plane's normal, and a low-rank part that leaves those values
+    out. A matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
+
+    Args:
+        A: matrices, `(..., m, n)`.
+        full_matrices: give square `U` and `Vh`. As in torch, the extra vectors pass no gradient.
+        driver: torch's choice of a CUDA routine.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each matrix, false where it gave zeros.
+        name: a label for the counts in `events()` and for messages.
+        out: three tensors to write the results to.
+
+    Returns:
+        The named tuple `(U, S, Vh)`; with `return_mask`, `((U, S, Vh), mask)`.
+
+    Example:
+        >>> matrix = torch.eye(3, requires_grad=True)  # torch's gradient is NaN here
+        >>> U, S, Vh = safe_svd(matrix)
+        >>> torch.autograd.grad((U @ Vh)[0, 1], matrix)[0][0].tolist()
+        [0.0, 0.5, 0.0]
+    """
+    return _SVD.decompose(out, on_bad, return_mask, name, 0.0, full_matrices, driver, A)
+
+
+@overload
+def safe_eigh(
+    A: Data,
+    UPLO: Triangle = ...,
+    *,
+    return_mask: Literal[False] = ...,
+    **options: Unpack[OutOptions],
+) -> Eigh[Data]: ...
+@overload
+def safe_eigh(
+    A: Data, UPLO: Triangle = ..., *, return_mask: Literal[True], **options: Unpack[OutOptions]
+) -> tuple[Eigh[Data], Data]: ...
+@overload
+def safe_eigh(
+    A: Values, UPLO: Triangle = ..., *, return_mask: bool = ..., **options: Unpack[OutOptions]
+) -> Any: ...
+@public_op
+def safe_eigh(
+    A: Values,
+    UPLO: Triangle = "L",
+    *,
+    on_bad: OnBad = "fill",
+    return_mask: bool = False,
+    name: str | None = None,
+    out: Any = None,
+) -> Eigh[Any] | tuple[Eigh[Any], Any]:
+    """`torch.linalg.eigh`, with a finite gradient at equal eigenvalues.
+
+    There only the undefined coupling between them is dropped, and the matrix is counted. That is
+    exact for a loss that does not tell their vectors apart, such as one on a plane's normal. A
+    matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
+
+    Args:
+        A: symmetric matrices, `(..., n, n)`.
+        UPLO: `"L"` reads the lower triangle, and `"U"` the upper.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each matrix, false where it gave zeros.
+        name: a label for the counts in `events()` and for messages.
+        out: two tensors to write the results to.
+
+    Returns:
+        The named tuple `(eigenvalues, eigenvectors)`, in rising order; with `return_mask`,
+        `((eigenvalues, eigenvectors), mask)`.
+
+    Example:
+        >>> disc = torch.diag(torch.tensor([1.0, 1.0, 0.0])).requires_grad_()
+        >>> normal = safe_eigh(disc).eigenvectors[:, 0]
+        >>> torch.autograd.grad(normal[0] * normal[2], disc)[0][0, 2]
+        tensor(-0.5000)
+    """
+    if UPLO not in ("L", "U", "l", "u"):
+        raise ValueError(f"safe_eigh: UPLO must be 'L' or 'U', not {UPLO!r}")
+    return _EIGH.decompose(out, on_bad, return_mask, name, 0.0, UPLO in "Uu", 0.0, A)

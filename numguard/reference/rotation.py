@@ -1,0 +1,129 @@
+"""Rotations, through quaternions (w, x, y, z). No matmul, which autocast and TF32 would round.
+
+Inputs come in the type of the arithmetic. What is no rotation is replaced by the identity first.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from numguard.reasons import DOMAIN, NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
+from numguard.reference.outcome import Outcome, first_reason
+from numguard.reference.trigonometry import angle_ratio, turn
+
+
+def axis_angle_to_matrix(x: Tensor, wanted: int) -> Outcome:
+    genuine = x.detach().square().sum(-1).isfinite()
+    vector = torch.where(genuine[..., None], x, 0.0)
+    cosine, sinc = turn(vector.square().sum(-1, keepdim=True) / 4)
+    value = _matrix_of(torch.cat([cosine, vector * (sinc / 2)], -1))
+    return _outcome(value, genuine, OVERFLOW, x)
+
+
+def quaternion_to_matrix(x: Tensor, wanted: int) -> Outcome:
+    unit, genuine = _unit(x)
+    return _outcome(_matrix_of(unit), genuine, ZERO_DENOMINATOR, x)
+
+
+def matrix_to_quaternion(x: Tensor, wanted: int) -> Outcome:
+    genuine = _is_in_range(x.detach())
+    value = _unit(_pivoted(_or_identity(x, genuine)))[0]
+    return _outcome(value, genuine, OVERFLOW, x.flatten(-2))
+
+
+def matrix_to_axis_angle(x: Tensor, wanted: int) -> Outcome:
+    genuine = _is_in_range(x.detach())
+    q = _unit(_pivoted(_or_identity(x, genuine)))[0]
+    w, vector = q[..., :1], q[..., 1:]
+    value = 2 * angle_ratio(vector.square().sum(-1, keepdim=True), w) * vector
+    return _outcome(value, genuine, OVERFLOW, x.flatten(-2))
+
+
+def rotation_angle(a: Tensor, b: Tensor, wanted: int) -> Outcome:
+    a, b = torch.broadcast_tensors(a, b)
+    if a.shape[-1] == 4:
+        (first, has_first), (second, has_second) = _unit(a), _unit(b)
+        genuine, q = has_first & has_second, _between_quaternions(first, second)
+        reason, rows = ZERO_DENOMINATOR, (a, b)
+    else:
+        genuine = _is_in_range(_between_matrices(a.detach(), b.detach()))
+        q = _pivoted(_between_matrices(_or_identity(a, genuine), _or_identity(b, genuine)))
+        reason, rows = OVERFLOW, (a.flatten(-2), b.flatten(-2))
+    w, vector = q[..., 0], q[..., 1:]
+    size = vector.detach().abs().amax(-1)
+    turns = genuine & (size > 0)
+    size = torch.where(turns, size, 1.0)
+    scaled = torch.where(turns[..., None], vector, 1.0) / size[..., None]
+    angle = 2 * torch.atan2(scaled.square().sum(-1).sqrt() * size, w.abs())
+    smooth = turns & (w != 0)
+    value = torch.where(smooth, angle, torch.where(turns, angle.detach(), 0.0))
+    found = _outcome(value, genuine, reason, *rows)
+    kink = genuine & ~smooth
+    return found._replace(codes=torch.where(kink, DOMAIN, found.codes)) if wanted else found
+
+
+def _outcome(value: Tensor, genuine: Tensor, if_finite: int, *rows: Tensor) -> Outcome:
+    finite = rows[0].isfinite().all(-1) & rows[-1].isfinite().all(-1)
+    codes = first_reason(~genuine, if_finite, (~finite, NONFINITE_INPUT))
+    return Outcome(value, genuine, codes, ())
+
+
+def _unit(q: Tensor) -> tuple[Tensor, Tensor]:
+    """The quaternion at unit length, and where it has one."""
+    size = q.detach().abs().amax(-1, keepdim=True)
+    exists = size.isfinite() & (size > 0)
+    identity = (torch.arange(4, device=q.device) == 0).to(q.dtype)
+    q = torch.where(exists, q, identity) / torch.where(exists, size, 1.0)
+    return q / q.square().sum(-1, keepdim=True).sqrt(), exists[..., 0]
+
+
+def _matrix_of(q: Tensor) -> Tensor:
+    w, x, y, z = q.unbind(-1)
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
+        [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)],
+        [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)],
+    ]
+    return torch.stack([torch.stack(row, -1) for row in rows], -2)
+
+
+def _pivoted(matrix: Tensor) -> Tensor:
+    """Of the products 4 q_i q_j, the row with the largest square; with w >= 0."""
+    m = matrix.flatten(-2).unbind(-1)
+    ww, xx = 1 + m[0] + (m[4] + m[8]), 1 + m[0] - (m[4] + m[8])
+    yy, zz = 1 - m[0] + (m[4] - m[8]), 1 - m[0] - (m[4] - m[8])
+    wx, wy, wz = m[7] - m[5], m[2] - m[6], m[3] - m[1]
+    xy, xz, yz = m[1] + m[3], m[2] + m[6], m[5] + m[7]
+    products = (ww, wx, wy, wz), (wx, xx, xy, xz), (wy, xy, yy, yz), (wz, xz, yz, zz)
+    rows = [torch.stack(row, -1) for row in products]
+    row = torch.where(
+        (torch.maximum(yy, zz) > torch.maximum(ww, xx))[..., None],
+        torch.where((zz > yy)[..., None], rows[3], rows[2]),
+        torch.where((xx > ww)[..., None], rows[1], rows[0]),
+    )
+    return torch.where(row[..., :1] < 0, -row, row)
+
+
+def _is_in_range(matrix: Tensor) -> Tensor:
+    return _pivoted(matrix).square().sum(-1).isfinite()
+
+
+def _or_identity(matrix: Tensor, keep: Tensor) -> Tensor:
+    identity = torch.eye(3, dtype=matrix.dtype, device=matrix.device)
+    return torch.where(keep[..., None, None], matrix, identity)
+
+
+def _between_matrices(a: Tensor, b: Tensor) -> Tensor:
+    first, second, third = (a[..., :, :, None] * b[..., :, None, :]).unbind(-3)
+    return first + second + third
+
+
+def _between_quaternions(a: Tensor, b: Tensor) -> Tensor:
+    """In an order in which equal ones cancel exactly."""
+    p, q = a.unbind(-1), b.unbind(-1)
+    vector = [
+        (p[0] * q[i] - p[i] * q[0]) - (p[j] * q[k] - p[k] * q[j])
+        for i, j, k in ((1, 2, 3), (2, 3, 1), (3, 1, 2))
+    ]
+    return torch.stack([(a * b).sum(-1), *vector], -1)

@@ -1,0 +1,48 @@
+"""Inverses and linear systems. Each is factored twice: to judge it, and then for autograd."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from numguard.reasons import NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
+from numguard.reference.outcome import Outcome, first_reason, fits
+
+
+def inv(matrices: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
+    plain, info = torch.linalg.inv_ex(matrices.detach())
+    genuine, codes = _judge(_all(matrices.isfinite()), info, plain, dtype)
+    value = torch.linalg.inv_ex(_or_identity(matrices, genuine))[0]
+    return Outcome(torch.where(genuine[..., None, None], value, fill), genuine, codes, ())
+
+
+def solve(matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
+    """The two have one batch shape, and `right` holds matrices."""
+    plain, info = _solved(matrices.detach(), right.detach())
+    genuine, codes = _judge(_all(matrices.isfinite()) & _all(right.isfinite()), info, plain, dtype)
+    keep = genuine[..., None, None]
+    value = _solved(_or_identity(matrices, genuine), torch.where(keep, right, 0.0))[0]
+    return Outcome(torch.where(keep, value, fill), genuine, codes, ())
+
+
+def _solved(matrices: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    factors, pivots, info = torch.linalg.lu_factor_ex(matrices)
+    return torch.linalg.lu_solve(factors, pivots, right), info
+
+
+def _judge(
+    finite: Tensor, info: Tensor, plain: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    genuine = finite & (info == 0) & _all(fits(plain, dtype))
+    return genuine, first_reason(
+        ~genuine, OVERFLOW, (~finite, NONFINITE_INPUT), (info != 0, ZERO_DENOMINATOR)
+    )
+
+
+def _all(flags: Tensor) -> Tensor:
+    return flags.all(-1).all(-1)
+
+
+def _or_identity(matrices: Tensor, keep: Tensor) -> Tensor:
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    return torch.where(keep[..., None, None], matrices, identity)
