@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from numguard._core.messages import dtype_name, unravel
+from numguard._torch import for_tracing as internals
 from numguard.reference.finite import is_mask
 from numguard.tracing import hints
 from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at
 from numguard.tracing.events import Event, Operand, ReplayError, Source
+from numguard.tracing.hints import circumstances
 from numguard.tracing.models import Models
-from numguard.tracing.origin import Cause, Origin, Phase, Step, number, short_place
+from numguard.tracing.origin import Cause, Origin, Step, number, short_place
 from numguard.tracing.sites import Context, Site
 
 _MOST_OPERANDS = 6
@@ -33,7 +35,9 @@ def looks_like_a_mask(values: Tensor) -> bool:
 def step_at(models: Models, context: Context, value: Any, became_nan: bool = False) -> Step:
     module = context.site.module() if context.site.module else None
     name = None if module is None else models.name_of(module)
-    return Step(context.op, context.phase, *context.site.line, name, value, became_nan)
+    site = context.site
+    library = site.library_frame if site.user_frames else None
+    return Step(context.op, context.phase, *site.line, name, value, became_nan, library)
 
 
 def blame_op(
@@ -65,15 +69,16 @@ def blame_op(
         written = reader
     step = step_at(models, context, value, became_nan=mask is not None)
     numbers = tuple(number for number, _ in operands)
-    return _origin(step, context.site, written, position, cause, numbers, notes)
+    hint = hints.hint_for(circumstances.of_event(step, cause, event, output, position))
+    return origin_at(step, context, written, position, cause, numbers, notes, hint)
 
 
 def blame_input(
-    models: Models, site: Site, source: Source, position: int, values: Tensor
+    models: Models, reader: Context, source: Source, position: int, values: Tensor
 ) -> Origin:
-    """For a value that no recorded op wrote. `site` is where it was read."""
+    """For a value that no recorded op wrote."""
     value = value_at(values, position)
-    storage = source.storage()
+    storage = internals.revive(source.storage)
     address = source.geometry.address(position)
     geometry, notes, masks = source.whole, [], looks_like_a_mask(values)
     for state in () if storage is None else models.state_in(storage):
@@ -85,36 +90,45 @@ def blame_input(
     if there is None:
         geometry, there = source.geometry, position
     cause: Cause = "constant" if masks and kind_of(value) != "NaN" else "input"
-    step = step_at(models, Context(site, "input", "input"), value)
-    return _origin(step, site, geometry, there, cause, (value,), notes)
+    context = reader._replace(phase="input", op="input")
+    if notes or context.site.module is None:  # a weight, or perhaps a sample before it is collated
+        context = context._replace(batch_size=None)
+    step = step_at(models, context, value)
+    hint = hints.hint_for(circumstances.without_kernel(step, context.site, cause, geometry.dtype))
+    return origin_at(step, context, geometry, there, cause, (value,), notes, hint)
 
 
-def _origin(
+def origin_at(
     step: Step,
-    site: Site,
+    context: Context,
     geometry: Geometry,
     position: int,
     cause: Cause,
     operands: tuple[Any, ...],
     notes: list[tuple[str, str]],
+    hint: str,
 ) -> Origin:
-    phase: Phase = step.phase
+    index = unravel(position, geometry.shape)
+    is_batch = len(index) > 1 and geometry.shape[0] == context.batch_size
     return Origin(
         op=step.op,
-        phase=phase,
+        phase=step.phase,
         filename=step.filename,
         lineno=step.lineno,
         module=step.module,
         dtype=geometry.dtype,
         shape=geometry.shape,
-        index=unravel(position, geometry.shape),
+        index=index,
         value=step.value,
         operands=operands,
         cause=cause,
-        hint=hints.hint_for(step.op, cause, phase, geometry.dtype),
+        hint=hint,
         path=(step,),
-        stack=site.stack,
+        stack=context.site.stack + (context.backward_code or Site()).stack,
         notes=tuple(notes),
+        step=context.step,
+        optimizer=context.site.optimizer,
+        batch_row=index[0] if is_batch and not context.site.optimizer else None,
     )
 
 
@@ -128,7 +142,7 @@ def _cause(event: Event, output: int, position: int) -> Cause:
     if event.operator.is_import:
         return "input"
     try:
-        wide = event.replay(wide=True)[output]
+        wide = event.replay(Operand.healed, wide=True)[output]
     except ReplayError:
         return "singular"
     return "overflow" if wide is not None and not kind_of(value_at(wide, position)) else "singular"

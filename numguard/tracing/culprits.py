@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -145,7 +146,7 @@ def _scattered(like: Tensor) -> Tensor:
 
 
 def _guess(event: Event, output: int, position: int, suspects: list[_Suspects]) -> list[Culprit]:
-    """For an op that cannot be replayed: the matching element if it is bad, else the first."""
+    """For an op that cannot be replayed: a bad element at the same place or row, or any."""
     shape = event.outputs[output].shape
     alike = [each for each in suspects if each.operand.values.shape == shape]
     for group in alike:
@@ -153,4 +154,10 @@ def _guess(event: Event, output: int, position: int, suspects: list[_Suspects]) 
             return [Culprit(group.operand, position)]
     if event.operator.is_collective:  # between tensors of one shape, it works element by element
         suspects = [each for each in suspects if each.operand.values.shape != shape]
+    for group in suspects:  # a kernel over points or splats keeps to its row
+        theirs = group.operand.values.shape
+        if shape and theirs[:1] == shape[:1]:
+            rows = group.positions // math.prod(theirs[1:])
+            if len(found := group.positions[rows == position // math.prod(shape[1:])]):
+                return [Culprit(group.operand, int(found[0]))]
     return [Culprit(group.operand, int(group.positions[0])) for group in suspects[:1]]

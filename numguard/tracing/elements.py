@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
+from numguard.ops.finite.check import is_clean
+from numguard.ops.finite.containers import spell
 from numguard.reference.finite import classify, has_floats
 
 KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def numbers_of(tensor: Any) -> Tensor | None:
     """The plain strided tensor that holds the floats of `tensor`, if it has any to read."""
+    if type(tensor) in _PLAIN_TYPES and is_plain(tensor):
+        return tensor if has_floats(tensor) and tensor.numel() else None
     if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
     inner = internals.unwrap(tensor)
@@ -27,6 +34,42 @@ def numbers_of(tensor: Any) -> Tensor | None:
     values = dense_values(inner)
     # Sharded training frees the storage under a parameter between uses.
     return values if values.numel() and values.untyped_storage().nbytes() else None
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is an ordinary strided tensor with a storage of its own kind, of any dtype."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and internals.has_memory(tensor)
+    )
+
+
+def is_finite(tensor: Any) -> bool:
+    """It waits for a GPU."""
+    values = numbers_of(tensor)
+    return values is None or is_clean(values)
+
+
+def tensors_within(
+    value: Any, name: str = "", depth: int = 4, *, numbers: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The tensors and arrays in a batch or a result, by name. Nothing else there is touched."""
+    if isinstance(value, (Tensor, np.ndarray)) or (
+        numbers and isinstance(value, (float, np.floating))
+    ):
+        yield name, value
+        return
+    if isinstance(value, Mapping):
+        items: Iterable[tuple[Any, Any]] = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = enumerate(value)
+    else:
+        items = getattr(value, "__dict__", {}).items() if dataclasses.is_dataclass(value) else ()
+    for key, item in items if depth else ():
+        if not isinstance(item, (str, int)):
+            yield from tensors_within(item, spell([name, key]), depth - 1, numbers=numbers)
 
 
 def kind_of(value: complex) -> str | None:
@@ -39,6 +82,12 @@ def kind_of(value: complex) -> str | None:
 
 def value_at(values: Tensor, position: int) -> Any:
     return values[unravel(position, values.shape)].item()
+
+
+def position_of(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    if len(index) != len(shape) or any(not -n <= i < n for i, n in zip(index, shape, strict=True)):
+        raise IndexError(f"origin: index {index} is not an element of a tensor of shape {shape}")
+    return sum(i % shape[dim] * math.prod(shape[dim + 1 :]) for dim, i in enumerate(index))
 
 
 def first_of_each_kind(values: Tensor, among: Tensor | None = None) -> dict[str, int]:
@@ -101,6 +150,10 @@ class Geometry(NamedTuple):
 
     def view_of(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, self.offset)
+
+    def view_in(self, storage: torch.UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
 
     def _place(self, index: Sequence[int]) -> int:
         return self.offset + sum(i * step for i, step in zip(index, self.strides, strict=True))

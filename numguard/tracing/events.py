@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from torch import Tensor, UntypedStorage
 
 from numguard import ledger
 from numguard._core.arrays import dense_values
+from numguard._torch import for_tracing as internals
+from numguard._torch.for_ops import as_outside_a_mode
+from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import has_floats, is_bad
 from numguard.tracing.ancestry import Summary
 from numguard.tracing.elements import Geometry, numbers_of
@@ -72,15 +75,23 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Operand:
-    """A copy of a tensor as an op read it."""
+    """A tensor as something read it."""
 
     tensor: Tensor
-    source: Source | None = None  # None if it is finite
+    written: Source | None = None  # None if it has no floats
     is_lost: bool = False  # the op overwrote it, and `tensor` is a finite stand-in
+    is_bad: bool | None = None  # found out on first need, since that waits for a GPU
 
     @property
     def values(self) -> Tensor:
         return dense_values(self.tensor)
+
+    @property
+    def source(self) -> Source | None:
+        """None if it is finite."""
+        if self.is_bad is None:
+            self.is_bad = self.written is not None and not is_clean(self.values)
+        return self.written if self.is_bad else None
 
     def healed(self, where: Tensor | None = None, stand_in: float | Tensor = STAND_IN) -> Tensor:
         """A copy in which the marked elements, by default all bad ones, are finite."""
@@ -112,8 +123,12 @@ class Event:
     summaries: dict[int, Summary] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        parents = (write.event for _, source in self.sources() for write in source.writes)
-        self.earliest = min((parent.earliest for parent in parents), default=self.serial)
+        self.earliest = min((parent.earliest for parent in self.parents()), default=self.serial)
+
+    def parents(self) -> Iterator[Event]:
+        """The events that left bad values in the storages of its operands."""
+        sources = (each.written for each in self.operands if each.written is not None)
+        return (write.event for source in sources for write in source.writes)
 
     def sources(self) -> Iterator[tuple[Operand, Source]]:
         return ((each, each.source) for each in self.operands if each.source is not None)
@@ -136,14 +151,17 @@ class Event:
             if choose is not None and value.source is not None:
                 tensor = choose(value)
             else:
-                tensor = value.tensor if self.operator.is_ordinary else value.tensor.clone()
+                tensor = value.tensor.clone() if self.operator.writes_in_place else value.tensor
             return tensor.to(_widened(tensor.dtype)) if wide and has_floats(tensor) else tensor
 
+        tensors = (each.tensor for each in self.operands)
         try:
-            with ledger.muted(), warnings.catch_warnings(), self._same_randomness():
+            with ledger.muted(), warnings.catch_warnings(), same_randomness(self.operator, tensors):
                 warnings.simplefilter("ignore")
                 args, kwargs = map_call(prepare, self.args, self.kwargs)
-                result = self.operator.op(*args, **kwargs)
+                # Without its kernels, an op of numguard's differentiates with `torch.func`.
+                with as_outside_a_mode() if self.operator.is_guard else _AS_IS:
+                    result = internals.with_python_warnings(self.operator.op, args, kwargs)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             raise ReplayError from error
         return [numbers_of(each) for each in self.operator.outputs(args, kwargs, result)]
@@ -152,13 +170,16 @@ class Event:
         """The bytes that its copies take."""
         return sum(each.values.nbytes for each in self.operands)
 
-    def _same_randomness(self) -> contextlib.AbstractContextManager[Any]:
-        if not self.operator.is_random:
-            return _AS_IS
-        devices = {each.tensor.device for each in self.operands}
-        accelerators = [device for device in devices if device.type != "cpu"]
-        kind = accelerators[0].type if accelerators else "cuda"
-        return torch.random.fork_rng(accelerators, device_type=kind)
+
+def same_randomness(
+    operator: Operator, tensors: Iterable[Tensor]
+) -> contextlib.AbstractContextManager[Any]:
+    """Leaves the generators as they were."""
+    if not operator.is_random:
+        return _AS_IS
+    accelerators = list({each.device for each in tensors if not each.is_cpu})
+    kind = accelerators[0].type if accelerators else "cuda"
+    return torch.random.fork_rng(accelerators, device_type=kind)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from numguard._torch import for_tracing as internals
-from numguard.ops.finite.check import is_clean
 from numguard.tracing.elements import Geometry, numbers_of
 from numguard.tracing.events import Event, Operand, Source, Write
 
@@ -47,10 +46,20 @@ class History:
             whole = Geometry.of(base)
         return Source(geometry, self._writes.get(storage, ()), weakref.ref(storage), whole)
 
-    def copy_of(self, tensor: Any) -> Operand:
+    def reading(self, tensor: Any) -> Operand | None:
+        """The floats of the tensor as they are now, for use at once."""
         values = numbers_of(tensor)
-        is_bad = values is not None and not is_clean(values)
-        return Operand(tensor.detach().clone(), self.source(values) if is_bad else None)  # type: ignore[arg-type]
+        return None if values is None else Operand(values, self.source(values))
+
+    def snapshot(self, tensor: Tensor, earlier: Tensor | None = None) -> Operand:
+        """A copy of the floats of a tensor that has some, out of any wrapper."""
+        return self.copy_of(numbers_of(tensor), earlier)  # type: ignore[arg-type]
+
+    def copy_of(self, tensor: Tensor, earlier: Tensor | None = None) -> Operand:
+        """`earlier` is a copy of what the tensor held, if it has been changed since."""
+        values = numbers_of(tensor)
+        copy = tensor.detach().clone() if earlier is None else earlier
+        return Operand(copy, None if values is None else self.source(values))
 
     def add(self, event: Event, outputs: dict[int, Tensor]) -> None:
         """Record that the event left bad values in these outputs."""
@@ -68,10 +77,10 @@ class History:
             self._held += size
             self._shed()
 
-    def overwrite(self, values: Tensor) -> None:
+    def overwrite(self, tensor: Tensor) -> None:
         """Note that these elements are all finite now."""
-        storage = values.untyped_storage()
-        if storage in self._writes:
+        values = numbers_of(tensor)
+        if values is not None and (storage := values.untyped_storage()) in self._writes:
             if older := self._outliving(values):
                 self._writes[storage] = older
             else:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from numguard.tracing import hints
-from numguard.tracing.ancestry import Lineage
+from numguard.tracing.ancestry import Lineage, Summary
 from numguard.tracing.blame import blame_input, blame_op, step_at
 from numguard.tracing.culprits import find_culprits
-from numguard.tracing.elements import Geometry, kind_of, value_at
-from numguard.tracing.events import Event, Source
+from numguard.tracing.elements import Geometry, first_of_each_kind, kind_of, value_at
+from numguard.tracing.events import Event, Operand, Source
 from numguard.tracing.models import Models
-from numguard.tracing.origin import Origin, Step
-from numguard.tracing.sites import Site
+from numguard.tracing.origin import Step
+from numguard.tracing.overflow import forgiven_in
+from numguard.tracing.sites import Context
 from numguard.tracing.summaries import summarise
 
 _LONGEST_PATH = 512
@@ -31,7 +32,7 @@ class _Reading(NamedTuple):
     source: Source
     values: Tensor
     position: int
-    site: Site
+    reader: Context
 
 
 class _Element(NamedTuple):
@@ -49,20 +50,41 @@ def most_to_blame(lineages: Iterable[Lineage]) -> Lineage:
 
 
 class Genealogist:
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self, models: Models, harmful_lines: Container[object]) -> None:
+        self._models, self._harmful_lines = models, harmful_lines
 
-    def lineage(self, source: Source, values: Tensor, position: int, site: Site) -> Lineage:
-        """`site` is where `values` is being read."""
-        return self._follow(_Reading(source, values, position, site))
+    def lineage(self, operand: Operand, position: int, reader: Context) -> Lineage:
+        assert operand.written is not None
+        return self._follow(_Reading(operand.written, operand.values, position, reader))
+
+    def lineages(
+        self, operand: Operand | None, reader: Context, *, forgiving: bool = False
+    ) -> list[Lineage]:
+        """One for each kind of bad value in the operand, but for a scaler's overflows."""
+        if operand is None or operand.source is None:
+            return []
+        forgiven = forgiven_in(operand.source, operand.tensor.device) if forgiving else None
+        found = first_of_each_kind(operand.values, None if forgiven is None else ~forgiven)
+        return [self.lineage(operand, position, reader) for position in found.values()]
 
     def summarise(self, event: Event) -> None:
         """Answer now for a sample of its bad elements, so that the event can drop its operands."""
+        known = self._known_harm_behind(event)
         event.summaries = {
-            output: summarise(event, output, functools.partial(self._explain, event, output))
+            output: known
+            or summarise(event, output, functools.partial(self._explain, event, output))
             for output in event.outputs
         }
         event.operands, event.args, event.kwargs = [], [], {}
+
+    def _known_harm_behind(self, event: Event) -> Summary | None:
+        """If a run goes on with spoilt weights every op is bad, and replaying each is no use."""
+        summaries = [each for parent in event.parents() for each in parent.summaries.values()]
+        lineages = [each for summary in summaries for each in summary.lineages.values()]
+        faults = [each for each in lineages if not each.is_mask]
+        if faults and all(each.origin.line in self._harmful_lines for each in faults):
+            return Summary(None, {(0, "NaN"): most_to_blame(faults)})
+        return None
 
     def _follow(self, reading: _Reading) -> Lineage:
         # A loop, since a chain can be longer than the stack is deep. Only a fork recurses.
@@ -71,8 +93,8 @@ class Genealogist:
             element = _written_element(reading)
             found = None if element is None else self._look_behind(element)
             if element is None or found is None:
-                source, values, position, site = reading
-                found = Lineage(blame_input(self._models, site, source, position, values), -1)
+                source, values, position, reader = reading
+                found = Lineage(blame_input(self._models, reader, source, position, values), -1)
             elif not isinstance(found, Lineage):
                 passed.append(element)
                 if len(found) == 1:
@@ -88,7 +110,7 @@ class Genealogist:
         found = self._look_behind(element)
         if isinstance(found, list):
             found = self._extend(most_to_blame(map(self._follow, found)), element)
-        return found and found._replace(origin=_noted(found.origin, _SUMMARISED))
+        return found and found._replace(origin=found.origin.noted(*_SUMMARISED))
 
     def _look_behind(self, element: _Element) -> Lineage | list[_Reading] | None:
         """The answer, or the readings that caused the element. None if the op did not write it."""
@@ -100,9 +122,10 @@ class Genealogist:
             return None
         if not culprits:
             return Lineage(blame_op(self._models, *element), event.serial)
-        site = event.context.site
         return [
-            _Reading(each.source, each.values, at, site) for each, at in culprits if each.source
+            _Reading(each.source, each.values, at, event.context)
+            for each, at in culprits
+            if each.source
         ]
 
     def _extend(self, lineage: Lineage, element: _Element) -> Lineage:
@@ -120,12 +143,12 @@ class Genealogist:
             hint = f"{origin.hint} {hints.DISCARDED}"
             origin = dataclasses.replace(origin, phase="backward", hint=hint)
         path = origin.path
-        is_one_call = step.phase == "backward" or event.context.numerator is not None
+        is_one_call = step.phase == "backward" or event.context.site.op == "div"
         if is_same_op and is_one_call and (step.phase, step.module) == (last.phase, last.module):
             step = dataclasses.replace(step, became_nan=became_nan or last.became_nan)
             path = path[:-1]
         if len(path) >= _LONGEST_PATH:
-            origin, path = _noted(origin, _LEFT_OUT), _shortened(path)
+            origin, path = origin.noted(*_LEFT_OUT), _shortened(path)
         return lineage._replace(origin=dataclasses.replace(origin, path=(*path, step)))
 
 
@@ -136,12 +159,6 @@ def _written_element(reading: _Reading) -> _Element | None:
     write, position = found
     value = value_at(reading.values, reading.position)
     return _Element(write.event, write.output, position, value, reading.source.geometry)
-
-
-def _noted(origin: Origin, note: tuple[str, str]) -> Origin:
-    if note in origin.notes:
-        return origin
-    return dataclasses.replace(origin, notes=(*origin.notes, note))
 
 
 def _shortened(path: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage, nn
-from torch.nn.modules import module as module_hooks
-from torch.utils.weak import WeakIdKeyDictionary
 
 from numguard._torch import for_tracing as internals
-from numguard.ops.finite.check import is_clean
 from numguard.tracing.elements import first_of_each_kind, numbers_of
 
 
@@ -25,38 +21,75 @@ class State(NamedTuple):
     is_buffer: bool
 
 
+class _ByModule:
+    """A dict with weak keys that asks a module nothing: one that is half built cannot answer."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[nn.Module], Any]] = {}
+        self._next_sweep = 64
+
+    def __contains__(self, module: nn.Module) -> bool:
+        item = self._items.get(id(module))
+        return item is not None and item[0]() is module
+
+    def get(self, module: nn.Module) -> Any:
+        return self[module] if module in self else None  # noqa: SIM401
+
+    def __getitem__(self, module: nn.Module) -> Any:
+        return self._items[id(module)][1]
+
+    def __setitem__(self, module: nn.Module, value: Any) -> None:
+        if len(self._items) >= self._next_sweep:
+            self._items = {key: each for key, each in self._items.items() if each[0]() is not None}
+            self._next_sweep = 2 * len(self._items) + 64
+        self._items[id(module)] = weakref.ref(module), value
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        modules = [reference() for reference, _ in self._items.values()]
+        return (each for each in modules if each is not None)
+
+
 class Models:
     """Holds every module weakly, so that tracing keeps no model alive."""
 
-    def __init__(self, given: Iterable[nn.Module], *, watch_all: bool) -> None:
+    def __init__(self, *, watch_all: bool) -> None:
         self._watch_all = watch_all
         # Each module whose name may head those of others, and whether the user named it.
-        self._roots = WeakIdKeyDictionary()
-        # The kinds of non-finite value that each parameter and buffer held when first seen.
-        self._watched = WeakIdKeyDictionary()
-        self._names = WeakIdKeyDictionary()
+        self._roots = _ByModule()
+        # For each parameter and buffer, the kinds of bad value that it held when first seen.
+        self._watched = _ByModule()
+        self._names: _ByModule | None = None
         self._by_storage: dict[int, list[tuple[weakref.ref[nn.Module], str]]] | None = None
-        for model in given:
-            self._roots[model] = True
-            self._watch(model)
 
-    @contextlib.contextmanager
-    def following_changes(self) -> Iterator[None]:
-        """Learn of parameters, buffers and submodules as they are assigned."""
-        with (
-            module_hooks.register_module_parameter_registration_hook(self._on_assignment),
-            module_hooks.register_module_buffer_registration_hook(self._on_assignment),
-            module_hooks.register_module_module_registration_hook(self._on_assignment),
-        ):
-            yield
+    def add(self, model: nn.Module) -> list[State]:
+        """Watch a model that the user named. These methods return the state that is new."""
+        self._roots[model] = True
+        return self._watch(model)
 
-    def meet(self, module: nn.Module) -> None:
+    def meet(self, module: nn.Module) -> list[State]:
         """Note a module that was called from outside any other."""
-        if module not in self._roots:
-            self._roots[module] = False
-            self._names.clear()
-            if self._watch_all:
-                self._watch(module)
+        if module in self._roots:
+            return []
+        self._roots[module] = False
+        self._names = None
+        return self._watch(module) if self._watch_all else []
+
+    def note_assignment(self, module: nn.Module, attribute: str, value: Any) -> list[State]:
+        new = self.meet(module) if self._watch_all else []
+        if module not in self._watched:
+            return new
+        self.forget_storages()
+        if isinstance(value, nn.Module):
+            self._names = None
+            return new + self._watch(value)
+        values = numbers_of(value)
+        if values is None or attribute in self._watched[module]:
+            return new
+        self._watched[module][attribute] = None
+        return [*new, State(module, attribute, values, not isinstance(value, nn.Parameter))]
+
+    def note_bad_from_the_start(self, state: State, values: Tensor) -> None:
+        self._watched[state.module][state.attribute] = set(first_of_each_kind(values))
 
     def name_of(self, module: nn.Module) -> str:
         """Its dotted name in the outermost known model; the class name for that model itself."""
@@ -67,21 +100,22 @@ class Models:
 
     def name_of_parameter(self, tensor: Tensor) -> str | None:
         for root in self._outermost_first():
-            for name, parameter in root.named_parameters():
-                if parameter is tensor:
-                    return name
+            for name, module in _members(root):
+                for key, parameter in internals.own_parameters_and_buffers(module)[0].items():
+                    if parameter is tensor:
+                        return f"{name}.{key}".lstrip(".")
         return None
 
     def held_from_the_start(self, state: State, kind: str) -> bool:
-        return kind in self._watched[state.module].get(state.attribute, ())
+        return kind in (self._watched[state.module].get(state.attribute) or ())
 
     def all_state(self) -> Iterator[State]:
-        for module in list(self._watched):
+        for module in self._watched:
             yield from _own_state(module)
 
     def sharded_parameters(self) -> Iterator[Tensor]:
         """These are in no graph: they are given their gradients by hand, as backward ends."""
-        for module in list(self._watched):
+        for module in self._watched:
             for parameter in internals.own_parameters_and_buffers(module)[0].values():
                 if internals.is_wrapper_class(type(parameter)):
                     yield parameter
@@ -104,39 +138,41 @@ class Models:
         self._by_storage = None
 
     def _dotted_name(self, module: nn.Module) -> str:
-        if not self._names:
+        if self._names is None:
+            self._names = _ByModule()
             for root in self._outermost_first():
-                for name, member in root.named_modules():
-                    self._names.setdefault(member, name)
-        return self._names.get(module, "")
+                for name, member in _members(root):
+                    if member not in self._names:
+                        self._names[member] = name
+        return self._names.get(module) or ""
 
     def _outermost_first(self) -> list[nn.Module]:
         def rank(root: nn.Module) -> tuple[bool, int]:
-            return self._roots[root], sum(1 for _ in root.modules())
+            return self._roots[root], sum(1 for _ in _members(root))
 
         return sorted(self._roots, key=rank, reverse=True)
 
-    def _watch(self, model: nn.Module) -> None:
+    def _watch(self, model: nn.Module) -> list[State]:
         self.forget_storages()
-        with internals.unobserved():
-            for module in model.modules():
-                if module not in self._watched:
-                    states = _own_state(module)
-                    self._watched[module] = {s.attribute: _kinds_in(s.values) for s in states}
+        new = []
+        for _, module in _members(model):
+            if module not in self._watched:
+                states = list(_own_state(module))
+                self._watched[module] = {state.attribute: None for state in states}
+                new += states
+        return new
 
-    def _on_assignment(self, module: nn.Module, attribute: str, value: Any) -> None:
-        if self._watch_all:
-            self.meet(module)
-        if module not in self._watched:
-            return
-        self.forget_storages()
-        if isinstance(value, nn.Module):
-            self._names.clear()
-            self._watch(value)
-        elif attribute not in self._watched[module]:
-            with internals.unobserved():
-                if (values := numbers_of(value)) is not None:
-                    self._watched[module][attribute] = _kinds_in(values)
+
+def _members(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, which a wrapper that is still being built cannot answer."""
+    pending, seen = [("", model)], set()
+    while pending:
+        name, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            children = internals.own_submodules(module)
+            pending += [(f"{name}.{key}".lstrip("."), each) for key, each in reversed(children)]
 
 
 def _own_state(module: nn.Module) -> Iterator[State]:
@@ -144,7 +180,3 @@ def _own_state(module: nn.Module) -> Iterator[State]:
         for attribute, tensor in list(members.items()):
             if (values := numbers_of(tensor)) is not None:
                 yield State(module, attribute, values, bool(is_buffer))
-
-
-def _kinds_in(values: Tensor) -> set[str]:
-    return set() if is_clean(values) else set(first_of_each_kind(values))

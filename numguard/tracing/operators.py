@@ -10,10 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numguard._core import gateway
+from numguard._core.math_op import MathOp
 from numguard._torch import for_tracing as internals
+from numguard.tracing.asserts import Rule, rule_for
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+
+# An operator's traits. The extension acts on the first two, and leaves an op to Python if it has
+# one that the trace attends to.
+WRITES_NOTHING, UPDATES_FIRST_ARGUMENT, NEEDS_CARE, ALLOCATES, ANY = 1, 2, 4, 8, 16
 
 # Ops that write no numbers, though their schemas do not show it.
 _WRITING_NOTHING = {
@@ -27,10 +34,23 @@ _WRITING_NOTHING = {
     "wait_tensor",
 }
 _UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
+_ALLOCATING = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|clone")
+# Ops that turn a value into a place, and the kinds of value that make that place meaningless.
+_RANKING = {
+    "argmax": ("NaN", "+inf"),
+    "argmin": ("NaN", "-inf"),
+    "max.dim": ("NaN", "+inf"),
+    "min.dim": ("NaN", "-inf"),
+    "topk": ("NaN",),
+}
+_TESTING = {"isnan", "isinf", "isfinite"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 _CASTS = {"_to_copy", "to", "type_as", "copy_"}
 # In-place ops with singular points, whose report is worth a copy of the operand they destroy.
-_SINGULAR = re.compile(r"(div|true_divide|reciprocal|r?sqrt|log\w*|pow|exp\w*|a(cos|sin|tan)h?)_")
+_SINGULAR = re.compile(
+    r"(div|\w+_divide|fmod|remainder|reciprocal|r?sqrt|x?log\w*|\w*gamma\w*|erfinv|\w*pow\w*"
+    r"|exp\w*|a(cos|sin|tan)h?)_"
+)
 _REPLAYABLE_NAMESPACES = {"aten", "prims", "numguard"}
 _GUARD_NAMES = {
     "index_add": "safe_index_add_",
@@ -95,12 +115,16 @@ def with_results(targets: list[Tensor], result: Any) -> list[Tensor]:
 class Operator:
     op: Any
     name: str
+    call: Any  # the quickest way to run it
+    traits: int = ANY | NEEDS_CARE
+    aten_name: str = ""
     arguments: tuple[str, ...] = ()
     written: tuple[int, ...] = ()  # the arguments that it changes
     statistics: tuple[int, ...] = ()  # those that it changes in training without declaring it
     writes_nothing: bool = False
+    reshapes_in_place: bool = False
     only_overwrites: bool = False  # as `copy_` and `out=` do
-    is_ordinary: bool = True  # all that needs doing is to scan its results
+    is_composite: bool = False
     is_elementwise: bool = False
     is_foreach: bool = False
     is_random: bool = False
@@ -113,6 +137,13 @@ class Operator:
     is_repairing: bool = False  # a guard that makes bad inputs into finite results
     is_uninitialised: bool = False
     is_import: bool = False  # brings in numbers from Python or NumPy
+    is_test: bool = False  # asks whether values are finite, if all its operands are one tensor
+    spoiled_by: tuple[str, ...] = ()  # for one that ranks values
+    rule: Rule | None = None  # for one that can assert on a GPU
+
+    @property
+    def writes_in_place(self) -> bool:
+        return bool(self.written or self.statistics)
 
     def argument(self, place: int, args: Args, kwargs: Kwargs) -> Any:
         return args[place] if place < len(args) else kwargs.get(self.arguments[place])
@@ -164,23 +195,27 @@ known_operators: dict[int, Operator] = {}
 
 def learn_operator(op: Any) -> Operator:
     schema = internals.schema_of(op)
-    operator = Operator(op, op.__name__) if schema is None else _from_schema(op, schema)
-    known_operators[id(op)] = operator
-    return operator
+    operator = Operator(op, op.__name__, op) if schema is None else _from_schema(op, schema)
+    return known_operators.setdefault(id(op), operator)
 
 
 def _from_schema(op: Any, schema: Any) -> Operator:
     namespace, name = schema.name.split("::")
     arguments = list(enumerate(schema.arguments))
-    operator = Operator(
-        op, familiar_name(name, namespace), tuple(each.name for each in schema.arguments)
-    )
+    operator = Operator(op, familiar_name(name, namespace), internals.bare_call(op))
+    operator.arguments = tuple(each.name for each in schema.arguments)
+    if namespace == "aten":
+        operator.aten_name = name
+        operator.spoiled_by = _RANKING.get(name) or _RANKING.get(op.__name__, ())
+        # `isfinite` reaches a mode as `x == x`, and more.
+        operator.is_test = name in _TESTING or op.__name__ in ("eq.Tensor", "ne.Tensor")
+        operator.rule = rule_for(op)
     operator.is_collective = "c10d" in namespace
     operator.is_guard = namespace == "numguard"
-    # A math op has an `eps`, or samples. `settle` stands for one in a transform.
+    # `settle` stands for a math op in a transform.
     operator.is_repairing = operator.is_guard and (
-        name in ("settle", "grid_sample")
-        or ("eps" in operator.arguments and not name.endswith("_backward"))
+        name == "settle"
+        or any(isinstance(each, MathOp) and each.stem == name for each in gateway.ops)
     )
     operator.is_import = name == "lift_fresh"
     operator.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))
@@ -193,6 +228,7 @@ def _from_schema(op: Any, schema: Any) -> Operator:
     operator.is_elementwise = (
         torch.Tag.pointwise in op.tags
         or operator.is_cast
+        or operator.name == "floor_divide"  # which lacks the tag
         or (operator.is_foreach and operator.name not in ("norm", "max", "powsum", "mm"))
     )
     operator.written = tuple(
@@ -214,17 +250,45 @@ def _from_schema(op: Any, schema: Any) -> Operator:
     # Composites such as `reshape` and `to` arrive whole in inference mode, and may copy.
     aliases = bool(schema.returns) and all(each.alias_info for each in schema.returns)
     may_copy = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    operator.reshapes_in_place = torch.Tag.inplace_view in op.tags
     operator.writes_nothing = not operator.is_import and (
         (aliases and not operator.written and not may_copy)
-        or torch.Tag.inplace_view in op.tags
+        or operator.reshapes_in_place
         or name in _WRITING_NOTHING
     )
-    operator.is_ordinary = not (
-        operator.written
+    operator.is_composite = internals.is_composite(op) and not (aliases or operator.rule)
+    if not (operator.writes_nothing or operator.is_elementwise):
+        operator.call = internals.with_lazy_views(operator.call)
+    operator.traits = _traits(operator, name)
+    return operator
+
+
+def _traits(operator: Operator, name: str) -> int:
+    if operator.writes_nothing:
+        return ANY | WRITES_NOTHING | NEEDS_CARE * operator.reshapes_in_place
+    updates = (
+        operator.written == (0,)
+        and not (operator.only_overwrites or operator.is_foreach or operator.is_singular_in_place)
+        and len(internals.schema_of(operator.op).returns) == 1
+    )
+    needs_care = (
+        (operator.writes_in_place and not updates)
         or operator.statistics
         or operator.is_cast
         or operator.is_sampler
         or operator.is_collective
         or operator.is_guard
+        or operator.is_test
+        or operator.is_composite
+        or operator.spoiled_by
+        or operator.rule
+        or operator.name == "reciprocal"  # whose numerator is on the stack
+        or operator.name.startswith("linalg_")  # whose failure a later op raises
     )
-    return operator
+    allocates = operator.is_import or _ALLOCATING.fullmatch(name)
+    return (
+        ANY
+        | UPDATES_FIRST_ARGUMENT * updates
+        | NEEDS_CARE * bool(needs_care)
+        | ALLOCATES * bool(allocates)
+    )

@@ -16,7 +16,9 @@ from numguard.tracing.elements import kind_of
 from numguard.tracing.terminal import wants_color
 
 Phase = Literal["forward", "backward", "input"]
-Cause = Literal["singular", "overflow", "constant", "mask", "uninitialised", "input", "rank"]
+Cause = Literal[
+    "singular", "overflow", "constant", "mask", "uninitialised", "input", "rank", "index", "refused"
+]
 Paint = Callable[[str, str], str]
 
 _RED, _BOLD, _DIM, _GREEN, _YELLOW = "1;31", "1", "2", "32", "33"
@@ -42,6 +44,7 @@ class Step:
     module: str | None
     value: Any
     became_nan: bool = False  # it took an infinity and gave NaN
+    library: Frame | None = None  # the line in an installed package, inside the user's
 
     def __str__(self) -> str:
         return "  ".join(cell for cell in step_cells(self) if cell)
@@ -65,6 +68,18 @@ class Origin:
         harm: what the value reached, if it did harm.
         stack: the calls that led to the op, outermost first.
         notes: further lines of the report.
+        step: how many optimizer steps came before it.
+        optimizer: the class of the optimizer whose step ran the op, if one did.
+        batch_row: `index[0]`, if the result's first dimension is as long as the batch.
+        sample: the dataset's index of the sample that held the value, if a loader brought it.
+        bound: for a bad index, the size that it must stay within.
+
+    Example:
+        >>> with trace() as t:
+        ...     roots = torch.tensor([4.0, -1.0]).sqrt()
+        >>> origin = t.origin(roots)
+        >>> origin.op, origin.index, origin.operands
+        ('sqrt', (1,), (-1.0,))
     """
 
     op: str
@@ -83,6 +98,27 @@ class Origin:
     harm: str | None = None
     stack: tuple[Frame, ...] = dataclasses.field(default=(), repr=False)
     notes: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+    step: int = 0
+    optimizer: str | None = dataclasses.field(default=None, repr=False)
+    batch_row: int | None = dataclasses.field(default=None, repr=False)
+    sample: Any = dataclasses.field(default=None, repr=False)
+    bound: int | None = dataclasses.field(default=None, repr=False)
+    # Where the other fields do not say what happened.
+    headline: str | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def line(self) -> tuple[object, ...]:
+        """The same for all origins at one line. One of the user's may lead to many in a library."""
+        return self.filename, self.lineno, *(self.stack[-1][:2] if self.stack else ())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields and its `report`, in types that JSON has. NaN and inf become text."""
+        return _plain(dataclasses.replace(self, headline=_headline(self))) | {"report": str(self)}
+
+    def noted(self, label: str, text: str) -> Origin:
+        """The same, with one more line in its report."""
+        is_new = (label, text) not in self.notes
+        return dataclasses.replace(self, notes=(*self.notes, (label, text))) if is_new else self
 
     def format(self, *, color: bool | None = None) -> str:
         """The report. By default it is in colour if standard output is a terminal."""
@@ -98,14 +134,33 @@ def number(value: Any) -> str:
     return str(value)
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, (Origin, Step)):
+        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if isinstance(value, Frame):
+        return value._asdict()
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return kind_of(value) or value
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    return value if value is None or isinstance(value, (int, str)) else str(value)
+
+
 def short_place(filename: str | None, lineno: int | None) -> str:
     return "" if filename is None else f"{os.path.basename(filename)}:{lineno}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def step_cells(step: Step) -> tuple[str, ...]:
     return (
         step.op + (" (backward)" if step.phase == "backward" else ""),
         short_place(step.filename, step.lineno),
+        short_place(*step.library[:2]) if step.library else "",
         step.module or "",
         number(step.value),
         "<- inf became NaN" if step.became_nan else "",
@@ -125,7 +180,8 @@ def render(origin: Origin, color: bool) -> str:
             lines.append("    " + paint(source, _BOLD if is_blamed else _DIM))
     sections = [
         ("module", [origin.module] if origin.module else []),
-        ("element", [_element(origin)]),
+        ("step", [f"after {counted(origin.step, 'optimizer step')}"] if origin.step else []),
+        ("element", [] if origin.value is None else [_element(origin)]),
         *((label, [text]) for label, text in origin.notes),
         ("path", _path(origin.path, paint) if len(origin.path) > 1 else []),
         ("harm", [origin.harm] if origin.harm else []),
@@ -141,6 +197,8 @@ def render(origin: Origin, color: bool) -> str:
 
 
 def _headline(origin: Origin) -> str:
+    if origin.headline:
+        return origin.headline
     value = number(origin.value)
     if origin.cause == "rank":
         return f"{value} came from another rank, through {origin.op}"
@@ -149,14 +207,15 @@ def _headline(origin: Origin) -> str:
     if origin.cause == "uninitialised":
         return f"{value} was left in memory that {origin.op} handed out and nothing wrote"
     verb = "overflowed to" if origin.cause == "overflow" else "made"
-    return f"{origin.op} {verb} {value} in the {origin.phase} pass"
+    where = f"the optimizer, {origin.optimizer}" if origin.optimizer else f"the {origin.phase} pass"
+    return f"{origin.op} {verb} {value} in {where}"
 
 
 def _element(origin: Origin) -> str:
     dtype = dtype_name(origin.dtype)
     if not origin.index:
         return f"a {dtype} scalar"
-    row = f", batch row {origin.index[0]}" if len(origin.index) > 1 else ""
+    row = "" if origin.batch_row is None else f", batch row {origin.batch_row}"
     return f"{list(origin.index)} of {dtype} {origin.shape}{row}"
 
 

@@ -33,7 +33,8 @@ def forgiven_operands(event: Event) -> dict[Operand, Tensor]:
 
 def forgive(event: Event, outputs: dict[int, Tensor]) -> None:
     """Fill in `event.forgiven`, for the outputs that the op has just written."""
-    inherited = forgiven_operands(event)
+    inherits = any(parent.forgiven for parent in event.parents())
+    inherited = forgiven_operands(event) if inherits else {}
     is_scaled = event.context.phase == "backward" or event.context.scales_loss
     if not (inherited or is_scaled) or event.operator.is_uninitialised:
         return

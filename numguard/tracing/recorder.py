@@ -1,267 +1,273 @@
-"""The dispatch mode: it scans what every op writes, and does more only when that is bad."""
+"""The dispatch mode: it sends each op to the parts of a trace that need to know of it.
+
+The extension takes the ops that only need a scan: see csrc/bindings/watch.cpp.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable
+import threading
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from numguard._core.messages import dtype_name
+from numguard._core import gateway
 from numguard._torch import for_tracing as internals
-from numguard._torch.for_tracing import next_node_number
-from numguard.errors import NonFiniteError
-from numguard.ops.finite.check import is_clean
+from numguard._torch import seams
 from numguard.reference.finite import has_floats
-from numguard.tracing.blame import looks_like_a_mask
-from numguard.tracing.elements import Geometry, kind_of, numbers_of
-from numguard.tracing.events import Event, Operand
+from numguard.tracing import stacks
+from numguard.tracing.casts import Casts
+from numguard.tracing.discoveries import Findings
+from numguard.tracing.elements import is_plain, kind_of
+from numguard.tracing.escapes import Escapes
+from numguard.tracing.failures import Failures
 from numguard.tracing.history import History
 from numguard.tracing.judge import Judge
+from numguard.tracing.lineage import Genealogist
+from numguard.tracing.models import Models, State
 from numguard.tracing.operators import (
+    ALLOCATES,
+    ANY,
+    NEEDS_CARE,
     Args,
     Kwargs,
     Operator,
     known_operators,
     learn_operator,
-    map_call,
     tensors_in,
-    with_results,
 )
-from numguard.tracing.overflow import forgive
-from numguard.tracing.sites import Context, Sites
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_NO_KWARGS: dict[str, Any] = {}
-_Copies = dict[tuple[int, Geometry], Operand]
-
-_forks = 0
+from numguard.tracing.passes import Passes
+from numguard.tracing.scanner import Scanner, Seen
+from numguard.tracing.scribe import Scribe
+from numguard.tracing.settings import Settings
+from numguard.tracing.sites import Sites
 
 
 class Recorder(internals.DispatchMode):
-    def __init__(
-        self, sites: Sites, history: History, judge: Judge, is_scaling: Callable[[], bool]
-    ) -> None:
+    def __init__(self, settings: Settings, findings: Findings) -> None:
         super().__init__()
-        self._sites, self._history, self.judge = sites, history, judge
-        self._is_scaling = is_scaling
-        self._forks = _forks
+        self.findings = findings
+        self.is_paused, self.thread = False, threading.get_ident()
+        self.models = models = Models(watch_all=settings.finds_models)
+        self.sites = sites = Sites(settings.first_step, seams.running_module())
+        self.genealogist = Genealogist(models, findings.harms)
+        self.history = history = History(settings.memory_limit, self.genealogist.summarise)
+        self.judge = judge = Judge(models, history, self.genealogist, findings)
+        self.scribe = Scribe(sites, history, settings.is_scaling)
+        self.scanner = scanner = Scanner(
+            sites, history, self.scribe, judge.check_write, settings.memory_limit
+        )
+        self.count = count = _Count(self._new_watch())
+        self.escapes = Escapes(judge, findings, settings.outputs, count)
+        self.casts = Casts(sites, judge, self.escapes)
+        self.failures = Failures(models, sites, history, scanner, judge, self.escapes)
+        self.passes = Passes(models, sites, history, scanner, judge, self.casts)
 
-    @property
-    def is_at_home(self) -> bool:
-        """False in a forked child, such as a loader's worker, whose findings nobody would read."""
-        return self._forks == _forks
+    def __enter__(self) -> Recorder:
+        handler = self.count.watch.handler() if self.count.watch else Recorder.dispatch
+        self.__torch_dispatch__ = types.MethodType(handler, self)  # type: ignore[method-assign]
+        return super().__enter__()
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or _NO_KWARGS
-        if self._forks != _forks:
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        del self.__torch_dispatch__
+        self.sites.forget_nodes()
+        self.scanner.backlog.entries.clear()
+        self.escapes.forget_sightings()
+
+    def pause(self, is_paused: bool = True) -> None:
+        self.is_paused = is_paused
+        self.attend()
+
+    def attend(self) -> None:
+        """Tell the extension which ops to leave to Python now."""
+        everything = self.is_paused or bool(self.casts)
+        allocations = self.sites.scope.function is not None
+        self.sites.attention = NEEDS_CARE | ANY * everything | ALLOCATES * allocations
+
+    def watch(self, states: list[State]) -> None:
+        """Note what is bad in parameters and buffers that are new. It must be `unobserved`."""
+
+        def note(seen: Seen) -> None:
+            self.models.note_bad_from_the_start(states[seen.place], seen.operand.values)
+
+        self.scanner.look([state.values for state in states], note, first=True)
+
+    def dispatch(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused:
             return func(*args, **kwargs)
-        if next_node_number() > self._sites.next_node:
-            self._sites.note_new_nodes()
+        self.sites.note_new_nodes()
         operator = known_operators.get(id(func)) or learn_operator(func)
         if types and any(map(internals.is_wrapper_class, types)) and operator.arguments:
             return NotImplemented  # the wrapper runs, and its ops on plain tensors come here
         if operator.writes_nothing:
-            return func(*args, **kwargs)
-        if not operator.is_ordinary:
-            return self._run_with_care(operator, args, kwargs)
-        result = func(*args, **kwargs)
-        if not _is_finite(result):
-            self._record(operator, args, kwargs, result, {})
-        return result
+            if operator.reshapes_in_place:
+                self.scanner.backlog.note_reshape(args[0])
+            return operator.call(*args, **kwargs)
+        if operator.is_composite and any(map(_may_index, tensors_in(args))):
+            return internals.run_parts(self, func, args, kwargs)
+        self.count.in_python += 1
+        try:
+            if self.casts:
+                run = functools.partial(self._run, operator, args, kwargs)
+                return self.casts.around(run, operator, args, kwargs)
+            return self._run(operator, args, kwargs)
+        except Exception as error:
+            return self.recover(error, operator, args, kwargs)
+        finally:
+            if self.sites.attention & ANY or operator.is_cast:
+                self.attend()
 
-    def _run_with_care(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if operator.is_guard:
-            return self._run_guard(operator, args, kwargs)
+    def recover(self, error: Exception, operator: Operator, args: Args, kwargs: Any) -> Any:
+        """An op has raised. If the backlog had the memory that it lacked, it runs again."""
+        kwargs = kwargs or {}
+        try:
+            is_short = isinstance(error, torch.OutOfMemoryError) and self.scanner.backlog.entries
+            if is_short and not operator.writes_in_place:
+                self.scanner.catch_up()
+                return self.dispatch(operator.op, (), args, kwargs)
+            self.failures.note(error, operator, args, kwargs)
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+    def examine(self, operator: Operator, args: Args, kwargs: Kwargs | None, result: Any) -> None:
+        """For a result that the extension found bad, or could not read."""
+        self.scanner.examine(operator, args, kwargs or {}, result)
+        if isinstance(result, (float, complex)):
+            self._note_number(args, result)
+
+    def catch_up(self) -> None:
+        self.scanner.catch_up()
+
+    def note_escape(self, tensor: Tensor, what: str) -> None:
+        """The program is reading the tensor's numbers, so it waits for a GPU in any case."""
+        if self.sites.scope.function is not None:  # on their way to a kernel
+            return
+        with internals.unobserved():
+            self.casts.note_escape(tensor, what)
+            if has_floats(tensor) and self.scanner.bad_among([tensor]):
+                self.escapes.note(self.history.snapshot(tensor), what, self.sites.here())
+
+    def _run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        rule = operator.rule
+        if rule and self._is_users_call() and (violation := rule.violation(args, kwargs)):
+            raise self.failures.refusal(operator, violation)
         if operator.is_collective:
             return self._run_collective(operator, args, kwargs)
+        self._look_at_operands(operator, args, kwargs)
+        result = self.scanner.run(operator, args, kwargs)
+        if operator.is_cast:
+            self._follow_cast(args[1] if operator.written else args[0], result)
+        elif operator.name.startswith("linalg_"):
+            self.failures.note_status(operator, args, result)
+        elif isinstance(result, (float, complex)):
+            self._note_number(args, result)
+        if operator.traits & ALLOCATES and (function := self.sites.scope.function):
+            function.allocated.update(x.untyped_storage() for x in [result] if is_plain(x))
+        return result
+
+    def _is_users_call(self) -> bool:
+        """False in the backward of one of torch's ops, whose indices its forward had checked."""
+        node = internals.running_node() if self.sites.in_backward else None
+        return (
+            node is None
+            or bool(stacks.stack_here().inside_engine.user_frames)
+            or (internals.is_python_node(node))
+        )
+
+    def _look_at_operands(self, operator: Operator, args: Args, kwargs: Kwargs) -> None:
+        label = ""
         if operator.is_sampler:
-            self._require_finite(args[1], "the sampling grid of grid_sample")
-        result = self._run_in_place(operator, args, kwargs)
-        if operator.is_cast and not has_floats(result) and result.dtype is not torch.bool:
-            source = args[1] if operator.written else args[0]
-            self._require_finite(source, f"a cast to {dtype_name(result.dtype)}")
-        return result
-
-    def _run_in_place(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        before: _Copies = {}
-        targets = operator.targets(args, kwargs)
-        for tensor in targets:
-            if operator.is_singular_in_place or (
-                operator.reads(tensor, args) and not _is_finite(tensor)
-            ):
-                with internals.unobserved():
-                    if (values := numbers_of(tensor)) is not None:
-                        before[_identity(values)] = self._history.copy_of(tensor)
-        result = operator.op(*args, **kwargs)
-        outputs = with_results(targets, result)
-        if operator.written and torch.is_grad_enabled() and _rebases_a_view(outputs, args):
-            self._sites.note_write_to_view(operator.name)
-        if not _is_finite(outputs):
-            self._record(operator, args, kwargs, result, before)
-        elif before or (operator.only_overwrites and self._history):
-            for values in map(numbers_of, outputs):
-                if values is not None:
-                    self._history.overwrite(values)
-        return result
-
-    def _run_guard(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        try:
-            result = self._run_in_place(operator, args, kwargs)
-        except NonFiniteError as error:
-            with internals.unobserved():
-                self.judge.explain_error(error, tensors_in(args))
-            raise
-        if operator.is_repairing and not _is_finite(args):
+            tensors = [args[1]]
+        elif operator.spoiled_by or (operator.is_test and all(each is args[0] for each in args)):
+            tensors = [args[0]]
+        elif operator.is_repairing:
+            tensors = tensors_in(args)
             label = operator.argument(operator.arguments.index("label"), args, kwargs)
+        else:
+            return
+        with internals.unobserved():
+            self.scanner.look(tensors, functools.partial(self._note_bad_operand, operator, label))
+
+    def _note_bad_operand(self, operator: Operator, label: str, seen: Seen) -> None:
+        operand, reader = seen.operand, seen.reader
+        if operator.is_sampler:
+            self.judge.require_finite(operand, "the sampling grid of grid_sample", reader)
+        elif operator.spoiled_by:
+            self.escapes.note(operand, operator.name, reader, operator.spoiled_by)
+        elif operator.is_test:
+            self.escapes.note_sighting(operand, "a test for NaN or inf", reader)
+        else:
+            self.judge.note_swallowed(label, operand, reader)
+
+    def _note_number(self, args: Args, number: complex) -> None:
+        if kind_of(number) and args and isinstance(args[0], Tensor):
+            self.note_escape(args[0], "item()")
+
+    def _follow_cast(self, source: Any, result: Tensor) -> None:
+        is_lossy = isinstance(source, Tensor) and has_floats(source) and not has_floats(result)
+        if is_lossy and result.dtype is not torch.bool:
             with internals.unobserved():
-                self.judge.note_swallowed(label, tensors_in(args))
-        return result
+                if self.scanner.bad_among([source]):
+                    self.casts.begin(result, self.history.snapshot(source))
 
     def _run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        # Its results arrive later, so they are recorded unread, in case they turn out bad.
         with internals.unobserved():
-            sent = [
-                self._history.copy_of(each) for each in tensors_in(args) if not _is_finite(each)
-            ]
+            sent = list(map(self.history.snapshot, self.scanner.sift(tensors_in(args))))
         result = operator.op(*args, **kwargs)
         with internals.unobserved():
-            context = self._sites.context(operator.name)._replace(op=operator.name)
-            event = Event(operator, context, [], {}, sent)
-            received = enumerate(map(numbers_of, operator.outputs(args, kwargs, result)))
-            self._add(event, {output: each for output, each in received if each is not None})
+            self.scribe.record_collective(operator, sent, operator.outputs(args, kwargs, result))
         return result
 
-    def _require_finite(self, tensor: Any, what: str) -> None:
-        if not _is_finite(tensor):
-            with internals.unobserved():
-                self.judge.require_finite(tensor, lambda: what)
-
-    def _record(
-        self, operator: Operator, args: Args, kwargs: Kwargs, result: Any, before: _Copies
-    ) -> None:
-        context = self._sites.context(operator.name)
-        written = []
-        with internals.unobserved():
-            for each_args, each_result in operator.separate_calls(args, result):
-                written += self._record_call(
-                    operator, context, each_args, kwargs, each_result, before
-                )
-            for values in written:
-                self.judge.check_write(values)
-
-    def _record_call(
-        self,
-        operator: Operator,
-        context: Context,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        before: _Copies,
-    ) -> list[Tensor]:
-        """Returns the tensors in which it left bad values in place."""
-        targets = [numbers_of(each) for each in operator.targets(args, kwargs)]
-        given = map(numbers_of, tensors_in([args, list(kwargs.values())]))
-        storages = {id(each.untyped_storage()) for each in given if each is not None}
-        bad = {}
-        for output, values in enumerate(map(numbers_of, operator.outputs(args, kwargs, result))):
-            if values is None or is_clean(values):
-                continue
-            is_view = output >= len(targets) and id(values.untyped_storage()) in storages
-            if operator.is_import or not is_view:
-                bad[output] = values
-        if not bad or (operator.is_cast and targets and self._is_delivery(bad[0], args[1])):
-            return []
-        if operator.is_uninitialised or operator.is_import:
-            event = Event(operator, context, [], {}, [])
-            event.is_constant = operator.is_import and _is_literal(bad[0])
-        else:
-            lost = {_identity(each) for each in targets if each is not None}
-            event = self._event_with_copies(operator, context, args, kwargs, before, lost)
-        self._add(event, bad)
-        return [values for output, values in bad.items() if output < len(targets)]
-
-    def _is_delivery(self, target: Tensor, source: Tensor) -> bool:
-        """Whether a copy merely ends a collective, from a buffer of the back end's own."""
-        pending, values = self._history.latest_event(target), numbers_of(source)
-        if pending is None or not pending.operator.is_collective or values is None:
-            return False
-        return self._history.latest_event(values) is None
-
-    def _event_with_copies(
-        self,
-        operator: Operator,
-        context: Context,
-        args: Args,
-        kwargs: Kwargs,
-        before: _Copies,
-        overwritten: set[tuple[int, Geometry]],
-    ) -> Event:
-        operands: list[Operand] = []
-        literals: list[complex] = []
-
-        def copy(value: Any) -> Any:
-            if isinstance(value, (float, complex)):
-                literals.append(value)
-            if not isinstance(value, Tensor):
-                return value
-            values = numbers_of(value)
-            identity = None if values is None else _identity(values)
-            if identity in before:
-                operand = before[identity]
-            elif identity in overwritten:
-                operand = Operand(Operand(value.detach()).healed(), is_lost=True)
-            else:
-                operand = self._history.copy_of(value)
-            if operand not in operands:
-                operands.append(operand)
-            return operand
-
-        event = Event(operator, context, *map_call(copy, args, kwargs), operands)
-        event.is_constant = any(map(kind_of, literals))
-        return event
-
-    def _add(self, event: Event, outputs: dict[int, Tensor]) -> None:
-        if self._is_scaling():
-            forgive(event, outputs)
-        self._history.add(event, outputs)
+    def _new_watch(self) -> Any:
+        if self.scanner.ring is None:
+            return None
+        given = types.SimpleNamespace(
+            sites=self.sites,
+            backlog=self.scanner.backlog.entries,
+            ring=self.scanner.ring,
+            learn=learn_operator,
+            read_stack=stacks.read_stack,
+            next_node_number=internals.next_node_number,
+            running_node=internals.running_node,
+        )
+        return gateway.call("Watch", given)
 
 
-def _is_finite(value: Any) -> bool:
-    if type(value) in _PLAIN_TYPES:
-        return is_clean(value)
-    if isinstance(value, (tuple, list)):
-        return all(map(_is_finite, value))
-    if not isinstance(value, Tensor):
-        return True
-    with internals.unobserved():
-        values = numbers_of(value)
-        return values is None or is_clean(values)
+class _Count:
+    """How many ops that write numbers a trace has seen."""
+
+    def __init__(self, watch: Any) -> None:
+        self.watch, self.in_python = watch, 0
+
+    def __call__(self) -> int:
+        return self.in_python + (self.watch.ops if self.watch else 0)
 
 
-def _is_literal(values: Tensor) -> bool:
-    """Whether numbers from outside torch are a constant in the code, rather than data."""
-    return values.dim() == 0 or looks_like_a_mask(values)
+def recorders() -> list[Recorder]:
+    """Those of this thread, outermost first. There are none inside an op, or when unobserved."""
+    modes = internals.active_modes()
+    return [mode for mode in modes if type(mode) is Recorder and not mode.is_paused]
 
 
-def _identity(values: Tensor) -> tuple[int, Geometry]:
-    return id(values.untyped_storage()), Geometry.of(values)
+def drop_inherited() -> None:
+    """For a forked child that never returns to the blocks that its parent was in."""
+    internals.restore_modes([each for each in internals.drop_modes() if type(each) is not Recorder])
 
 
-def _rebases_a_view(outputs: list[Tensor], args: Args) -> bool:
-    if not outputs or internals.base_of(outputs[0]) is None or not has_floats(outputs[0]):
-        return False
-    return any(tensor.requires_grad for tensor in tensors_in(args))
+def _may_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.int32, torch.uint8)
 
 
-def _note_fork() -> None:
-    global _forks
-    _forks += 1
+def _pause_in_child() -> None:
+    """Nobody would read its findings, and it must not touch its parent's GPU."""
+    for recorder in recorders():
+        recorder.pause()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_pause_in_child)

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from numguard._torch import for_tracing as internals
+from numguard._torch import seams
 from numguard.errors import NonFiniteError
-from numguard.tracing import terminal
-from numguard.tracing.elements import kind_of, numbers_of, value_at
-from numguard.tracing.history import History
-from numguard.tracing.judge import Judge
-from numguard.tracing.lineage import Genealogist, most_to_blame
-from numguard.tracing.models import Models
+from numguard.tracing import boundaries, terminal
+from numguard.tracing.discoveries import Findings, Ignored
+from numguard.tracing.elements import kind_of, position_of, value_at
+from numguard.tracing.lineage import most_to_blame
+from numguard.tracing.loading import mailbox
 from numguard.tracing.origin import Origin
-from numguard.tracing.recorder import Recorder
-from numguard.tracing.sites import Sites
-
-DEFAULT_MEMORY_LIMIT = 2**30
+from numguard.tracing.recorder import Recorder, drop_inherited
+from numguard.tracing.settings import DEFAULT_MEMORY_LIMIT, Settings
 
 
 def trace(
@@ -32,14 +29,31 @@ def trace(
     scaler: Any = None,
     raise_on_harm: bool = True,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    ignore: str | Iterable[str] = (),
+    outputs: bool = False,
 ) -> Trace:
     """A context that follows NaN and inf from op to op, and names the op behind any that harms.
+
+    A value does harm when it reaches the loss, a gradient, a weight or an index.
 
     Args:
         model: a module or a list of them, whose parameters and buffers must stay finite.
         scaler: the `GradScaler` in use, whose overflows in backward are then no harm.
-        raise_on_harm: raise `NonFiniteError` at each harm. Either way `.harm` holds the first.
-        memory_limit: the bytes to spend on copies of the operands of ops with bad results.
+        raise_on_harm: raise `NonFiniteError` at each harm. Either way `.harms` lists them.
+        memory_limit: the bytes to spend on the operands of ops with bad results, and again on
+            those of ops whose scans a GPU has yet to answer.
+        ignore: module names and `file.py:LINE`, with `*`. Values made there do no harm.
+        outputs: a bad value that leaves torch, as by `item()` or `numpy()`, does harm too.
+
+    Returns:
+        A `Trace`, to enter with `with`.
+
+    Example:
+        >>> x = torch.zeros(3, requires_grad=True)
+        >>> with trace():
+        ...     x.sqrt().sum().backward()
+        Traceback (most recent call last):
+        numguard.errors.NonFiniteError: ...sqrt...
     """
     given: Any = () if model is None else model
     models = list(given) if isinstance(given, (list, tuple)) else [given]
@@ -53,14 +67,18 @@ def trace(
     if memory_limit < 0:
         raise ValueError(f"trace: memory_limit must be a number of bytes, not {memory_limit}")
     is_scaling = scaler is not None and scaler.is_enabled()
-    return Trace(models, _raise_error if raise_on_harm else None, is_scaling, memory_limit)
+    on_harm = _raise_error if raise_on_harm else None
+    return Trace(models, on_harm, is_scaling, memory_limit, ignore=ignore, outputs=outputs)
 
 
 class Trace:
-    """One traced block. Its findings stay readable after the block.
+    """One traced block, as `trace` returns it. Its findings stay readable after the block.
 
-    Attributes:
-        harm: the `Origin` of the first value that did harm, or None.
+    Example:
+        >>> with trace() as t:
+        ...     disparity = torch.ones(2) / torch.tensor([2.0, 0.0])
+        >>> t.harms, t.origin(disparity).op
+        ([], 'div')
     """
 
     def __init__(
@@ -69,50 +87,78 @@ class Trace:
         on_harm: Callable[[Origin], None] | None,
         is_scaling: bool = False,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        *,
+        ignore: str | Iterable[str] = (),
+        outputs: bool = False,
+        first_step: int = 0,
     ) -> None:
         """With `models=None` it finds the program's modules and loss scalers itself."""
-        self.harm: Origin | None = None
-        self._given = models
-        self._on_harm = on_harm
-        self._is_scaling = is_scaling
-        self._memory_limit = memory_limit
-        self._judge: Judge | None = None
+        self._given = models or ()
+        self._settings = Settings(outputs, memory_limit, is_scaling, models is None, first_step)
+        self._findings = Findings(Ignored(ignore), on_harm)
+        self._recorder: Recorder | None = None
         self._exit_stack = contextlib.ExitStack()
 
     def __enter__(self) -> Trace:
-        if self._judge is not None:
+        if self._recorder is not None:
             raise RuntimeError("a trace can be entered only once: call numguard.trace() again")
-        finds_all, is_scaling = self._given is None, self._is_scaling
-        models = Models(self._given or (), watch_all=finds_all)
-        sites = Sites(models)
-        genealogist = Genealogist(models)
-        history = History(self._memory_limit, genealogist.summarise)
-        judge = Judge(models, sites, history, genealogist, self._handle_harm)
-        recorder = Recorder(
-            sites, history, judge, lambda: is_scaling or (finds_all and sites.saw_scaler)
-        )
+        recorder = Recorder(self._settings, self._findings)
+        with internals.unobserved():
+            recorder.watch([state for each in self._given for state in recorder.models.add(each)])
         with contextlib.ExitStack() as stack:
-            # A fused kernel has no line to blame.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(models.following_changes())
-            stack.enter_context(_engine_hook.held())
+            stack.enter_context(boundaries.held)
+            stack.enter_context(traced_workers)
             stack.enter_context(recorder)
-            # The judge refers back to this object, and a cycle would keep a trace of each step.
-            stack.callback(judge.stop_judging)
-            stack.callback(sites.forget_nodes)
+            boundaries.running.add(recorder)
+            stack.callback(boundaries.running.discard, recorder)
             self._exit_stack = stack.pop_all()
-        self._judge = judge
+        self._recorder = recorder
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        recorder = self._entered()
         with self._exit_stack, internals.unobserved():
-            if error_type is None:
-                self._entered().check_all_state()
+            if recorder.is_paused:
+                return
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._finish()
+            elif isinstance(error, (Exception, SystemExit)):
+                self._explain(error)
+
+    @property
+    def harms(self) -> list[Origin]:
+        """An origin for each distinct line that did harm, in order."""
+        return list(self._found().harms.values())
+
+    @property
+    def harm(self) -> Origin | None:
+        """The first of `harms`, or None."""
+        return next(iter(self.harms), None)
+
+    @property
+    def escapes(self) -> list[Origin]:
+        """The origins of bad values that left torch: the first from each line."""
+        return list(self._found().escapes.values())
 
     @property
     def swallowed(self) -> list[Origin]:
         """The origins of values that `safe_*` ops swallowed: the first at each line."""
-        return list(self._entered().swallowed)
+        return list(self._found().swallowed)
+
+    @property
+    def unseen(self) -> list[str]:
+        """What ran in the block that the trace could not see, in words."""
+        return list(self._findings.unseen)
+
+    @property
+    def ops(self) -> int:
+        """How many ops were scanned."""
+        return self._entered().count()
+
+    @property
+    def steps(self) -> int:
+        """How many optimizer steps were traced."""
+        return self._entered().sites.scope.step - self._settings.first_step
 
     def origin(self, tensor: Tensor, index: Sequence[int] | None = None) -> Origin | None:
         """Where a NaN or inf in `tensor` came from, or None if there is none.
@@ -122,29 +168,46 @@ class Trace:
         """
         if not isinstance(tensor, Tensor):
             raise TypeError(f"origin: expected a tensor, not {type(tensor).__name__}")
-        judge = self._entered()
+        recorder = self._catch_up()
         with internals.unobserved():
-            if index is None:
-                lineages = judge.lineages(tensor)
+            operand, reader = recorder.history.reading(tensor), recorder.sites.here()
+            if index is None or operand is None:
+                lineages = recorder.genealogist.lineages(operand, reader)
                 return most_to_blame(lineages).origin if lineages else None
-            values = numbers_of(tensor)
-            if values is None:
+            position = position_of(tuple(index), tuple(operand.values.shape))
+            if kind_of(value_at(operand.values, position)) is None:
                 return None
-            position = _position_of(tuple(index), tuple(values.shape))
-            is_bad = kind_of(value_at(values, position)) is not None
-            return judge.lineage(values, position).origin if is_bad else None
+            return recorder.genealogist.lineage(operand, position, reader).origin
 
-    def _entered(self) -> Judge:
-        if self._judge is None:
+    def _entered(self) -> Recorder:
+        if self._recorder is None:
             raise RuntimeError("this trace has not begun: use it as `with numguard.trace() as t:`")
-        return self._judge
+        return self._recorder
 
-    def _handle_harm(self, origin: Origin) -> None:
-        self.harm = self.harm or origin
-        if self._on_harm is None:
-            self._entered().stop_judging()
-        else:
-            self._on_harm(origin)
+    def _found(self) -> Findings:
+        if self._recorder is not None:
+            self._catch_up()
+        return self._findings
+
+    def _catch_up(self) -> Recorder:
+        recorder = self._entered()
+        if not recorder.is_paused:
+            recorder.catch_up()
+        return recorder
+
+    def _finish(self) -> None:
+        recorder = self._catch_up()
+        recorder.judge.check_all_state(recorder.sites.here())
+        recorder.casts.list_the_unread()
+
+    def _explain(self, error: BaseException) -> None:
+        """A harm that a GPU had yet to tell of must not take the place of the error."""
+        known, self._findings.on_harm = len(self._findings.harms), None
+        with contextlib.suppress(RuntimeError):  # the GPU may be dead
+            self._catch_up()
+        late = next(iter(self.harms[known:]), None)
+        if origin := self._entered().failures.explain(error, late):
+            self._findings.add_harm(origin)
 
 
 def _raise_error(origin: Origin) -> None:
@@ -152,18 +215,20 @@ def _raise_error(origin: Origin) -> None:
     raise NonFiniteError(str(origin), origin=origin)
 
 
-def _position_of(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
-    if len(index) != len(shape) or any(not -n <= i < n for i, n in zip(index, shape, strict=True)):
-        raise IndexError(f"origin: index {index} is not an element of a tensor of shape {shape}")
-    return sum(i % shape[dim] * math.prod(shape[dim + 1 :]) for dim, i in enumerate(index))
+def loader_worker(folder: Path, *args: Any) -> None:
+    """A `DataLoader`'s worker, under a trace of its own that explains its bad batches."""
+    drop_inherited()
+    mailbox.folder, mailbox.is_sender = folder, True
+    with Trace((), None):
+        seams.worker_loop(*args)
 
 
-def _around_backward(run: Callable[[], Any], *details: Any) -> Any:
-    """The hook serves all threads, and each has its own modes."""
-    for mode in internals.active_modes():
-        if isinstance(mode, Recorder) and mode.is_at_home:
-            run = functools.partial(mode.judge.around_backward, run, *details)
-    return run()
+def _start_traced_workers(run: Callable[[], None], *_: Any) -> None:
+    with _traced_loop:
+        run()
 
 
-_engine_hook = internals.EngineHook(_around_backward)
+_traced_loop = seams.Shared(
+    lambda: seams.loader_workers(functools.partial(loader_worker, mailbox.open()))
+)
+traced_workers = seams.Shared(lambda: seams.worker_starts(_start_traced_workers))

@@ -6,9 +6,7 @@ import os
 import sys
 import traceback
 from types import TracebackType
-from typing import TextIO
-
-from numguard.errors import NonFiniteError
+from typing import Any, TextIO
 
 
 def wants_color(stream: TextIO | None = None) -> bool:
@@ -30,8 +28,9 @@ def color_uncaught_errors() -> None:
 def _print_uncaught(
     cls: type[BaseException], error: BaseException, frames: TracebackType | None
 ) -> None:
-    if not isinstance(error, NonFiniteError) or error.origin is None:
+    origin: Any = vars(error).get("origin")
+    if not hasattr(origin, "format"):
         sys.__excepthook__(cls, error, frames)
         return
     text = "".join(traceback.format_exception(cls, error, frames))
-    sys.stderr.write(text.replace(str(error.origin), error.origin.format(color=True)))
+    sys.stderr.write(text.replace(str(origin), origin.format(color=True)))

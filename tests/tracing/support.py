@@ -10,6 +10,11 @@ from numguard import NonFiniteError, trace
 INF, NAN = math.inf, math.nan
 
 
+def kind():
+    """Of the device on which the test makes its tensors."""
+    return torch.get_default_device().type
+
+
 def source_line(place):
     return linecache.getline(place.filename, place.lineno)
 
@@ -27,6 +32,13 @@ def blames(op, phase="forward", model=None, **options):
     assert origin is traced.harm
     assert (origin.op, origin.phase) == (op, phase), str(origin)
     assert source_line(origin).rstrip().endswith("# origin"), str(origin)
+
+
+def raw_write(target, compute):
+    """As an extension's kernel does."""
+    with torch._C._DisableTorchDispatch():
+        target.copy_(compute())
+    return target
 
 
 def leaf(*values, dtype=torch.float32):

@@ -46,16 +46,16 @@ def findings(wrap, scale, scaler=None):
 
 
 def run_rank(rank, folder):
-    from torch.distributed.fsdp import fully_shard
-
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
-    mesh = dist.init_device_mesh("cpu", (2,))
     wraps = {
         "ddp": nn.parallel.DistributedDataParallel,
         "ddp_views": lambda m: nn.parallel.DistributedDataParallel(m, gradient_as_bucket_view=True),
-        "fsdp": lambda m: fully_shard(m, mesh=mesh),
     }
+    if torch.__version__ >= "2.7":  # before, FSDP2 does not run on the CPU
+        from torch.distributed.fsdp import fully_shard
+
+        wraps["fsdp"] = lambda m: fully_shard(m, mesh=dist.init_device_mesh("cpu", (2,)))
     results = {}
     for name, wrap in wraps.items():
         results[name] = findings(wrap, 1.0), findings(wrap, 1.0 - rank)
@@ -86,7 +86,9 @@ def ranks(tmp_path_factory):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "ddp_views", "fsdp"])
+@pytest.mark.parametrize(
+    "wrapper", ["ddp", "ddp_views", pytest.param("fsdp", marks=pytest.mark.torch_from(2, 7))]
+)
 def test_each_rank_says_where_its_bad_gradient_came_from(ranks, wrapper):
     (healthy_0, faulty_0), (healthy_1, faulty_1) = (rank[wrapper] for rank in ranks)
     assert healthy_0 is None and healthy_1 is None

@@ -8,7 +8,9 @@ from torch import nn
 
 from numguard import trace
 from numguard.cli.demos import nerf_origin
-from tests.tracing.support import INF, NAN, DirtyMemory, blames, leaf, ops_on, source_line
+from tests.tracing.support import INF, NAN, DirtyMemory, blames, kind, leaf, ops_on, source_line
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def test_division_by_depth_before_a_sine_encoding():
@@ -45,7 +47,7 @@ def test_demo_sets_anomaly_mode_beside_the_origin(capsys):
 def test_vertex_projected_in_a_numpy_loader():
     mesh = np.ones((2, 9, 3), np.float32)
     mesh[1, 4, 0] = -np.inf
-    model, targets = nn.Linear(3, 3), torch.from_numpy(mesh)
+    model, targets = nn.Linear(3, 3), torch.from_numpy(mesh).to(kind())
     with blames("input", "input", model) as traced:
         F.l1_loss(model(torch.ones(2, 9, 3)), targets).backward()  # origin
     assert (traced.harm.index, traced.harm.operands) == ((1, 4, 0), (-INF,))
@@ -119,9 +121,9 @@ def test_infinite_pose_is_data_and_no_mask(batch):
 def test_overflow_before_batch_norm_reaches_its_buffers():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     nn.init.constant_(model[0].weight, 200)
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(kind())
     with blames("addmm", model=model, scaler=scaler) as traced:  # noqa: SIM117
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(kind(), torch.float16):
             model(torch.full((4, 2), 200.0))  # origin
     assert traced.harm.module == "0"
     assert "the buffer 1.running_mean" in traced.harm.harm
@@ -137,7 +139,7 @@ def test_batch_norm_variance_overflows_while_its_output_is_finite():
 def test_collapsed_loss_scale_poisons_the_weights():
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**-140)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**-140)
     with blames("to", model=model, scaler=scaler) as traced:
         scaler.scale(model(torch.ones(2)).sum()).backward()
         scaler.step(optimizer)  # origin

@@ -6,9 +6,12 @@ from torch import nn
 
 import numguard
 from numguard import NonFiniteError, trace
-from tests.tracing.support import INF, blames, leaf, ops_on, source_line
+from tests.tracing.support import INF, blames, kind, leaf, ops_on, source_line
 
-pytestmark = pytest.mark.filterwarnings("ignore::numguard.NumguardWarning")
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.filterwarnings("ignore::numguard.NumguardWarning"),
+]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +87,12 @@ def test_error_from_a_guard_gains_the_origin(guard):
     assert "log made -inf" in str(caught.value) and "numguard.trace(" not in str(caught.value)
 
 
+def test_error_from_a_guard_over_a_mask_gains_its_origin_too():
+    with pytest.raises(NonFiniteError) as caught, trace():
+        numguard.check_finite_(torch.full((2,), -INF))
+    assert (caught.value.origin.op, caught.value.origin.cause) == ("full", "constant")
+
+
 def guarded_run(scaler, bad_step=None, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
@@ -95,7 +104,7 @@ def guarded_run(scaler, bad_step=None, **options):
         for step in range(8):
             optimizer.zero_grad()
             x = torch.rand(4, 2) / (step != bad_step)  # origin
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(kind(), torch.float16):
                 loss = model(x).float()[0].square().sum()
             scaler.scale(loss).backward()
             guard.step(loss)
@@ -107,8 +116,8 @@ def guarded_run(scaler, bad_step=None, **options):
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 @pytest.mark.parametrize("bad_step", [None, 6])
 def test_step_guard_does_the_same_under_trace(options, bad_step):
-    expected = guarded_run(torch.amp.GradScaler("cpu", 2.0**18), bad_step, **options)[1]()
-    scaler = torch.amp.GradScaler("cpu", 2.0**18)
+    expected = guarded_run(torch.amp.GradScaler(kind(), 2.0**18), bad_step, **options)[1]()
+    scaler = torch.amp.GradScaler(kind(), 2.0**18)
     model, train = guarded_run(scaler, bad_step, **options)
     with trace(model, scaler=scaler, raise_on_harm=False) as traced:
         assert train() == expected

@@ -11,7 +11,9 @@ from torch import nn
 
 import numguard
 from numguard import NonFiniteError, trace
-from tests.tracing.support import INF, NAN, blames, leaf, ops_on, source_line
+from tests.tracing.support import INF, NAN, blames, leaf, ops_on, raw_write, source_line
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def test_gradient_of_a_parameter_is_named():
@@ -44,27 +46,12 @@ def test_gradient_passed_in_from_outside():
         x.view(2).backward(seed)  # origin
 
 
+@pytest.mark.torch_from(2, 5)
 def test_root_given_as_a_gradient_edge():
     x = leaf(0.0)
     with blames("sqrt", "backward"):
         root = x.sqrt()  # origin
         torch.autograd.backward([torch.autograd.graph.get_gradient_edge(root)], [torch.ones(1)])
-
-
-@pytest.mark.parametrize(
-    "cast",
-    [
-        lambda x: x.long(),
-        lambda x: x.to(torch.uint8),
-        lambda x: torch.zeros(2, dtype=torch.int32).copy_(x),
-        lambda x: torch.inference_mode()(x.long)(),
-    ],
-)
-def test_cast_to_integers(cast):
-    with blames("div") as traced:
-        cells = torch.ones(2) / torch.tensor([1.0, 0.0])  # origin
-        cast(cells.floor())
-    assert "a cast to" in traced.harm.harm and traced.harm.index == (1,)
 
 
 def test_parameter_written_under_no_grad():
@@ -153,7 +140,7 @@ def test_output_written_over_its_own_operand():
 def test_write_that_torch_did_not_see_is_not_pinned_on_an_earlier_op():
     with trace() as traced:
         scores = torch.zeros(3).masked_fill(torch.tensor([True, False, False]), -INF)
-        scores.numpy()[2] = NAN
+        raw_write(scores[2:], lambda: torch.tensor([NAN]))
     assert traced.origin(scores).phase == "input"
 
 
@@ -165,11 +152,33 @@ def test_operand_is_reported_as_it_was_when_the_op_read_it():
     assert traced.origin(ratio).operands == (7.0, 0.0)
 
 
-def test_overflow_in_place_says_that_its_operand_is_gone():
+def test_overflow_in_place_says_that_its_operand_is_gone(is_put_off):
     with trace() as traced:
         x = torch.full((1,), 3e38).mul_(10)
     origin = traced.origin(x)
-    assert (origin.op, origin.cause, origin.operands) == ("mul", "overflow", (None, 10))
+    before = pytest.approx(3e38) if is_put_off else None  # there, each write keeps a copy
+    assert (origin.op, origin.cause, origin.operands) == ("mul", "overflow", (before, 10))
+
+
+@pytest.mark.parametrize(
+    ("make", "op", "cause", "operands"),
+    [
+        (lambda: torch.zeros(1).lgamma_(), "lgamma", "singular", (0.0,)),
+        (lambda: torch.ones(1).fmod_(0), "fmod", "singular", (1.0, 0)),
+        (lambda: torch.ones(1) // torch.zeros(1), "floor_divide", "singular", (1.0, 0.0)),
+        (lambda: torch.tensor([3e38, 3e38, INF]).sum(), "sum", "overflow", (None,)),
+    ],
+)
+def test_cause_and_operands(make, op, cause, operands):
+    with trace() as traced:
+        origin = traced.origin(make())
+    assert (origin.op, origin.cause, origin.operands) == (op, cause, operands)
+
+
+def test_a_derivative_is_named_as_its_op_is_spelt():
+    with blames("special_xlog1py", "backward"):
+        product = torch.special.xlog1py(torch.zeros(1), leaf(-1.0))  # origin
+        product.sum().backward()
 
 
 def test_chain_longer_than_the_stack_is_deep():
@@ -227,11 +236,12 @@ def test_nothing_is_left_behind():
 
 
 def test_a_running_trace_keeps_no_tensor_or_module_alive():
-    with trace():
+    with trace() as traced:
         model = nn.Linear(2, 2)
         output = model(torch.ones(2)) / 0
         references = weakref.ref(model), weakref.ref(output.untyped_storage())
         del model, output
+        assert traced.harm is None  # for which it catches up with a GPU
         gc.collect()
         assert [each() for each in references] == [None, None]
 

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from numguard import trace
-from tests.tracing.support import INF, NAN, DirtyMemory
+from tests.tracing.support import INF, NAN, DirtyMemory, kind
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def causal_mask(x):
@@ -167,7 +169,7 @@ def test_training_is_bit_for_bit_the_same(options, autocast):
         yield model
         for _ in range(3):
             optimizer.zero_grad()
-            with torch.autocast("cpu", enabled=autocast):
+            with torch.autocast(kind(), enabled=autocast):
                 loss = layer(model[:2](torch.randn(3, 6, 8)), mask).square().mean()
             loss.backward()
             optimizer.step()
@@ -181,7 +183,7 @@ def test_training_is_bit_for_bit_the_same(options, autocast):
 
 
 def test_replaying_a_random_op_leaves_the_generators_alone():
-    generator = torch.Generator().manual_seed(3)
+    generator = torch.Generator(kind()).manual_seed(3)
     with trace() as traced:
         mean = torch.ones(8) / 0
         samples = torch.normal(mean, 1.0) + torch.normal(mean, 1.0, generator=generator)

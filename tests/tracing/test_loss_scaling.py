@@ -3,14 +3,16 @@ import torch
 from torch import nn
 
 from numguard import NonFiniteError, trace
-from tests.tracing.support import blames, leaf
+from tests.tracing.support import blames, kind, leaf
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def scaled_run(steps=12, penalty=False, clip=False):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     optimizer = torch.optim.Adam(layer.parameters())
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26, backoff_factor=2.0**-4)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**26, backoff_factor=2.0**-4)
     mask = nn.Transformer.generate_square_subsequent_mask(4)
 
     def train():
@@ -18,7 +20,7 @@ def scaled_run(steps=12, penalty=False, clip=False):
             optimizer.zero_grad()
             for _ in range(2):
                 x = torch.randn(2, 4, 8, requires_grad=penalty)
-                with torch.autocast("cpu", torch.float16):
+                with torch.autocast(kind(), torch.float16):
                     loss = layer(x, mask)[..., 0].square().mean()
                 if penalty:
                     (slope,) = torch.autograd.grad(scaler.scale(loss), x, create_graph=True)
@@ -56,7 +58,7 @@ def test_without_the_scaler_they_are_harm(scaler):
 
 
 def test_scaling_the_loss_may_itself_overflow():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**127)
     x = leaf(4.0)
     with trace(scaler=scaler) as traced:
         scaled = scaler.scale(x.sum())
@@ -65,7 +67,7 @@ def test_scaling_the_loss_may_itself_overflow():
 
 
 def test_singular_point_among_overflows_is_still_harm():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**20)
     x = leaf(1.0, 4.0, 0.0, 9.0, dtype=torch.float16)
     with blames("sqrt", "backward", scaler=scaler) as traced:
         root = x.sqrt()  # origin
@@ -74,7 +76,7 @@ def test_singular_point_among_overflows_is_still_harm():
 
 
 def test_overflow_in_forward_is_still_harm():
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(kind())
     x = leaf(300.0, dtype=torch.float16)
     with blames("mul", scaler=scaler):
         square = x * x  # origin
@@ -84,7 +86,7 @@ def test_overflow_in_forward_is_still_harm():
 def test_overflow_that_is_stepped_into_the_weights_is_harm():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**20)
     with blames("to", "backward", model, scaler=scaler) as traced:
         loss = model(torch.ones(1)).half().float().sum()  # origin
         scaler.scale(loss).backward()
@@ -93,7 +95,7 @@ def test_overflow_that_is_stepped_into_the_weights_is_harm():
 
 
 def test_forgiven_overflow_can_still_be_traced():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**20)
     x = leaf(1.0, dtype=torch.float16)
     with trace(scaler=scaler) as traced:
         scaler.scale(x.float().sum()).backward()
@@ -122,7 +124,7 @@ class Opaque(torch.autograd.Function):
     ("dtype", "gain", "is_harm"), [(torch.float16, 1e3, False), (torch.float32, torch.inf, True)]
 )
 def test_kernel_that_cannot_be_replayed(dtype, gain, is_harm):
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**10)
     x = leaf(1.0, 1.0, dtype=dtype)
     with trace(scaler=scaler, raise_on_harm=False) as traced:
         scaler.scale(Opaque.apply(x, gain).float().sum()).backward()

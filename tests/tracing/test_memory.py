@@ -11,6 +11,10 @@ from numguard.tracing import history, lineage
 from numguard.tracing.events import Event
 from tests.tracing.support import INF, NAN, blames, leaf, ops_on
 
+pytestmark = pytest.mark.usefixtures("on_device")
+# Python 3.10 gives a function a cache of its own at its 1,024th call.
+WARM_UP = 100 if sys.version_info >= (3, 11) else 1100
+
 
 def live_objects():
     """The numbers of tensors and of recorded events that are alive."""
@@ -45,20 +49,41 @@ def test_flat_over_a_thousand_steps_with_attention_masks(monkeypatch):
             optimizer.step()
 
     with trace(model):
-        train(100)
+        train(WARM_UP)
         objects, blocks = live_objects(), allocated_blocks()
         train(1000)
         assert live_objects() == objects
         assert allocated_blocks() - blocks < 100
 
 
+def test_flat_over_twenty_thousand_steps(backend):
+    if backend in ("reference", "emulated"):
+        pytest.skip("takes minutes there, and the test above covers it")
+    weight, table = leaf(1.0, 2.0), torch.arange(2)
+    optimizer, squash = torch.optim.SGD([weight], lr=1e-3), nn.Softmax(0)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            squash(weight[table].masked_fill(table == 0, -INF)).sum().backward()
+            optimizer.step()
+
+    with trace() as traced:
+        train(WARM_UP)
+        objects, blocks = live_objects(), allocated_blocks()
+        train(20_000)
+        assert live_objects() == objects and allocated_blocks() - blocks < 100
+    assert traced.steps == WARM_UP + 20_000
+
+
 def test_records_go_with_their_tensors_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        with trace():
+        with trace() as traced:
             before = sum(type(each) is Event for each in gc.get_objects())
             x = (torch.ones(4) / 0).sin().mul_(2)
+            assert traced.harm is None  # for which it catches up with a GPU
             assert sum(type(each) is Event for each in gc.get_objects()) == before + 3
             del x
             assert sum(type(each) is Event for each in gc.get_objects()) == before
@@ -81,6 +106,18 @@ def test_past_the_memory_limit_the_origin_is_still_right(limit):
         y[1:].sum().backward()
     assert traced.harm.index == (7,) and "summarised" in str(traced.harm)
     assert ops_on(traced.harm) == ["div", *["mul"] * 20, "sin", "sum"]
+
+
+def test_the_descendants_of_a_known_harm_are_not_replayed_to_be_summarised(monkeypatch):
+    replays, replay = [], Event.replay
+    monkeypatch.setattr(Event, "replay", lambda *a, **k: replays.append(1) or replay(*a, **k))
+    with trace(raise_on_harm=False, memory_limit=0) as traced:
+        x = leaf(0.0).log()
+        x.sum().backward()
+        replays.clear()
+        for _ in range(20):
+            x = x.detach() * 2
+    assert replays == [] and traced.origin(x).line == traced.harm.line
 
 
 def test_endless_chain_without_a_backward_pass_is_bounded(monkeypatch):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from numguard import trace
-from tests.tracing.support import DirtyMemory, source_line
+from tests.tracing.support import DirtyMemory, kind, source_line
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 SIZE = 4
 
@@ -69,7 +71,8 @@ HEADER = """\
 import torch
 from math import inf, nan
 future = torch.ones(4, 4, dtype=torch.bool).triu(1)
-def mask(seed): return torch.rand(4, 4, generator=torch.Generator().manual_seed(seed)) < 0.3
+def seeded(seed): return torch.Generator(torch.get_default_device()).manual_seed(seed)
+def mask(seed): return torch.rand(4, 4, generator=seeded(seed)) < 0.3
 def hole(i, j): return (torch.arange(16) != 4 * i + j).float().view(4, 4)
 def program(x, planted):
     v0 = x * 1; v1 = x.t() + 1
@@ -103,7 +106,7 @@ def check_program(path, seed, phase, **options):
     """Returns whether the fault did harm."""
     rng = random.Random(seed)
     op, program = write_program(path, rng, phase)
-    x = torch.rand(SIZE, SIZE, generator=torch.Generator().manual_seed(seed))
+    x = torch.rand(SIZE, SIZE, generator=torch.Generator(kind()).manual_seed(seed))
     index = rng.randrange(SIZE), rng.randrange(SIZE)
     sound, faulty = torch.ones(SIZE, SIZE), torch.ones(SIZE, SIZE)
     faulty[index] = 0

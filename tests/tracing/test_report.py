@@ -9,6 +9,8 @@ from numguard import NonFiniteError, trace
 from numguard.tracing import terminal
 from tests.tracing.support import leaf
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 class Terminal(io.StringIO):
     def isatty(self):
@@ -48,8 +50,10 @@ def test_whole_report(error):
         f"            sin  test_report.py:{line}  encoder  NaN   <- inf became NaN",
         f"            sum  test_report.py:{call + 1}           NaN",
         f"  harm      NaN reached the root of backward(), at test_report.py:{call + 1}",
-        "  try       The denominator is 0. Use numguard.safe_div(a, b), or numguard.safe_project for a",  # noqa: E501
-        "            division by depth, and find out why it is 0.",
+        "  try       The denominator is 0. Use numguard.safe_div(a, b). If it is a depth, use",
+        "            numguard.safe_project with image_size and return_mask=True, and leave out the "
+        "points",
+        "            whose mask is false.",
     ]
     assert (
         str(error.origin.path[1]) == f"sin  test_report.py:{line}  encoder  NaN  <- inf became NaN"

@@ -4,10 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from numguard import trace
-from tests.tracing.support import INF, NAN, blames, leaf, ops_on
+from tests.tracing.support import INF, NAN, blames, kind, leaf, ops_on
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 class Root(nn.Module):
@@ -19,7 +22,7 @@ def test_autocast_names_the_layer_and_its_precision():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     nn.init.constant_(model[0].weight, 1)
     nn.init.constant_(model[1].weight, 200)
-    with blames("addmm", model=model) as traced, torch.autocast("cpu", torch.float16):
+    with blames("addmm", model=model) as traced, torch.autocast(kind(), torch.float16):
         model(torch.full((1, 2), 200.0)).sum().backward()  # origin
     assert (traced.harm.module, traced.harm.dtype) == ("1", torch.float16)
 
@@ -182,6 +185,14 @@ def test_sparse_gradient():
         Root()(table(torch.tensor([3, 1]))).sum().backward()
 
 
+def test_jagged_tensor():
+    model = nn.Linear(2, 2)
+    with blames("div"):
+        rows = torch.ones(3, 2) / 0  # origin
+        jagged = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 1, 3]))
+        model(jagged).values().sum().backward()
+
+
 def test_complex_numbers_and_their_real_views():
     with trace() as traced:
         ratio = torch.ones(3, dtype=torch.cfloat) / torch.tensor([1.0, 1.0, 0.0])
@@ -205,6 +216,38 @@ def test_tensor_subclass():
         Root()(leaf(-1.0).as_subclass(Image)).sum().backward()
 
 
+def test_constructor_of_a_tensor_subclass():
+    class Image(torch.Tensor):
+        pass
+
+    with trace():
+        inside = Image([1.0, 2.0])
+    assert type(inside) is type(Image(3)) is Image and inside.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "op", [torch.linalg.pinv, torch.fft.hfftn, lambda x: torch.linalg.lstsq(x, x.flip(0)).solution]
+)
+def test_kernels_that_conjugate_lazily_give_their_usual_results(op, inference):
+    x = torch.randn(3, 2, dtype=torch.cfloat)
+    with trace(), torch.inference_mode(inference):
+        result = op(x)
+    torch.testing.assert_close(result, op(x))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.torch_from(2, 7)
+def test_flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x = torch.rand(1, 1, 4, 16)
+    with trace() as traced:
+        result = flex_attention(x, x, x)
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(x, x, x))
+    assert traced.harms == []
+
+
 def test_tensors_without_readable_numbers_are_passed_over():
     model = nn.Sequential(nn.LazyLinear(2), nn.Linear(2, 2, device="meta"))
     with trace(model) as traced:
@@ -213,6 +256,35 @@ def test_tensors_without_readable_numbers_are_passed_over():
         with torch._subclasses.FakeTensorMode():
             fake = torch.ones(2) / 0
     assert traced.origin(result) is traced.origin(fake) is None
+
+
+def test_a_module_that_indexes_under_a_fake_mode():
+    table, places = nn.Embedding(3, 2), torch.tensor([0, 2])
+    with trace(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert table(places).shape == (2, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.trace(model.forward, x),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+        lambda model, x: make_fx(model)(x),
+    ],
+)
+def test_an_export_runs_untraced_and_tracing_goes_on(export):
+    class Scale(nn.Module):
+        def forward(self, x):
+            return (x * 2 + 1) / 4
+
+    with blames("log") as traced:
+        assert export(Scale(), torch.ones(1))(torch.zeros(1)).item() == 0.25
+        logs = leaf(0.0).log()  # origin
+        logs.sum().backward()
+    assert traced.unseen == ["an export or torch.jit.trace ran untraced"]
 
 
 def test_op_from_another_library_is_not_replayed():
@@ -231,7 +303,7 @@ def test_op_from_another_library_is_not_replayed():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batch_from_a_loader(workers):
-    samples = torch.ones(4, 3)
+    samples = torch.ones(4, 3, device="cpu")
     samples[2, 1] = NAN
     context = {"multiprocessing_context": "fork"} if workers else {}
     loader = torch.utils.data.DataLoader(samples, batch_size=4, num_workers=workers, **context)
@@ -239,10 +311,3 @@ def test_batch_from_a_loader(workers):
         (batch,) = loader
         total = batch.sum()
     assert traced.origin(total).phase == "input" and traced.origin(total).index[-1] == 1
-
-
-def test_on_a_gpu(cuda_device):
-    x = torch.tensor([1.0, 0.0], device=cuda_device, requires_grad=True)
-    with blames("sqrt", "backward") as traced:
-        checkpoint(Root(), x * 1, use_reentrant=True).sum().backward()
-    assert traced.harm.index == (1,)

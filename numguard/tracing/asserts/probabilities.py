@@ -1,0 +1,104 @@
+"""The rules of the ops that take probabilities or rates, and of torch's own device assert."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numguard._core.arguments import broadcast
+from numguard.tracing.asserts import advice
+from numguard.tracing.asserts.demands import Condition, Demands, are_alike
+
+_NO_PROBABILITY = "{value}{at} is outside the range from 0 to 1"
+
+
+def _is_probability(values: Tensor) -> Tensor:
+    return values.clamp(0, 1) == values
+
+
+def binary_cross_entropy(predicted: Tensor, target: Tensor, *_: Any, **__: Any) -> Demands:
+    sizes = [[size for size in each.shape if size != 1] for each in (predicted, target)]
+    if not predicted.is_floating_point() or not are_alike(predicted, target):
+        return ()
+    if sizes[0] != sizes[1]:
+        return ()
+    return (
+        Condition(
+            "input", predicted, _is_probability, f"input {_NO_PROBABILITY}", advice.for_prediction
+        ),
+        Condition(
+            "target", target, _is_probability, f"target {_NO_PROBABILITY}", advice.for_binary_target
+        ),
+    )
+
+
+def bernoulli(chances: Tensor, **_: Any) -> Demands:
+    return bernoulli_into(chances, chances, argument="input")
+
+
+def bernoulli_into(result: Tensor, chances: Tensor, argument: str = "p", **_: Any) -> Demands:
+    if not chances.is_floating_point() or result.numel() == 0:
+        return ()
+    if broadcast(result.shape, chances.shape) != tuple(result.shape):
+        return ()
+    text = f"probability {_NO_PROBABILITY}"
+    condition = Condition(argument, chances, _is_probability, text, advice.for_chance)
+    if not result.is_cpu and result.dtype is not torch.float64:
+        condition.measure = Tensor.float  # CUDA rounds them first
+    return (condition,)
+
+
+def multinomial(weights: Tensor, samples: int, replacement: bool = False, **_: Any) -> Demands:
+    if weights.ndim not in (1, 2) or not weights.is_floating_point() or weights.numel() == 0:
+        return ()
+    if samples < 1 or (samples > weights.shape[-1] and not replacement):
+        return ()
+    return (
+        Condition(
+            "input",
+            weights,
+            lambda x: (x >= 0) & (x < math.inf),
+            "probability {value}{at} is negative or not finite",
+            advice.for_weight,
+        ),
+        Condition(
+            "input",
+            weights,
+            lambda total: total != 0,
+            "the row of probabilities{at} is all zeros",
+            "If a mask or a filter made the zeros, have it keep at least one entry of each row.",
+            measure=lambda x: x.sum(-1),
+        ),
+    )
+
+
+def poisson(rates: Tensor, *_: Any, **__: Any) -> Demands:
+    if not rates.is_floating_point():
+        return ()
+    text = "rate {value}{at} is negative or NaN"
+    return (Condition("input", rates, lambda x: x >= 0, text, advice.for_rate),)
+
+
+def assert_async(claim: Tensor, message: str = "") -> Demands:
+    if claim.numel() != 1:
+        return ()
+    text = "the assertion is false" + (f": {message}" if message else "")
+    literal = text.replace("{", "{{").replace("}", "}}")
+    return (Condition("self", claim, lambda x: x != 0, literal, measure=Tensor.squeeze),)
+
+
+RULES: dict[str, Callable[..., Demands]] = {
+    "_assert_async": assert_async,
+    # Its other overloads take a number, which torch checks on the host.
+    "bernoulli.default": bernoulli,
+    "bernoulli.out": bernoulli,
+    "bernoulli.Tensor": bernoulli_into,
+    "bernoulli.Tensor_out": bernoulli_into,
+    "binary_cross_entropy": binary_cross_entropy,
+    "multinomial": multinomial,
+    "poisson": poisson,
+}

@@ -1,0 +1,104 @@
+"""The ops whose scans a GPU has yet to answer, and their tensors as they were at the time."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from numguard.tracing.elements import Geometry, is_plain
+from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.scribe import Call, Identity, identity_of
+from numguard.tracing.sites import Moment
+
+
+class Entry(NamedTuple):
+    """The extension appends plain tuples that end with the moment."""
+
+    slot: int  # of its first output; the others follow
+    operator: Operator
+    args: Args
+    kwargs: Kwargs
+    result: Any
+    moment: Any
+    overwritten: Sequence[tuple[Tensor, Tensor]] = ()  # each target, and a copy from before
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self._old_shapes: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
+
+    def note_reshape(self, tensor: Tensor) -> None:
+        """An op is about to change the shape of a tensor that entries may hold."""
+        if self.entries and is_plain(tensor):
+            then = (
+                len(self.entries),
+                tensor.detach(),
+                tensor,
+            )  # which keeps its id from being reused
+            self._old_shapes.setdefault(id(tensor), []).append(then)
+
+    def take(self, faults: Sequence[int], with_writes: bool) -> list[Call]:
+        """Empties it. Returns the calls with bad outputs and, if asked, all that wrote in place."""
+        entries = self.entries.copy() if faults or with_writes else []
+        self.entries.clear()
+        old_shapes, self._old_shapes = self._old_shapes, {}
+        bad: dict[int, list[int]] = {}
+        for slot in faults:
+            at = bisect.bisect_right(entries, slot, key=lambda entry: entry[0]) - 1
+            bad.setdefault(at, []).append(slot - entries[at][0])
+        chosen = [
+            (_as_shaped_then(Entry(*entry), at, old_shapes), bad.get(at, ()))
+            for at, entry in enumerate(entries)
+            if at in bad or len(entry) == len(Entry._fields)
+        ]
+        return list(_rewound(chosen))[::-1]
+
+
+def _as_shaped_then(entry: Entry, at: int, old_shapes: dict[int, list[Any]]) -> Entry:
+    def then(value: Any) -> Any:
+        return next((old for since, old, _ in old_shapes.get(id(value), ()) if since > at), value)
+
+    if not old_shapes:
+        return entry
+    (args, result, overwritten), kwargs = map_call(
+        then, (entry.args, entry.result, entry.overwritten), entry.kwargs
+    )
+    return entry._replace(args=args, kwargs=kwargs, result=result, overwritten=overwritten)
+
+
+def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Call]:
+    """From the last to the first, undoing their writes in copies of the storages that matter."""
+    first_need: dict[int, int] = {}
+    for at, (entry, bad) in enumerate(chosen):
+        touched = [entry.args, list(entry.kwargs.values()), entry.result] if bad else []
+        for tensor in filter(is_plain, tensors_in(touched)):
+            first_need.setdefault(id(tensor.untyped_storage()), at)
+    copies: dict[int, UntypedStorage] = {}
+
+    def changed(tensors: list[Tensor]) -> dict[Identity | None, Tensor]:
+        identities = filter(None, map(identity_of, filter(is_plain, tensors))) if copies else ()
+        return {
+            (storage, geometry): geometry.view_in(copies[storage]).clone()
+            for storage, geometry in identities
+            if storage in copies
+        }
+
+    for at, (entry, bad) in reversed(list(enumerate(chosen))):
+        _, operator, args, kwargs, result, moment, overwritten = entry
+        outputs = operator.outputs(args, kwargs, result) if bad else []
+        after = changed(outputs)
+        for target, old in reversed(overwritten) if first_need else ():
+            storage = target.untyped_storage()
+            if first_need.get(id(storage), len(chosen)) <= at and is_plain(target):
+                if id(storage) not in copies:
+                    copies[id(storage)] = storage.clone()
+                with contextlib.suppress(RuntimeError):  # an `out` that the op has resized
+                    Geometry.of(target).view_in(copies[id(storage)]).copy_(old)
+        before = changed(tensors_in([args, list(kwargs.values())])) if bad else {}
+        ids = {id(outputs[place]) for place in bad}
+        yield Call(operator, args, kwargs, result, Moment(*moment), ids, before, after)

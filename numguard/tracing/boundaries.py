@@ -1,0 +1,251 @@
+"""What a trace does at the places in torch that are no ops: modules, functions, steps and so on."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from numguard._torch import for_tracing as internals
+from numguard._torch import seams
+from numguard.tracing import loading
+from numguard.tracing.elements import tensors_within
+from numguard.tracing.events import Operand
+from numguard.tracing.operators import tensors_in
+from numguard.tracing.recorder import Recorder, recorders
+from numguard.tracing.scanner import Seen
+from numguard.tracing.scribe import FunctionCall
+from numguard.tracing.sites import Context
+
+Run = Callable[[], Any]
+
+# What a trace could not see.
+COMPILED = "compiled code ran eagerly, so a fault that only its kernels have does not show"
+CAPTURED = "CUDA graphs ran untraced"
+EXPORTED = "an export or torch.jit.trace ran untraced"
+OTHER_THREADS = "modules ran untraced in other threads"
+
+running: weakref.WeakSet[Recorder] = weakref.WeakSet()  # in any thread
+_bad_inputs: weakref.WeakKeyDictionary[Any, list[tuple[Recorder, Operand, Context]]]
+_bad_inputs = weakref.WeakKeyDictionary()  # by the node of a custom function
+_capturing = threading.local()
+
+
+def _for_each_trace(around: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `around(recorder, run, ...)` serve however many traces this thread has."""
+
+    def around_all(run: Run, *details: Any) -> Any:
+        for recorder in recorders():
+            run = functools.partial(around, recorder, run, *details)
+        return run()
+
+    return around_all
+
+
+@_for_each_trace
+def _around_backward(recorder: Recorder, run: Run, *details: Any) -> Any:
+    recorder.escapes.forget_sightings()
+    try:
+        return recorder.passes.around(run, *details)
+    finally:
+        recorder.attend()
+
+
+def _around_module(run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    traces = recorders()
+    if not traces:
+        _note_other_thread()
+        return run()
+    outer, reference = [each.sites.module for each in traces], weakref.ref(module)
+    tops = [each for each in traces if each.sites.module is None and not each.sites.in_backward]
+    for recorder in tops:
+        _enter_top_module(recorder, module, (args, kwargs))
+    for recorder in traces:
+        recorder.sites.module = reference
+    try:
+        result = run()
+    finally:
+        for recorder, before in zip(traces, outer, strict=True):
+            recorder.sites.module = before
+    for recorder in tops:
+        _leave_top_module(recorder, module, result)
+    return result
+
+
+def _enter_top_module(recorder: Recorder, module: nn.Module, given: Any) -> None:
+    sites = recorder.sites
+    recorder.judge.begin_afresh()
+    with internals.unobserved():
+        recorder.watch(recorder.models.meet(module))
+        first = next((x for _, x in tensors_within(given) if isinstance(x, Tensor)), None)
+        is_batch = first is not None and not first.is_nested and first.ndim > 1
+        if is_batch and not sites.scope.has_loader:
+            sites.scope = sites.scope._replace(batch_size=first.shape[0])  # type: ignore[union-attr]
+
+
+def _leave_top_module(recorder: Recorder, module: nn.Module, result: Any) -> None:
+    what = f"the result of {type(module).__name__}"
+    with internals.unobserved():
+        tensors = [each for _, each in tensors_within(result) if isinstance(each, Tensor)]
+        for tensor in tensors:
+            recorder.casts.note_escape(tensor, what)
+        note = recorder.escapes.note
+        recorder.scanner.look(tensors, lambda seen: note(seen.operand, what, seen.reader))
+
+
+def _note_other_thread() -> None:
+    for recorder in list(running):
+        if recorder.thread != threading.get_ident():
+            recorder.findings.unseen[OTHER_THREADS] += 1
+
+
+@_for_each_trace
+def _around_forward(recorder: Recorder, run: Run, function: type, *args: Any) -> Any:
+    call = FunctionCall(function.__name__, recorder.sites.moment(), tensors_in(args))
+    with recorder.sites.making_a_node():
+        result = _run_function(recorder, run, call)
+    with internals.unobserved():
+        node = next(filter(None, (each.grad_fn for each in tensors_in(result))), None)
+        if internals.is_python_node(node):
+
+            def remember(seen: Seen) -> None:
+                _bad_inputs.setdefault(node, []).append((recorder, seen.operand, seen.reader))
+
+            recorder.scanner.look(call.inputs, remember, first=True)
+    return result
+
+
+@_for_each_trace
+def _around_custom_backward(recorder: Recorder, run: Run, node: Any, *gradients: Any) -> Any:
+    def remembered() -> list[Operand]:
+        return [
+            operand
+            for owner, operand, reader in _bad_inputs.get(node, ())
+            if owner is recorder and recorder.judge.has_fault(operand, reader)
+        ]
+
+    name, moment = seams.function_of(node).__name__, recorder.sites.moment()
+    return _run_function(
+        recorder, run, FunctionCall(name, moment, tensors_in(gradients), remembered)
+    )
+
+
+def _run_function(recorder: Recorder, run: Run, call: FunctionCall) -> Any:
+    sites = recorder.sites
+    outer = sites.scope.function
+    sites.scope = sites.scope._replace(function=call)
+    recorder.attend()
+    try:
+        result = run()
+    finally:
+        sites.scope = sites.scope._replace(function=outer)
+        recorder.attend()
+    with internals.unobserved():
+        claim = recorder.scribe.claim
+        recorder.scanner.look(tensors_in(result), lambda seen: claim(call, seen.tensor), first=True)
+    return result
+
+
+def _around_way_out(what: str, run: Run, tensor: Tensor, *_: Any) -> Any:
+    result = run()
+    for recorder in recorders():
+        recorder.note_escape(tensor, what)
+    return result
+
+
+def _note_assignment(module: nn.Module, attribute: str, value: Any) -> None:
+    for recorder in recorders():
+        with internals.unobserved():
+            recorder.watch(recorder.models.note_assignment(module, attribute, value))
+
+
+def _before_step(optimizer: Any, *_: Any) -> None:
+    for recorder in recorders():
+        recorder.sites.scope = recorder.sites.scope._replace(optimizer=type(optimizer).__name__)
+
+
+def _after_step(*_: Any) -> None:
+    traces = recorders()
+    for recorder in traces if traces and not seams.in_inner_step() else ():
+        recorder.sites.scope = recorder.sites.scope._replace(step=recorder.sites.scope.step + 1)
+        recorder.catch_up()
+
+
+def _note_compiled() -> None:
+    for recorder in recorders():
+        recorder.findings.unseen[COMPILED] += 1
+
+
+def _around_scripted(run: Run, function: Any, *_: Any) -> Any:
+    return seams.run_unfused(function, run) if recorders() else run()
+
+
+def _around_constructor(run: Run, _: type) -> Any:
+    modes = internals.drop_modes() if recorders() else []
+    try:
+        return run()
+    finally:
+        internals.restore_modes(modes)
+
+
+def _around_export(run: Run, *_: Any) -> Any:
+    traces = recorders()
+    if not traces:
+        return run()
+    for recorder in traces:
+        recorder.catch_up()
+        recorder.findings.unseen[EXPORTED] += 1
+    modes = internals.drop_modes()
+    internals.restore_modes([each for each in modes if each not in traces])
+    try:
+        with held.let_go(len(traces)):
+            return run()
+    finally:
+        internals.drop_modes()
+        internals.restore_modes(modes)
+
+
+def _around_capture_begin(run: Run, *_: Any) -> Any:
+    """A scan would be captured too, and a wait would break the capture."""
+    traces = recorders()
+    for recorder in traces:
+        recorder.catch_up()
+    result = run()
+    for recorder in traces:
+        recorder.findings.unseen[CAPTURED] += 1
+        recorder.pause()
+    _capturing.paused = traces
+    return result
+
+
+def _around_capture_end(run: Run, *_: Any) -> Any:
+    try:
+        return run()
+    finally:
+        for recorder in vars(_capturing).pop("paused", ()):
+            recorder.pause(False)
+
+
+held = seams.Shared(
+    lambda: seams.together(
+        seams.compiled_calls(_note_compiled),
+        seams.scripted_calls(_around_scripted),
+        seams.backward_passes(_around_backward),
+        seams.module_calls(_around_module),
+        seams.custom_functions(_around_forward, _around_custom_backward),
+        seams.ways_out(_around_way_out),
+        seams.subclass_constructors(_around_constructor),
+        seams.higher_order_ops(),
+        seams.assignments(_note_assignment),
+        seams.optimizer_steps(_before_step, _after_step),
+        seams.exports(_around_export),
+        seams.graph_captures(_around_capture_begin, _around_capture_end),
+        seams.one_hot_whole(),
+        seams.fetches(loading.around_fetch),
+        seams.batches(loading.around_batch),
+    )
+)

@@ -1,0 +1,200 @@
+"""Following a NaN or inf that was cast to an integer, which cannot show it.
+
+The result gets a twin that holds another number in those places, and each op that reads it runs
+on the twin too. Where the two agree again, the value was discarded. Where they differ at an index,
+a loss, a gradient or a weight, it does harm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from numguard import ledger
+from numguard._core.messages import dtype_name
+from numguard._torch import for_tracing as internals
+from numguard.reference.finite import is_bad
+from numguard.tracing.elements import Geometry, is_plain
+from numguard.tracing.escapes import Escapes
+from numguard.tracing.events import Operand, same_randomness
+from numguard.tracing.judge import Judge
+from numguard.tracing.lineage import most_to_blame
+from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.origin import Origin, short_place
+from numguard.tracing.sites import Context, Sites
+
+
+@dataclasses.dataclass(eq=False)
+class _Cast:
+    source: Operand
+    dtype: torch.dtype
+    reader: Context
+    unread: int = 0  # how many integer results hold it that no op has read
+
+    def __str__(self) -> str:
+        return f"a cast to {dtype_name(self.dtype)} at {short_place(*self.reader.site.line)}"
+
+
+@dataclasses.dataclass
+class _Twin:
+    storage: UntypedStorage
+    cast: _Cast
+    is_read: bool = True
+
+
+class _Rehearsal(NamedTuple):
+    cast: _Cast
+    result: Any
+    outputs: list[Tensor]
+
+
+class Casts:
+    """Its methods expect to be `unobserved`, except `around`."""
+
+    def __init__(self, sites: Sites, judge: Judge, escapes: Escapes) -> None:
+        self._sites, self._judge, self._escapes = sites, judge, escapes
+        self._twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
+        self._first_unread: dict[object, _Cast] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._twins)
+
+    def begin(self, result: Tensor, source: Operand) -> None:
+        """`result` was just cast from `source`, which is bad."""
+        cast = _Cast(source, result.dtype, self._sites.here())
+        if not is_plain(result):  # it cannot be followed
+            self._convict(cast, None)
+            return
+        # From the other end of the range, so that a test of bounds drops both and a clamp does not.
+        limits = torch.iinfo(result.dtype)
+        wide = result.long()
+        other = torch.where(wide > 0, limits.min // 2 + 1, limits.max // 2 - 2)
+        spoilt = is_bad(source.values).to(result.device)
+        self._set_twin(result, torch.where(spoilt, other, wide).to(result.dtype), cast)
+
+    def taints(self, tensor: Any) -> bool:
+        twin = self._twins.get(tensor.untyped_storage()) if is_plain(tensor) else None
+        if twin is None:
+            return False
+        if not twin.is_read:
+            twin.is_read, twin.cast.unread = True, twin.cast.unread - 1
+        return not _agree(tensor, self._twin_of(tensor))
+
+    def require_untainted(self, tensor: Tensor, what: str) -> None:
+        if self and self.taints(tensor):
+            self._convict(self._cast_in(tensor), what)
+
+    def note_escape(self, tensor: Tensor, what: str) -> None:
+        if self and self.taints(tensor):
+            cast = self._cast_in(tensor)
+            self._escapes.note_sighting(cast.source, f"{cast}, and then {what}", self._sites.here())
+            if origin := self._origin_of(cast):
+                self._escapes.add(origin, f"{cast}, and then {what}", self._sites.here())
+
+    def list_the_unread(self) -> None:
+        """Integers that no op read may have gone to a kernel that no trace can see."""
+        unread, self._first_unread = self._first_unread, {}
+        for cast in unread.values():
+            if cast.unread and (origin := self._origin_of(cast)):
+                what = f"a cast to {dtype_name(cast.dtype)} whose result no torch op read"
+                self._escapes.add(origin, what, cast.reader)
+
+    def around(self, run: Callable[[], Any], operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        with internals.unobserved():
+            rehearsal = self._rehearse(operator, args, kwargs)
+        result = run()
+        with internals.unobserved():
+            if rehearsal is not None:
+                self._compare(rehearsal, operator, operator.outputs(args, kwargs, result), result)
+            for target in operator.targets(args, kwargs) if rehearsal is None else ():
+                if is_plain(target) and target.untyped_storage() in self._twins:
+                    self._set_twin(target, target, self._cast_in(target))
+        return result
+
+    def _rehearse(self, operator: Operator, args: Args, kwargs: Kwargs) -> _Rehearsal | None:
+        """Runs the op on the twins, if they can make a difference."""
+        tainted = [x for x in tensors_in([args, list(kwargs.values())]) if self.taints(x)]
+        if not tainted or operator.is_uninitialised:
+            return None
+        if operator.name == "local_scalar_dense" or operator.name == "item":
+            self.note_escape(tainted[0], "item()")
+            return None
+        cast = self._cast_in(tainted[0])
+        for index in operator.rule.guarded(args, kwargs) if operator.rule else ():
+            if any(index is each for each in tainted):
+                self._convict(self._cast_in(index), f"an index of {operator.name}")
+                return None
+        targets = operator.targets(args, kwargs)
+
+        def other(value: Any) -> Any:
+            twin = self._twin_of(value) if any(value is each for each in tainted) else value
+            return twin.clone() if any(value is each for each in targets) else twin
+
+        if operator.is_replayable:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError), ledger.muted():
+                args, kwargs = map_call(_without_generator(other), args, kwargs)
+                with same_randomness(operator, tainted):
+                    result = operator.op(*args, **kwargs)
+                return _Rehearsal(cast, result, operator.outputs(args, kwargs, result))
+        self._convict(cast, operator.name)
+        return None
+
+    def _compare(
+        self, rehearsal: _Rehearsal, operator: Operator, outputs: list[Tensor], result: Any
+    ) -> None:
+        for output, twin in zip(outputs, rehearsal.outputs, strict=False):
+            if output.shape != twin.shape:
+                self._convict(rehearsal.cast, f"the size of the result of {operator.name}")
+            elif is_plain(output):
+                self._set_twin(output, twin, rehearsal.cast, is_sole=len(outputs) == 1)
+                if operator.writes_in_place and (name := self._judge.state_name(output)):
+                    self.require_untainted(output, name)
+
+    def _set_twin(self, tensor: Tensor, values: Tensor, cast: _Cast, is_sole: bool = True) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self._twins:
+            if _agree(tensor, values):
+                return
+            self._twins[storage] = _Twin(storage.clone(), cast)
+        twin = self._twins[storage]
+        self._twin_of(tensor).copy_(values)
+        if torch.equal(_bytes_of(storage), _bytes_of(twin.storage)):
+            del self._twins[storage]
+        elif is_sole and twin.is_read and not tensor.is_floating_point():
+            twin.is_read, twin.cast.unread = False, twin.cast.unread + 1
+            line = twin.cast.reader.site.stack
+            if not getattr(self._first_unread.get(line), "unread", 0):
+                self._first_unread[line] = twin.cast
+
+    def _twin_of(self, tensor: Tensor) -> Tensor:
+        return Geometry.of(tensor).view_in(self._twins[tensor.untyped_storage()].storage)
+
+    def _cast_in(self, tensor: Tensor) -> _Cast:
+        return self._twins[tensor.untyped_storage()].cast
+
+    def _origin_of(self, cast: _Cast) -> Origin | None:
+        lineages = self._judge.lineages(cast.source, cast.reader)
+        return most_to_blame(lineages).origin if lineages else None
+
+    def _convict(self, cast: _Cast, what: str | None) -> None:
+        if origin := self._origin_of(cast):
+            reached = str(cast) + (f", and then {what}" if what else "")
+            self._judge.convict(origin, reached, self._sites.here())
+
+
+def _without_generator(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: x.clone_state() if isinstance(x, torch.Generator) else change(x)
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return Geometry((storage.nbytes(),), (1,), 0, torch.uint8).view_in(storage)

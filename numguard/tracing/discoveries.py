@@ -1,0 +1,57 @@
+"""What a trace has found: one origin for each line, less those that the user has excused."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from numguard.optimizer_state.names import NamePatterns
+from numguard.tracing.origin import Origin
+
+MOST_LISTED = 64
+_LINE = re.compile(r"(.+\.\w+|.*\*):([\d*]+)")
+
+
+class Ignored:
+    """Module names and `file.py:LINE`, with `*`."""
+
+    def __init__(self, patterns: str | Iterable[str]) -> None:
+        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        self._modules = NamePatterns(listed)
+        self._lines = []
+        for pattern in listed:
+            if line := _LINE.fullmatch(f"{pattern}:*" if pattern.endswith(".py") else pattern):
+                path = os.path.normpath(line[1]).replace("[", "[[]")
+                self._lines.append(f"{os.path.join('*', path)}:{line[2]}")
+            elif ":" in pattern:
+                raise ValueError(f"ignore takes module names and file.py:LINE, not {pattern!r}")
+
+    def __contains__(self, origin: Origin) -> bool:
+        if origin.module is not None and origin.module in self._modules:
+            return True
+        places = (f"{os.path.abspath(each.filename)}:{each.lineno}" for each in origin.stack)
+        return any(fnmatchcase(place, glob) for place in places for glob in self._lines)
+
+
+class Findings:
+    def __init__(self, ignored: Ignored, on_harm: Callable[[Origin], None] | None) -> None:
+        """`on_harm` is told of each harm, and may raise."""
+        self.ignored, self.on_harm = ignored, on_harm
+        self.harms: dict[object, Origin] = {}
+        self.escapes: dict[object, Origin] = {}
+        self.swallowed: list[Origin] = []
+        self.unseen: collections.Counter[str] = collections.Counter()
+
+    def add_harm(self, origin: Origin) -> bool:
+        """Returns whether it is news."""
+        is_new = self.harms.setdefault(origin.line, origin) is origin
+        if self.on_harm is not None:
+            self.on_harm(origin)
+        return is_new
+
+    def add_escape(self, origin: Origin) -> None:
+        if len(self.escapes) < MOST_LISTED:
+            self.escapes.setdefault(origin.line, origin)

@@ -1,0 +1,167 @@
+"""Giving an exception the origin of the bad value or index behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from numguard._torch import for_tracing as internals
+from numguard.errors import BadOperandError, IndexOutOfBoundsError, NonFiniteError
+from numguard.tracing import hints, terminal
+from numguard.tracing.asserts import Violation
+from numguard.tracing.blame import origin_at, step_at
+from numguard.tracing.elements import Geometry, is_plain, kind_of, position_of
+from numguard.tracing.escapes import Escapes
+from numguard.tracing.history import History
+from numguard.tracing.judge import Judge, having_reached
+from numguard.tracing.models import Models
+from numguard.tracing.operators import Args, Kwargs, Operator, tensors_in
+from numguard.tracing.origin import Cause, Origin
+from numguard.tracing.scanner import Scanner
+from numguard.tracing.sites import Sites
+
+
+class Failures:
+    def __init__(
+        self,
+        models: Models,
+        sites: Sites,
+        history: History,
+        scanner: Scanner,
+        judge: Judge,
+        escapes: Escapes,
+    ) -> None:
+        self._models, self._sites, self._history = models, sites, history
+        self._scanner, self._judge, self._escapes = scanner, judge, escapes
+        # Linear algebra leaves a status in a tensor, for a second op to raise on.
+        self._behind_status: weakref.WeakKeyDictionary[UntypedStorage, tuple[str, list[Tensor]]]
+        self._behind_status = weakref.WeakKeyDictionary()
+
+    def note_status(self, operator: Operator, args: Args, result: Any) -> None:
+        status = result[-1] if isinstance(result, tuple) else None
+        if is_plain(status) and not status.is_floating_point():  # type: ignore[union-attr]
+            operands = [each for each in tensors_in(args) if each is not status]
+            self._behind_status[status.untyped_storage()] = operator.name, operands  # type: ignore[union-attr]
+
+    def refusal(self, operator: Operator, violation: Violation) -> IndexOutOfBoundsError:
+        """The error to raise in place of running an op that would assert."""
+        with internals.unobserved():
+            origin = self._origin_of_violation(operator.name, violation)
+        text = f"{operator.name}: {violation.text}"
+        kind = IndexOutOfBoundsError if violation.torch_type is IndexError else BadOperandError
+        error = kind(
+            str(origin) if origin.cause == "index" else f"{text}\n{origin}",
+            value=violation.value,
+            position=violation.position,
+            size=violation.size,
+            count=violation.count,
+        )
+        _attach(error, origin)
+        return error
+
+    def note(self, error: Exception, operator: Operator, args: Args, kwargs: Kwargs) -> None:
+        """An op has raised."""
+        if origin_of(error) is not None:
+            return
+        name, operands = operator.name, tensors_in([args, list(kwargs.values())])
+        if name == "linalg_check_errors" and is_plain(args[0]):
+            name, operands = self._behind_status.get(args[0].untyped_storage(), (name, []))
+        # The op's own error matters more than one on the way to its origin, as from a dead GPU.
+        with contextlib.suppress(RuntimeError), internals.unobserved():
+            bad, reader = (
+                map(self._history.reading, self._scanner.sift(operands)),
+                self._sites.here(),
+            )
+            is_ours = isinstance(error, NonFiniteError)
+            if origin := self._judge.fault_in(bad, reader, masks_too=is_ours):
+                what = f"{name}, which raised {type(error).__name__}"
+                _attach(error, origin if is_ours else having_reached(origin, what, reader))
+            elif operands and (hint := hints.hint_for_failure(name, str(error))):
+                headline = f"{name} raised {type(error).__name__}, though its operands are finite"
+                _attach(error, self._origin(name, operands[0], (), None, "refused", hint, headline))
+        if isinstance(error, NonFiniteError) and error.origin is not None:
+            advice_taken = "numguard.trace("
+            lines = [line for line in str(error).splitlines() if advice_taken not in line]
+            error.args = ("\n".join([*lines, str(error.origin)]),)
+
+    def explain(self, error: BaseException, harm: Origin | None) -> Origin | None:
+        """For an exception that is leaving the trace. `harm` had yet to be raised."""
+        origin = next(filter(None, map(origin_of, _chain(error))), None) or harm
+        if origin is None:
+            with contextlib.suppress(RuntimeError), internals.unobserved():
+                origin = self._escapes.recent()
+            ending = "exited" if isinstance(error, SystemExit) else f"raised {type(error).__name__}"
+            origin = origin and dataclasses.replace(
+                origin, harm=f"{origin.harm}; then the program {ending}"
+            )
+        if origin is not None:
+            _attach(error, origin)
+            if not any(str(origin) in _text_of(each) for each in _chain(error)):
+                _add_note(error, str(origin))
+        return origin
+
+    def _origin_of_violation(self, op: str, violation: Violation) -> Origin:
+        tensor, reader = violation.tensor, self._sites.here()
+        if kind_of(violation.value):
+            self._scanner.catch_up()
+            operands = [self._history.reading(tensor)]
+            if origin := self._judge.fault_in(operands, reader, masks_too=True):
+                return having_reached(origin, f"the {violation.argument} of {op}", reader)
+        headline = f"{op}: {violation.text}"
+        origin = self._origin(
+            op, tensor, violation.position, violation.value, "index", violation.hint, headline
+        )
+        return dataclasses.replace(origin, bound=violation.size)
+
+    def _origin(
+        self,
+        op: str,
+        tensor: Tensor,
+        index: tuple[int, ...],
+        value: Any,
+        cause: Cause,
+        hint: str,
+        headline: str,
+    ) -> Origin:
+        context = self._sites.context(op)._replace(op=op)
+        step = step_at(self._models, context, value)
+        shape = tuple(tensor.shape[: len(index)])  # the value may be the sum of a row, or of all
+        geometry, at = Geometry(shape, (), 0, tensor.dtype), position_of(index, shape)
+        origin = origin_at(step, context, geometry, at, cause, (value,), [], hint)
+        return dataclasses.replace(origin, headline=headline)
+
+
+def origin_of(error: BaseException) -> Origin | None:
+    origin = vars(error).get("origin")
+    return origin if isinstance(origin, Origin) else None
+
+
+def _attach(error: BaseException, origin: Origin) -> None:
+    if vars(error).get("origin") is None:
+        vars(error)["origin"] = origin
+        terminal.color_uncaught_errors()
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _text_of(error: BaseException) -> str:
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def _add_note(error: BaseException, text: str) -> None:
+    is_message = len(error.args) <= 1 and all(isinstance(each, str) for each in error.args)
+    if hasattr(error, "add_note") or isinstance(error, SystemExit) or not is_message:
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]
+    else:  # Python 3.10 prints no notes
+        error.args = ("\n".join([*error.args, text]),)

@@ -1,0 +1,155 @@
+"""Hints for an op inside an optimizer, a loss or a distribution, which is what must change."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from numguard.tracing.hints.circumstances import Circumstances
+from numguard.tracing.hints.rules import (
+    Rule,
+    backward,
+    computed,
+    divides_by_zero,
+    forward,
+    singular,
+)
+
+_UPDATE = re.compile(r"(\w+\.)?_(single_tensor|multi_tensor|fused)_\w+")
+_LOGS_AND_QUOTIENTS = "log log1p xlogy special_xlog1py lgamma digamma div reciprocal"
+
+
+def _in_update(seen: Circumstances) -> bool:
+    # A step also runs its closure, which holds the whole forward and backward pass.
+    names = (*seen.callers, *seen.functions[:1])
+    is_torchs = any(_UPDATE.fullmatch(name) for name in names)
+    is_adams = seen.op == "addcdiv" and "adam" in (seen.optimizer or "").lower()
+    return seen.optimizer is not None and computed(seen) and (is_torchs or is_adams)
+
+
+def _empty_quotient_in(seen: Circumstances, word: str) -> bool:
+    is_named = any(word in name.lower() for name in seen.functions[:1])
+    return is_named and divides_by_zero(seen) and seen.number("self") == 0 and not seen.index
+
+
+def _in_density(seen: Circumstances) -> bool:
+    return any(caller.endswith((".log_prob", ".entropy")) for caller in seen.callers)
+
+
+RULES = (
+    Rule(
+        "eps is 0 in float16",
+        "",
+        lambda seen: _in_update(seen) and divides_by_zero(seen) and seen.dtype is torch.float16,
+        "{optimizer}'s eps is 0 in float16, whose smallest number is 6e-8, and small squared "
+        "gradients vanish too. Keep the parameters in float32, and use torch.autocast for speed.",
+    ),
+    Rule(
+        "eps is 0",
+        "",
+        lambda seen: _in_update(seen) and divides_by_zero(seen),
+        "{optimizer}'s eps is 0 in {dtype}, so a gradient of 0 leaves nothing to divide by. Give "
+        "it a larger eps, such as 1e-8.",
+    ),
+    Rule(
+        "update overflows",
+        "",
+        lambda seen: _in_update(seen) and seen.cause == "overflow",
+        "{optimizer}'s update or state does not fit {dtype}, whose limit is {limit}. Clip the "
+        "gradients with numguard.clip_grad_norm_ or lower the learning rate, and keep the "
+        "parameters in at least float32.",
+    ),
+    Rule(
+        "loss scale collapsed",
+        "to reciprocal",
+        lambda seen: computed(seen) and seen.is_inside("grad_scaler.unscale_"),
+        "The loss scale is so small that its inverse is infinite. It shrinks at each step with a "
+        "bad gradient, so trace the first of those, and go on with a new GradScaler.",
+    ),
+    Rule(
+        "gradient norm overflows",
+        "norm",
+        lambda seen: computed(seen) and any(c.startswith("clip_grad.") for c in seen.callers),
+        "The gradients are finite, but their norm overflows {dtype}. Use "
+        "numguard.clip_grad_norm_, which sums in float64.",
+    ),
+    Rule(
+        "normalize",
+        "div",
+        lambda seen: divides_by_zero(seen) and seen.is_inside("functional.normalize"),
+        "The vector has length 0, and normalize's eps is 0 in {dtype}. Use "
+        "numguard.safe_normalize(x, dim=dim), which gives it zeros.",
+    ),
+    Rule(
+        "rms_norm",
+        "rsqrt",
+        lambda seen: forward(seen) and seen.is_inside("functional.rms_norm"),
+        "The mean square plus eps is not positive. Give rms_norm a positive eps, such as 1e-6.",
+    ),
+    Rule(
+        "no label to divide by",
+        "div",
+        lambda seen: _empty_quotient_in(seen, "cross_entropy"),
+        "The summed loss and the count that divides it are both 0: no label counts in this batch, "
+        "as when all are -100. Check how labels are masked and truncated. Skip such batches, or "
+        "divide with numguard.safe_div.",
+    ),
+    Rule(
+        "0 / 0 in a loss",
+        "div",
+        lambda seen: _empty_quotient_in(seen, "loss"),
+        "This is 0 / 0. If the denominator counts labels or sums a mask, no label counts in this "
+        "batch. Skip such batches, or divide with numguard.safe_div, which gives 0.",
+    ),
+    Rule(
+        "negative target of kl_div",
+        "xlogy",
+        lambda seen: forward(seen) and seen.is_inside("functional.kl_div") and singular(seen),
+        "kl_div takes probabilities as its target, and this one is negative. If they are "
+        "log-probabilities, pass log_target=True.",
+    ),
+    Rule(
+        "zero target of kl_div",
+        "xlogy",
+        lambda seen: divides_by_zero(seen) and seen.is_inside("functional.kl_div"),
+        "kl_div has no derivative by a target of 0. Detach the target, or pass its log_softmax "
+        "with log_target=True.",
+    ),
+    Rule(
+        "rate of poisson_nll_loss",
+        "log",
+        lambda seen: forward(seen) and seen.is_inside("functional.poisson_nll_loss"),
+        "With log_input=False the input is a rate, and its logarithm needs it positive. Predict "
+        "the logarithm of the rate, and pass log_input=True.",
+    ),
+    Rule(
+        "target's gradient of binary_cross_entropy",
+        "binary_cross_entropy",
+        lambda seen: backward(seen) and seen.kernel == "logit",
+        "The gradient by the target is infinite at a probability of 0 or 1. Detach the target, or "
+        "pass the logits to binary_cross_entropy_with_logits.",
+    ),
+    Rule(
+        "kl_divergence",
+        "",
+        lambda seen: (
+            seen.is_inside("kl.kl_divergence")
+            and (
+                seen.cause == "constant"
+                or (singular(seen) and seen.op in _LOGS_AND_QUOTIENTS.split())
+            )
+        ),
+        "In kl_divergence(p, q), q gives no probability to an outcome of p, or a parameter has "
+        "rounded to the end of its range. Build both from logits, or put a floor under their "
+        "scales and probabilities.",
+    ),
+    Rule(
+        "log_prob",
+        _LOGS_AND_QUOTIENTS,
+        lambda seen: _in_density(seen) and singular(seen),
+        "A value is on or past the edge of this distribution's support, or a parameter has rounded "
+        "to the end of its range. Clamp the value to just inside the support, and put a floor "
+        "under scales and concentrations.",
+    ),
+)

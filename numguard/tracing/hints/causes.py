@@ -1,0 +1,99 @@
+"""Hints for values that no op computed from finite numbers: data, constants and masks."""
+
+from __future__ import annotations
+
+import math
+
+from numguard._torch.versions import ATTENTION_SPARES_MASKED_ROWS
+from numguard.tracing.elements import kind_of
+from numguard.tracing.hints.circumstances import Circumstances
+from numguard.tracing.hints.rules import Rule
+
+
+def _row_is_masked(seen: Circumstances) -> bool:
+    scores, dim = seen.tensor("self"), seen.operands.get("dim")
+    if seen.cause != "mask" or scores is None or dim is None or scores.ndim != len(seen.index):
+        return False
+    row = [slice(None) if k == dim % scores.ndim else at for k, at in enumerate(seen.index)]
+    return bool(scores[tuple(row)].isneginf().all())
+
+
+def _subtracts_masks(seen: Circumstances) -> bool:
+    both = seen.number("self") == seen.number("other") == -math.inf
+    return seen.cause == "mask" and seen.kernel == "sub" and both
+
+
+RULES = (
+    Rule(
+        "input",
+        "",
+        lambda seen: seen.cause == "input",
+        "Check the data with numguard.CheckedDataset or numguard.check_finite_, or start tracing "
+        "earlier. If the value marks missing data, index it out before any arithmetic.",
+    ),
+    Rule(
+        "rank",
+        "",
+        lambda seen: seen.cause == "rank",
+        "This rank sent no such value. Read the report of the rank that did; if there is none, "
+        "the collective's own sum overflowed.",
+    ),
+    Rule(
+        "uninitialised",
+        "",
+        lambda seen: seen.cause == "uninitialised",
+        "Write every element before it is read, or allocate with torch.zeros.",
+    ),
+    Rule(
+        "constant NaN",
+        "",
+        lambda seen: seen.cause == "constant" and kind_of(seen.value) == "NaN",
+        "This line writes the NaN as a constant. If it marks missing data, index it out before any "
+        "arithmetic. If the line calls logdet, the determinant is negative: use "
+        "torch.linalg.slogdet.",
+    ),
+    Rule(
+        "constant infinity",
+        "",
+        lambda seen: seen.cause == "constant",
+        "This infinity is a constant, and no result of arithmetic. If it is a mask, keep the "
+        "masked elements out of the loss.",
+    ),
+    Rule(
+        "every key masked",
+        "softmax",
+        lambda seen: (
+            seen.is_inside("functional.multi_head_attention_forward") and _row_is_masked(seen)
+        ),
+        "Every key is masked for this query. Leave such sequences out of the batch"
+        + ", or call the attention with need_weights=False" * ATTENTION_SPARES_MASKED_ROWS
+        + ".",
+    ),
+    Rule(
+        "softmax of a masked row",
+        "softmax",
+        _row_is_masked,
+        "A whole row is masked with -inf. Use numguard.safe_softmax, which gives it zeros.",
+    ),
+    Rule(
+        "log_softmax of a masked row",
+        "log_softmax",
+        _row_is_masked,
+        "A whole row is masked with -inf, so it has no probabilities. Index such rows out first.",
+    ),
+    Rule(
+        "logsumexp of a masked row",
+        "logsumexp logaddexp logaddexp2",
+        _subtracts_masks,
+        "A row is all -inf, and the gradient of {op} subtracts -inf from -inf there. Use "
+        "numguard.safe_logsumexp, on the stacked operands if there are two. It gives such a row "
+        "the dtype's lowest number, with a gradient of 0.",
+    ),
+    Rule(
+        "mask",
+        "",
+        lambda seen: seen.cause == "mask",
+        "This op turned a constant infinity into NaN, as 0 * inf and inf - inf do. Select the "
+        "valid elements before it, or mask with a finite number such as torch.finfo(dtype).min.",
+    ),
+)

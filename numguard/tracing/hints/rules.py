@@ -1,0 +1,88 @@
+"""A row of the tables of hints, and the conditions that several tables share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from numguard._core.messages import dtype_name
+from numguard.tracing.hints.circumstances import Circumstances
+from numguard.tracing.origin import number
+
+# By kernel. An op over lists has other names for a divisor that is a number.
+_DIVISORS = {
+    "div": ("other", "scalar", "scalars"),
+    "true_divide": ("other",),
+    "floor_divide": ("other",),
+    "remainder": ("other",),
+    "fmod": ("other",),
+    "reciprocal": ("self",),
+    "addcdiv": ("tensor2",),
+}
+
+
+class Rule(NamedTuple):
+    name: str
+    ops: str  # separated by spaces; empty for any op
+    when: Callable[[Circumstances], bool]
+    text: str  # may hold {op}, {value}, {dtype}, {limit} and {optimizer}
+
+    def applies_to(self, seen: Circumstances) -> bool:
+        return (not self.ops or seen.op in self.ops.split()) and self.when(seen)
+
+    def words_for(self, seen: Circumstances) -> str:
+        return self.text.format(
+            op=seen.op,
+            value=number(seen.value),
+            dtype=dtype_name(seen.dtype),
+            limit=f"{torch.finfo(seen.dtype).max:.5g}",
+            optimizer=seen.optimizer,
+        )
+
+
+def computed(seen: Circumstances) -> bool:
+    """A kernel made the value out of finite numbers."""
+    return seen.kernel is not None and seen.cause in ("singular", "overflow")
+
+
+def forward(seen: Circumstances) -> bool:
+    """The op itself ran, as it also does in a hook, and not a kernel of its derivative."""
+    return computed(seen) and (seen.phase != "backward" or seen.kernel == seen.op)
+
+
+def backward(seen: Circumstances) -> bool:
+    return computed(seen) and seen.phase == "backward"
+
+
+def singular(seen: Circumstances) -> bool:
+    """float64 is no better, and not because the operands are near the ends of its range."""
+    return computed(seen) and seen.cause == "singular" and not is_extreme(seen, 1e150)
+
+
+def is_extreme(seen: Circumstances, large: float) -> bool:
+    """Whether an operand is above `large`, or so small that its square vanishes in float64."""
+    return any(size > large or 0 < size < 1e-150 for size in seen.magnitudes())
+
+
+def divisors(seen: Circumstances) -> list[float]:
+    return [seen.number(name) for name in _DIVISORS.get(seen.kernel or "", ())]
+
+
+def divides_by_zero(seen: Circumstances) -> bool:
+    return computed(seen) and 0 in divisors(seen)
+
+
+def divides_by_little(seen: Circumstances) -> bool:
+    return computed(seen) and any(abs(each) > 0 for each in divisors(seen))
+
+
+def outside_domain(seen: Circumstances) -> bool:
+    """For an op that cannot overflow, and whose derivative divides by 0 only where it fails too."""
+    return forward(seen) or divides_by_zero(seen)
+
+
+def at_an_edge(seen: Circumstances) -> bool:
+    """For an op that cannot overflow, and whose derivative takes the root of what is left."""
+    return forward(seen) or (backward(seen) and seen.kernel in ("rsqrt", "sqrt"))

@@ -1,0 +1,132 @@
+"""Following a bad value from a `DataLoader`'s dataset into its batch, also across processes.
+
+A worker explains each bad tensor in a file that is named after the tensor's contents. So batches
+travel as they always do, and are still right if the trace has ended by the time they arrive.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import dataclasses
+import os
+import pickle
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numguard._torch import for_tracing as internals
+from numguard._torch import seams
+from numguard.tracing.ancestry import Summary
+from numguard.tracing.elements import is_plain, tensors_within
+from numguard.tracing.events import Event
+from numguard.tracing.operators import Operator
+from numguard.tracing.recorder import Recorder, recorders
+from numguard.tracing.samples import Fetch
+
+_LOADER = Operator(None, "DataLoader", None)
+_MOST_LETTERS = 256  # of one worker, far more than it makes ahead of time
+
+
+class Mailbox:
+    """A private folder, which goes when the process that made it ends."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self.is_sender = False
+        self._sent: collections.deque[Path] = collections.deque()
+
+    def open(self) -> Path:
+        if self.folder is None:
+            self.folder = Path(tempfile.mkdtemp(prefix="numguard-"))
+            atexit.register(_remove, self.folder, os.getpid())
+        return self.folder
+
+    def send(self, values: Tensor, summary: Summary) -> None:
+        path = self._path_for(values)
+        draft = path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):  # a full disk costs the explanation, and not the run
+            draft.write_bytes(pickle.dumps(summary))
+            self._sent.append(draft.replace(path))
+            if len(self._sent) > _MOST_LETTERS and (old := self._sent.popleft()) not in self._sent:
+                old.unlink()
+
+    def receive(self, values: Tensor) -> Summary | None:
+        try:
+            return pickle.loads(self._path_for(values).read_bytes()) if self.folder else None
+        except FileNotFoundError:
+            return None
+
+    def _path_for(self, values: Tensor) -> Path:
+        contents = values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return self.open() / f"{values.numel()}-{zlib.crc32(contents.data)}"
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+mailbox = Mailbox()
+
+
+def around_fetch(run: Callable[[], Any], fetcher: Any, indices: Any) -> Any:
+    traces = recorders()
+    if not traces:
+        return run()
+    fetch = Fetch(fetcher, indices)
+    stand_ins = {"dataset": fetch, "dataset_iter": fetch, "collate_fn": fetch.collate}
+    originals = dict(vars(fetcher))
+    vars(fetcher).update({name: each for name, each in stand_ins.items() if name in originals})
+    try:
+        with fetch.log.listening():
+            batch = run()
+    finally:
+        vars(fetcher).update({name: originals[name] for name in stand_ins if name in originals})
+    with internals.unobserved():
+        for recorder in traces:
+            for field, values in _bad_tensors(recorder, batch):
+                summary = fetch.explain(recorder, field, values)
+                if mailbox.is_sender:
+                    mailbox.send(values, summary)
+                else:
+                    _adopt(recorder, values, summary)
+    return batch
+
+
+def around_batch(run: Callable[[], Any], iterator: Any) -> Any:
+    batch = run()
+    size, has_workers = seams.loader_facts(iterator)
+    for recorder in recorders():
+        with internals.unobserved():
+            lengths = (x.shape[0] for _, x in tensors_within(batch) if is_plain(x) and x.ndim)
+            rows = next(lengths, None)
+            rows = rows if size and rows and rows <= size else None
+            recorder.sites.scope = recorder.sites.scope._replace(batch_size=rows, has_loader=True)
+            for _, values in _bad_tensors(recorder, batch) if has_workers else ():
+                if (summary := mailbox.receive(values)) is not None:
+                    _adopt(recorder, values, summary)
+    return batch
+
+
+def _bad_tensors(recorder: Recorder, batch: Any) -> Iterator[tuple[str, Tensor]]:
+    fields = {id(x): (name, x) for name, x in tensors_within(batch) if is_plain(x)}
+    bad = recorder.scanner.bad_among([tensor for _, tensor in fields.values()])
+    return (fields[id(each)] for each in bad)
+
+
+def _adopt(recorder: Recorder, values: Tensor, summary: Summary) -> None:
+    context = recorder.sites.here()
+    lineages = {
+        key: each._replace(origin=dataclasses.replace(each.origin, step=context.step))
+        for key, each in summary.lineages.items()
+    }
+    event = Event(_LOADER, context, [], {}, [], summaries={0: Summary(summary.groups, lineages)})
+    recorder.history.add(event, {0: values})

@@ -1,0 +1,236 @@
+"""Running ops and scanning what they write: at once on the CPU, and with no wait on a GPU.
+
+On a GPU an op's scan writes to a slot of a ring, and the op joins the backlog with its tensors.
+Catching up reads all slots in one wait, and then records the bad ops as if they had just run.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from numguard._core import gateway
+from numguard._torch import for_tracing as internals
+from numguard.tracing.backlog import Backlog
+from numguard.tracing.elements import is_finite, is_plain, numbers_of
+from numguard.tracing.events import Operand
+from numguard.tracing.history import History
+from numguard.tracing.operators import Args, Kwargs, Operator, tensors_in, with_results
+from numguard.tracing.scribe import Call, Scribe, identity_of
+from numguard.tracing.sites import Context, Sites
+
+# Stands for an op in an entry that only looks at tensors, which are its result.
+_LOOK = Operator(None, "look", None)
+
+
+class Seen(NamedTuple):
+    """A bad tensor that was looked at."""
+
+    place: int  # among those that were
+    tensor: Tensor
+    operand: Operand  # as it was then
+    reader: Context
+
+
+class Scanner:
+    def __init__(
+        self,
+        sites: Sites,
+        history: History,
+        scribe: Scribe,
+        check_write: Callable[[Tensor, Context], None],
+        memory_limit: int,
+    ) -> None:
+        self._sites, self._history, self._scribe = sites, history, scribe
+        self._check_write, self._memory_limit = check_write, memory_limit
+        self.backlog = Backlog()
+        self.ring = gateway.call("Ring", memory_limit)  # None without the extension
+
+    def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if not operator.writes_in_place:
+            result = operator.call(*args, **kwargs)
+            self.examine(operator, args, kwargs, result)
+            return result
+        targets = operator.targets(args, kwargs)
+        size = self._bytes_on_gpu(targets)
+        copies = _copies_of(targets) if size and size <= self._memory_limit else None
+        if copies is None:
+            return self._run_in_place_now(operator, args, kwargs, targets, size)
+        result = operator.call(*args, **kwargs)
+        outputs = self._outputs_of_write(operator, args, targets, result)
+        call = operator, args, kwargs, result, list(zip(targets, copies, strict=True))
+        if not self._put_off(outputs, *call):
+            self._put_off(targets, *call)
+        return result
+
+    def examine(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """For an op that has run, and has overwritten nothing that was bad."""
+        outputs = operator.outputs(args, kwargs, result)
+        if not self._put_off(outputs, operator, args, kwargs, result):
+            self._examine_now(operator, args, kwargs, result, outputs, {})
+
+    def look(
+        self, tensors: list[Tensor], then: Callable[[Seen], None], first: bool = False
+    ) -> None:
+        """Calls `then` for each that is bad, now or on catching up. It must be `unobserved`.
+
+        One that is `first` adds to the history, and is called in its turn among the ops.
+        """
+        if not self._put_off(tensors, _LOOK, tensors, {"then": then, "first": first}, tensors):
+            for place in self._bad_places(tensors):
+                operand = self._history.snapshot(tensors[place])
+                then(Seen(place, tensors[place], operand, self._sites.here()))
+
+    def bad_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """One wait for a GPU's tensors. If any is bad, the history is up to date."""
+        return [tensors[place] for place in self._bad_places(tensors)]
+
+    def sift(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same, and the history is up to date in any case."""
+        bad = self.bad_among(tensors)
+        self.catch_up()
+        return bad
+
+    def catch_up(self) -> set[int]:
+        """Record what the backlog holds, and judge it. Returns the slots that were bad."""
+        if not self.backlog.entries:
+            return set()
+        faults = self.ring.read()
+        if not (faults or self._history):
+            self.backlog.take((), with_writes=False)
+            return set()
+        verdicts: list[Callable[[], None]] = []
+        with internals.unobserved():
+            for call in self.backlog.take(faults, with_writes=True):
+                verdicts += self._look_again(call) if call.operator is _LOOK else self._record(call)
+            for verdict in verdicts:
+                verdict()
+        return set(faults)
+
+    def _put_off(self, scanned: list[Tensor], *call: Any) -> bool:
+        """`call` is as in an `Entry`, without the moment."""
+        if not self._bytes_on_gpu(scanned):
+            return False
+        slot = self.ring.scan(scanned)
+        self.backlog.entries.append((slot, *call[:4], self._sites.moment(), *call[4:]))
+        if self.ring.is_full:
+            self.catch_up()
+        return True
+
+    def _bytes_on_gpu(self, tensors: Sequence[Any]) -> int | None:
+        """0 on the CPU. None if the ring cannot scan them."""
+        return 0 if self.ring is None else gateway.call("bytes_on_gpu", tensors)
+
+    def _bad_places(self, tensors: Sequence[Any]) -> list[int]:
+        size = self._bytes_on_gpu(tensors)
+        if size is None:  # such as sharded gradients, whose numbers may still go in one scan
+            with internals.unobserved():
+                found = {at: x for at, x in enumerate(map(numbers_of, tensors)) if x is not None}
+                if self._bytes_on_gpu(list(found.values())) is not None:
+                    return [list(found)[at] for at in self._bad_places(list(found.values()))]
+                bad = [at for at, values in found.items() if not is_finite(values)]
+        elif size:
+            return self._bad_places_on_gpu([*tensors])
+        elif self.ring is not None:
+            bad = gateway.call("bad_on_cpu", tensors)
+        else:
+            with internals.unobserved():
+                bad = [at for at, tensor in enumerate(tensors) if not is_finite(tensor)]
+        if bad:
+            self.catch_up()
+        return bad
+
+    def _bad_places_on_gpu(self, tensors: list[Tensor]) -> list[int]:
+        slot = self.ring.scan(tensors)
+        self.backlog.entries.append((slot, _LOOK, (), {}, tensors, self._sites.moment()))
+        faults = self.catch_up()
+        return [place for place in range(len(tensors)) if slot + place in faults]
+
+    def _run_in_place_now(
+        self, operator: Operator, args: Args, kwargs: Kwargs, targets: Args, size: int | None
+    ) -> Any:
+        """`size` is that of the targets on a GPU, which is too much to copy."""
+        if size != 0:
+            self.catch_up()  # the backlog may hold what this is about to overwrite
+        kept = targets
+        if size or not operator.is_singular_in_place:
+            read = [each for each in targets if operator.reads(each, args)]
+            kept = [read[place] for place in self._bad_places(read)]
+        before = {}
+        if kept:
+            with internals.unobserved():
+                known = [(identity_of(each), each) for each in kept]
+                before = {identity: x.detach().clone() for identity, x in known if identity}
+        result = operator.call(*args, **kwargs)
+        outputs = self._outputs_of_write(operator, args, [*targets], result)
+        self._examine_now(operator, args, kwargs, result, outputs, before)
+        return result
+
+    def _outputs_of_write(
+        self, operator: Operator, args: Args, targets: list[Tensor], result: Any
+    ) -> list[Tensor]:
+        outputs = with_results(targets, result)
+        if operator.written and torch.is_grad_enabled() and _rebases_a_view(outputs, args):
+            self._sites.note_write_to_view(operator.name)
+        return outputs
+
+    def _examine_now(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        outputs: list[Tensor],
+        before: dict[Any, Tensor],
+    ) -> None:
+        bad = {id(outputs[place]) for place in self._bad_places(outputs)}
+        if bad or (self._history and (before or operator.only_overwrites)):
+            call = Call(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
+            with internals.unobserved():
+                for verdict in self._record(call):
+                    verdict()
+
+    def _record(self, call: Call) -> list[Callable[[], None]]:
+        """Returns what is to be judged once the history is whole."""
+        written = self._scribe.record(call) if call.bad else []
+        for target in call.operator.targets(call.args, call.kwargs) if self._history else ():
+            if id(target) not in call.bad:
+                self._history.overwrite(target)
+        here = self._sites.here
+        return [functools.partial(self._check_write, each, here(call.moment)) for each in written]
+
+    def _look_again(self, call: Call) -> list[Callable[[], None]]:
+        verdicts: list[Callable[[], None]] = []
+        for place, tensor in enumerate(call.args):
+            if id(tensor) in call.bad and is_plain(tensor):
+                operand = self._history.snapshot(tensor, call.before.get(identity_of(tensor)))
+                seen = Seen(place, tensor, operand, self._sites.here(call.moment))
+                if call.kwargs["first"]:
+                    call.kwargs["then"](seen)
+                else:
+                    verdicts.append(functools.partial(call.kwargs["then"], seen))
+        return verdicts
+
+
+def _copies_of(tensors: list[Tensor]) -> list[Tensor] | None:
+    """None if there is no room for them."""
+    try:
+        if len(tensors) > 1 and all(
+            each.is_floating_point() and each.itemsize > 1 for each in tensors
+        ):
+            return internals.copy_all(tensors)
+        return [each.clone() for each in tensors]
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _rebases_a_view(outputs: list[Tensor], args: Args) -> bool:
+    first = outputs[0] if outputs else None
+    if first is None or internals.base_of(first) is None or not is_plain(first):
+        return False
+    has_floats = first.is_floating_point() or first.is_complex()
+    return has_floats and any(tensor.requires_grad for tensor in tensors_in(args))

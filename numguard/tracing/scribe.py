@@ -1,0 +1,182 @@
+"""Making the record of a call that left a NaN or inf."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from numguard.ops.finite.check import is_clean
+from numguard.tracing.blame import looks_like_a_mask
+from numguard.tracing.elements import Geometry, is_plain, kind_of, numbers_of
+from numguard.tracing.events import Event, Operand
+from numguard.tracing.history import History
+from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.overflow import forgive
+from numguard.tracing.sites import Context, Moment, Sites
+
+Identity = tuple[int, Geometry]
+Copies = Mapping[Identity | None, Tensor]
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: Args
+    kwargs: Kwargs
+    result: Any
+    moment: Moment
+    bad: Collection[int]  # the ids of the outputs that are not finite
+    before: Copies  # the operands that have changed since it began, as they were
+    after: Copies  # and the outputs that have changed since it ended
+
+
+@dataclasses.dataclass(eq=False)
+class FunctionCall:
+    """One run of the forward or backward of a custom `autograd.Function`."""
+
+    name: str
+    moment: Moment
+    inputs: list[Tensor]
+    # For a backward, the inputs of its forward that were bad, which its kernel may read again.
+    remembered: Callable[[], list[Operand]] = list
+    allocated: weakref.WeakSet[UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
+
+
+class Scribe:
+    """Its methods expect to be `unobserved`. None waits for a GPU over a mask."""
+
+    def __init__(self, sites: Sites, history: History, is_scaling: Callable[[], bool]) -> None:
+        self._sites, self._history, self._is_scaling = sites, history, is_scaling
+
+    def record(self, call: Call) -> list[Tensor]:
+        """Returns the tensors in which it left bad values in place."""
+        context = self._sites.context(call.operator.name, call.moment)
+        written = []
+        for args, result in call.operator.separate_calls(call.args, call.result):
+            written += self._record_one(call._replace(args=args, result=result), context)
+        return written
+
+    def record_collective(self, operator: Operator, sent: list[Operand], outputs: Args) -> None:
+        """Its results arrive later, so they are recorded unread, in case they turn out bad."""
+        context = self._sites.context(operator.name)._replace(op=operator.name)
+        received = enumerate(map(numbers_of, outputs))
+        event = Event(operator, context, [], {}, sent)
+        self._add(event, {output: each for output, each in received if each is not None})
+
+    def claim(self, function: FunctionCall, tensor: Tensor) -> None:
+        """If no op wrote the bad values in a function's tensor, then a kernel of its own did."""
+        values = numbers_of(tensor)
+        if values is None or not self._is_unexplained(values):
+            return
+        given = [each for each in map(numbers_of, function.inputs) if each is not None]
+        if any(each.untyped_storage() is values.untyped_storage() for each in given):
+            return
+        operands = [self._history.copy_of(each) for each in given if not is_clean(each)]
+        context = self._sites.context(function.name, function.moment)._replace(op=function.name)
+        kernel = Operator(None, function.name, None)
+        self._add(Event(kernel, context, [], {}, operands + function.remembered()), {0: values})
+
+    def _is_unexplained(self, values: Tensor) -> bool:
+        event = self._history.latest_event(values)
+        if event is None or event.operator.is_uninitialised:
+            return True
+        return event.operator.is_import and not event.is_constant
+
+    def _record_one(self, call: Call, context: Context) -> list[Tensor]:
+        operator, args, kwargs = call.operator, call.args, call.kwargs
+        targets = operator.targets(args, kwargs)
+        given = map(numbers_of, tensors_in([args, list(kwargs.values())]))
+        storages = {id(each.untyped_storage()) for each in given if each is not None}
+        bad = {}
+        for output, tensor in enumerate(operator.outputs(args, kwargs, call.result)):
+            values = numbers_of(tensor) if id(tensor) in call.bad else None
+            if values is None:
+                continue
+            is_view = output >= len(targets) and id(values.untyped_storage()) in storages
+            if operator.is_import or not is_view:
+                bad[output] = values
+        if not bad or (operator.is_cast and targets and self._is_delivery(bad[0], args[1])):
+            return []
+        if operator.is_uninitialised or operator.is_import:
+            event = Event(operator, context, [], {}, [])
+            event.is_constant = operator.is_import and _is_literal(bad[0])
+        else:
+            event = self._event_with_copies(call, context, targets)
+        self._add(event, bad, call.after)
+        return [values for output, values in bad.items() if output < len(targets)]
+
+    def _is_delivery(self, target: Tensor, source: Tensor) -> bool:
+        """Whether a copy merely ends a collective, from a buffer of the back end's own."""
+        pending, values = self._history.latest_event(target), numbers_of(source)
+        if pending is None or not pending.operator.is_collective or values is None:
+            return False
+        return self._history.latest_event(values) is None
+
+    def _event_with_copies(self, call: Call, context: Context, targets: list[Tensor]) -> Event:
+        overwritten = {identity_of(each) for each in targets if numbers_of(each) is not None}
+        operands: list[Operand] = []
+        literals: list[complex] = []
+        shared: dict[Identity | None, Operand] = {}
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, (float, complex)):
+                literals.append(value)
+            if not isinstance(value, Tensor):
+                return value
+            identity = identity_of(value)
+            if identity in shared:
+                return shared[identity]
+            earlier = call.before.get(identity)
+            if identity in overwritten and (
+                earlier is None or not call.operator.reads(value, call.args)
+            ):
+                operand = Operand(Operand(value.detach()).healed(), is_lost=True)
+            elif identity is None and _was_freed(value):
+                operand = Operand(value.new_ones(value.shape), is_lost=True)
+            else:
+                self._claim_inside(call.moment.scope.function, value, earlier)
+                operand = self._history.copy_of(value, earlier)
+                if identity in overwritten:
+                    shared[identity] = operand
+            operands.append(operand)
+            return operand
+
+        event = Event(call.operator, context, *map_call(copy, call.args, call.kwargs), operands)
+        event.is_constant = any(map(kind_of, literals))
+        return event
+
+    def _claim_inside(
+        self, function: FunctionCall | None, tensor: Tensor, earlier: Tensor | None
+    ) -> None:
+        values = None if function is None else numbers_of(tensor)
+        if function is None or values is None or values.untyped_storage() not in function.allocated:
+            return
+        if self._is_unexplained(values) and not is_clean(values if earlier is None else earlier):
+            self.claim(function, values)
+
+    def _add(self, event: Event, outputs: dict[int, Tensor], after: Copies | None = None) -> None:
+        if self._is_scaling():
+            forgive(event, {at: (after or {}).get(identity_of(x), x) for at, x in outputs.items()})
+        self._history.add(event, outputs)
+
+
+def identity_of(tensor: Tensor) -> Identity | None:
+    """The same for all tensors that cover the same elements alike."""
+    values = tensor if is_plain(tensor) else numbers_of(tensor)
+    return None if values is None else (id(values.untyped_storage()), Geometry.of(values))
+
+
+def _was_freed(tensor: Tensor) -> bool:
+    """As sharded training does to a parameter between uses."""
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    has_elements = is_dense and not tensor.is_nested and tensor.numel() > 0
+    return has_elements and not tensor.untyped_storage().nbytes()
+
+
+def _is_literal(values: Tensor) -> bool:
+    """Whether numbers from outside torch are a constant in the code, rather than data."""
+    return values.dim() == 0 or looks_like_a_mask(values)

@@ -1,0 +1,143 @@
+"""What the Python stack says about an op: whose line it is, and what torch is doing there."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from numguard._core import gateway
+from numguard._torch import seams
+from numguard.tracing.origin import Frame
+
+_MOST_FRAMES = 4
+_NUMGUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+# What the frames of one source file tell. An enum's members are too slow to look up per frame.
+_NOTHING, _USER, _LIBRARY, _TORCH_ITSELF, _CHECKPOINT, _SCALER, _LAUNCHER = range(1, 8)
+_TORCH_ROLES = {
+    "utils/checkpoint.py": _CHECKPOINT,
+    "amp/grad_scaler.py": _SCALER,
+    "distributed/fsdp/sharded_grad_scaler.py": _SCALER,
+}
+_roles: dict[str, int] = {}
+_known: dict[Stack, Stack] = {}
+_MOST_KNOWN = 2**14
+
+# Whether any op of this process was seen to scale a loss.
+saw_scaler = False
+
+
+class Walk(NamedTuple):
+    """One walk up a stack."""
+
+    user_frames: tuple[Frame, ...] = ()  # innermost first
+    library_frame: Frame | None = None  # inside the innermost of those
+    callers: tuple[str, ...] = ()  # torch's own functions around the op: `functional.normalize`
+    divides_number: bool = False  # `number / tensor`, which torch runs as a reciprocal
+    recomputes: bool = False
+    scales_loss: bool = False
+    in_optimizer: bool = False
+
+
+class Stack(NamedTuple):
+    whole: Walk
+    inside_engine: Walk  # as far as the innermost backward pass
+
+
+def stack_here() -> Stack:
+    return gateway.call("stack_here", read_stack) or read_stack()
+
+
+def read_stack() -> Stack:
+    """It depends only on where each frame stands, so the extension remembers it by that."""
+    global saw_scaler
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    whole = _walk(frames)
+    names = [code.co_name for code, _ in frames]
+    is_inside = "_engine_run_backward" in names
+    inside = _walk(frames[: names.index("_engine_run_backward")]) if is_inside else whole
+    saw_scaler |= whole.scales_loss
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    # One object for each distinct stack, so that remembering one for each node costs no memory.
+    stack = Stack(whole, inside)
+    return _known.setdefault(stack, stack)
+
+
+def numerator_here() -> Any:
+    """The number of the `number / tensor` that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(each.f_locals["other"] for each in frames if each.f_code.co_name == "__rdiv__")
+
+
+def is_users(filename: str) -> bool:
+    return _role_of(filename) == _USER
+
+
+def is_numguards(filename: str) -> bool:
+    return filename.startswith(_NUMGUARD) and not is_users(filename)
+
+
+def _walk(frames: Sequence[tuple[CodeType, int]]) -> Walk:
+    user: list[Frame] = []
+    library = None
+    callers = []
+    roles = set()
+    for code, line in frames:
+        filename = code.co_filename
+        role = _roles.get(filename) or _roles.setdefault(filename, _role_of(filename))
+        if role == _LAUNCHER:
+            break
+        roles.add(role)
+        if role == _USER and len(user) < _MOST_FRAMES:
+            user.append(Frame(filename, line, code.co_name))
+        elif not (user or library) and filename.startswith(_TORCH):
+            callers.append(f"{os.path.basename(filename)[:-3]}.{code.co_name}")
+        if role == _LIBRARY and not (user or library):
+            library = Frame(filename, line, code.co_name)
+    return Walk(
+        tuple(user),
+        library,
+        tuple(callers),
+        divides_number="_tensor.__rdiv__" in callers,
+        recomputes=_CHECKPOINT in roles,
+        scales_loss=_SCALER in roles,
+        in_optimizer=_is_in_optimizer([code for code, _ in frames]),
+    )
+
+
+def _is_in_optimizer(codes: Sequence[CodeType]) -> bool:
+    """Whether a step is running, and not a closure that it has called to compute the loss."""
+    depth = next((at for at, code in enumerate(codes) if seams.is_optimizer_step(code)), None)
+    if depth is None:
+        return False
+    inside = [code for code in codes[:depth] if _role_of(code.co_filename) in (_USER, _LIBRARY)]
+    step = [code.co_filename for code in inside if code.co_name == "step"][-1:]
+    return all(
+        code.co_filename.startswith((_TORCH, *step))
+        and "closure" not in code.co_name
+        and code.co_name not in ("<lambda>", "forward")
+        for code in inside
+    )
+
+
+def _role_of(filename: str) -> int:
+    if filename.startswith(_TORCH):
+        within = filename[len(_TORCH) :].replace(os.sep, "/")
+        otherwise = _LIBRARY if within.startswith("optim/") else _TORCH_ITSELF
+        return _TORCH_ROLES.get(within, otherwise)
+    if filename.startswith(_NUMGUARD):
+        folders = filename[len(_NUMGUARD) :].split(os.sep)[:-1]
+        return _USER if "demos" in folders else _LAUNCHER if "cli" in folders else _NOTHING
+    if "site-packages" in filename or "dist-packages" in filename:
+        return _LIBRARY
+    return _NOTHING if filename.startswith((_STANDARD_LIBRARY, "<frozen")) else _USER
