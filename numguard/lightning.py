@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import math
+import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
 from numguard.optimizer_state.names import without_wrappers
 from numguard.optimizer_state.parameters import parameters_of
@@ -18,25 +22,50 @@ from numguard.optimizer_state.resume import (
     load_optimizer_state,
     optimizer_state_dict,
 )
-from numguard.optimizer_state.saved import read_saved_parameters
+from numguard.optimizer_state.saved import read_saved_parameters, with_names_aside
+from numguard.training.guard.options import kept_for_later
+from numguard.training.guard.result import StepResult
 from numguard.training.guard.skip_log import logger
-from numguard.training.guard.step import StepResult
 from numguard.training.guard.step_guard import StepGuard
-
-try:
-    from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.plugins.precision import MixedPrecision, Precision
-    from lightning.pytorch.strategies import Strategy
-except ImportError as error:
-    raise ImportError("numguard.lightning needs Lightning: pip install lightning") from error
+from numguard.training.replay import generators, watch
+from numguard.training.replay.lightning_steps import BatchCall, run_again
+from numguard.typing import OnMismatch
 
 __all__ = ["GuardCallback"]
 
 
+def _import_packages() -> list[Any]:
+    """Lightning comes under two names, each with classes of its own."""
+    packages, failure = [], None
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            package = importlib.import_module(name)
+        except Exception as error:  # an old install of one must not stand in the other's way
+            failure = failure or error
+        else:
+            if hasattr(package.plugins, "MixedPrecision"):
+                packages.append(package)
+    if not packages:
+        raise ImportError("numguard.lightning needs Lightning: pip install lightning") from failure
+    return packages
+
+
+_PACKAGES = _import_packages()
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.plugins.precision import Precision
+    from lightning.pytorch.strategies import Strategy
+else:
+    Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
+
+
 class GuardCallback(Callback):
-    """Sends every optimizer step through a `StepGuard`, and resumes optimizer state by name.
+    """Sends every optimizer step through a `StepGuard`, replays a bad one to name its line, and
+    resumes optimizer state by name.
 
     Args:
+        dump, limit: as for `StepGuard.watch`.
         rename, on_mismatch: as for `load_optimizer_state`, when `fit` resumes from a checkpoint.
         guard_options: the keyword arguments of `StepGuard`, other than `scaler`.
 
@@ -44,13 +73,24 @@ class GuardCallback(Callback):
         guard: the `StepGuard`, once training has started.
         last_result: the `StepResult` of the latest step.
         load_reports: a `LoadReport` for each optimizer that was resumed.
+
+    Example:
+        >>> import lightning
+        >>> trainer = lightning.Trainer(callbacks=[GuardCallback(spikes=6.0)], logger=False)
     """
+
+    # Defaults on the class also serve a callback that an earlier release pickled.
+    _folder, _limit, _logged_at = None, 3, 0
+    _training_step: Any = None
+    _batch: BatchCall | None = None
 
     def __init__(
         self,
         *,
+        dump: str | os.PathLike[str] | None = None,
+        limit: int = 3,
         rename: Mapping[str, str] | None = None,
-        on_mismatch: str = "raise",
+        on_mismatch: OnMismatch = "raise",
         **guard_options: Any,
     ) -> None:
         if "scaler" in guard_options:
@@ -58,7 +98,8 @@ class GuardCallback(Callback):
         self.guard: StepGuard | None = None
         self.last_result: StepResult | None = None
         self.load_reports: list[LoadReport] = []
-        self._guard_options = guard_options
+        self._folder, self._limit = watch.checked_options(dump, limit), limit
+        self._guard_options = kept_for_later(StepGuard, guard_options)
         self._rename = rename
         self._on_mismatch = on_mismatch
         self._counters: dict[str, Any] = {}
@@ -68,14 +109,11 @@ class GuardCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # No callback hook can cancel a step or reach a loaded optimizer, so this takes over the
-        # three methods that can, on these instances and until teardown.
+        # methods that can, on these instances and until teardown.
         if stage != "fit":
             return
         plugin, strategy = trainer.precision_plugin, trainer.strategy
-        if type(plugin).optimizer_step not in (
-            Precision.optimizer_step,
-            MixedPrecision.optimizer_step,
-        ):
+        if not _steps_plainly(plugin):
             raise TypeError(
                 f"{type(plugin).__name__} steps the optimizer in its own way, which GuardCallback "
                 "cannot guard. It supports Lightning's plain and mixed precision."
@@ -85,6 +123,10 @@ class GuardCallback(Callback):
         note_loss = functools.partial(self._note_loss, plugin.pre_backward)
         overrides.enter_context(_overriding(plugin, "pre_backward", note_loss))
         overrides.enter_context(_overriding(plugin, "optimizer_step", self._step))
+        self._training_step = strategy.training_step
+        overrides.enter_context(_overriding(strategy, "training_step", self._note_batch))
+        clip = functools.partial(_clip_without_hiding, plugin.clip_grad_by_value)
+        overrides.enter_context(_overriding(plugin, "clip_grad_by_value", clip))
         if _stores_plain_state(strategy):
             resume = functools.partial(self._resume, trainer)
             overrides.enter_context(_overriding(strategy, "load_optimizer_state_dict", resume))
@@ -92,9 +134,25 @@ class GuardCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._build_guard(trainer)
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self.guard is not None:
+            self.guard._begin_step()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if (guard := self.guard) is None:
+            return
+        is_last = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
+        with contextlib.closing(guard._open_replayer().replays(waits=is_last)) as batches:
+            run_again(trainer, self._training_step, batches, guard._begin_step)
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and trainer.global_step > self._logged_at and trainer.global_step % every == 0:
+            self._log(trainer, guard)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.guard is not None:
+            self.guard._open_replayer().end_loop()
             self.guard.flush()
+            self._log(trainer, self.guard)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
@@ -112,7 +170,9 @@ class GuardCallback(Callback):
         states = checkpoint.get("optimizer_states", [])
         for index, optimizer in enumerate(trainer.optimizers[: len(states)]):
             if _can_be_named(pl_module, optimizer):
-                states[index] = optimizer_state_dict(pl_module, optimizer)
+                named = optimizer_state_dict(pl_module, optimizer)
+                has_own_names = any("param_names" in group for group in optimizer.param_groups)
+                states[index] = named if has_own_names else with_names_aside(named)
 
     def state_dict(self) -> dict[str, Any]:
         return self._counters if self.guard is None else self.guard.state_dict()
@@ -122,11 +182,26 @@ class GuardCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as a spawning strategy makes, takes the counters and builds its own guard."""
-        running = dict.fromkeys(("guard", "last_result", "_overrides"))
+        running = dict.fromkeys(("guard", "last_result", "_overrides", "_training_step", "_batch"))
         return {**vars(self), **running, "_losses": [], "_counters": self.state_dict()}
 
+    def _log(self, trainer: Trainer, guard: StepGuard) -> None:
+        """Not through `self.log`, which would copy each number to the GPU."""
+        self._logged_at = trainer.global_step
+        metrics = {f"numguard/{name}": value for name, value in guard.metrics().items()}
+        for each in trainer.loggers:
+            each.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
+
+    def _note_batch(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._batch = None
+        # A step that takes the loader's iterator would take new batches in a replay.
+        if self.guard is not None and not isinstance(batch, Iterator):
+            self._batch = BatchCall(args, kwargs)
+            self.guard._open_replayer().note(batch, self._batch)
+        return self._training_step(batch, *args, **kwargs)
+
     def _release(self) -> None:
-        self._losses = []
+        self._losses, self._training_step, self._batch = [], None, None
         if self._overrides is not None:
             self._overrides.close()
             self._overrides = None
@@ -140,7 +215,9 @@ class GuardCallback(Callback):
         )
         if self._counters:
             guard.load_state_dict(self._counters)
-        self.guard = guard
+        own = generators.within_reach(None, trainer.lightning_module)
+        guard._open_replayer().begin_loop(self._folder, self._limit, own)
+        self.guard, self._logged_at = guard, 0
         return guard
 
     def _note_loss(
@@ -152,7 +229,11 @@ class GuardCallback(Callback):
         return pre_backward(loss, module)
 
     def _step(
-        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any]
+        self,
+        optimizer: Optimizer,
+        model: LightningModule,
+        closure: Callable[[], Any],
+        **kwargs: Any,
     ) -> Any:
         trainer, plugin = model.trainer, model.trainer.precision_plugin
         output = closure()
@@ -160,7 +241,10 @@ class GuardCallback(Callback):
         losses, self._losses_used = self._losses, True
         if model.automatic_optimization:
             self._losses = []
+            if self._batch is not None and self._batch.step is None:
+                self._batch.step = functools.partial(self._step, optimizer, model, **kwargs)
             if not losses:  # training_step returned None, which is how it asks for no step
+                _run_before_step_hooks(plugin, model, optimizer)
                 return output
         if self.guard is None or optimizer not in self.guard.optimizers:
             self._build_guard(trainer)
@@ -186,6 +270,7 @@ class GuardCallback(Callback):
             losses[0] if len(losses) == 1 else losses,
             only=optimizer,
             clip=(lambda: [request() for request in requests]) if requests else None,
+            step_kwargs=kwargs,
         )
         return output
 
@@ -225,15 +310,34 @@ def _overriding(instance: object, method: str, replacement: Callable[..., Any]) 
         own.update(before)
 
 
+def _clip_without_hiding(clip: Callable[..., None], optimizer: Optimizer, clip_val: float) -> None:
+    """Manual optimization clips before the check. A clamp hides an infinity, but keeps a NaN."""
+    for parameter in parameters_of(optimizer):
+        if parameter.grad is not None:
+            dense_values(parameter.grad.detach()).nan_to_num_(math.nan, math.nan, math.nan)
+    clip(optimizer, clip_val)
+
+
 def _run_before_step_hooks(plugin: Precision, model: LightningModule, optimizer: Optimizer) -> None:
     """`on_before_optimizer_step` and `configure_gradient_clipping`: the one private call."""
     plugin._after_closure(model, optimizer)
 
 
+def _steps_plainly(plugin: Precision) -> bool:
+    return any(
+        type(plugin).optimizer_step is plain.optimizer_step
+        for package in _PACKAGES
+        for plain in (package.plugins.Precision, package.plugins.MixedPrecision)
+    )
+
+
 def _stores_plain_state(strategy: Strategy) -> bool:
     """False for strategies that shard optimizer state, and key it by name themselves."""
     methods = "optimizer_state", "load_optimizer_state_dict"
-    return all(getattr(type(strategy), each) is getattr(Strategy, each) for each in methods)
+    return any(
+        all(getattr(type(strategy), each) is getattr(plain, each) for each in methods)
+        for plain in (package.strategies.Strategy for package in _PACKAGES)
+    )
 
 
 def _has_changed(

@@ -23,7 +23,21 @@ from numguard.optimizer_state.shapes import ShapeRule
 
 
 def check_optimizer_state(model: nn.Module, optimizer: Optimizers) -> None:
-    """Raise `OptimizerStateError` for wrong shapes, orphans or non-finite moments."""
+    """Raise `OptimizerStateError` unless an optimizer's state fits the model and is finite.
+
+    It finds wrong shapes, parameters that the model no longer has, and NaN or inf moments.
+
+    Args:
+        model: the module that is trained.
+        optimizer: one optimizer, or a list or dict of them.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> check_optimizer_state(model, optimizer)
+    """
     optimizers = as_optimizers(optimizer)
     misfits, orphans, reports = [], [], []
     for each in optimizers:

@@ -12,7 +12,7 @@ from numguard.optimizer_state.names import comparable_names, indented, listing
 from numguard.optimizer_state.saved import SavedParameter
 from numguard.optimizer_state.shapes import Shape, ShapeRule, shape_of
 
-SavedNames = Sequence[str] | Mapping[str, Any]
+SavedNames = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, Any]
 _ASK_FOR_NAMES = "Pass saved_names, the list of parameter names in the old optimizer's order"
 
 
@@ -56,7 +56,7 @@ def match_parameters(
             raise ValueError("rename needs names, and this state has none: pass saved_names too")
         return match_by_shape(saved, slots)
     if isinstance(saved_names, Mapping):
-        named = _name_by_key_order(saved, slots, saved_names, rename)
+        named = _name_by_key_order(saved, slots, _flattened(saved_names), rename)
         return replace(match_by_name(named, slots, rename), verified=False)
     return match_by_name(_name_from_list(saved, saved_names), slots, rename)
 
@@ -187,8 +187,32 @@ def _slots_by_old_name(
     return {name: position_of[old[name]] for name in old_names if old[name] in position_of}
 
 
-def _name_from_list(saved: Sequence[SavedParameter], names: Sequence[str]) -> list[SavedParameter]:
+def _flattened(weights: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"head": {"bias": x}}` becomes `{"head.bias": x}`."""
+    flat = {}
+    for key, value in weights.items():
+        if isinstance(value, Mapping):
+            flat.update(_flattened(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _join_groups(saved: Sequence[SavedParameter], groups: Sequence[Sequence[str]]) -> list[str]:
+    sizes = Counter(parameter.group for parameter in saved)
+    for index, names in enumerate(groups):
+        if len(names) != sizes[index]:
+            raise OptimizerStateError(
+                f"saved group {index} has {sizes[index]} parameters, but saved_names[{index}] has "
+                f"{len(names)} names. Give one list for each of the old optimizer's groups."
+            )
+    return [name for names in groups for name in names]
+
+
+def _name_from_list(saved: Sequence[SavedParameter], names: Sequence[Any]) -> list[SavedParameter]:
     listed = list(names)
+    if all(isinstance(each, list | tuple) for each in listed):
+        listed = _join_groups(saved, listed)
     if isinstance(names, str | set) or not all(isinstance(name, str) for name in listed):
         raise TypeError("saved_names must be a list of parameter names, or a model's state_dict")
     if len(listed) != len(saved) or len(set(listed)) != len(saved):

@@ -77,11 +77,11 @@ def _without_outer_wrappers(names: Sequence[str]) -> dict[str, str]:
 class NamePatterns:
     """An `ignore` argument: exact names, prefixes that end at a `.` or `[`, and `*` wildcards."""
 
-    def __init__(self, patterns: str | Iterable[str]) -> None:
+    def __init__(self, patterns: str | Iterable[str], argument: str = "ignore") -> None:
         listed = [patterns] if isinstance(patterns, str) else list(patterns)
         for pattern in listed:
             if not isinstance(pattern, str):
-                raise TypeError(f"ignore must list names, but holds {pattern!r}")
+                raise TypeError(f"{argument} must list names, but holds {pattern!r}")
         # In a name a bracket is an index, not the start of a character class.
         literal = [without_wrappers(pattern).replace("[", "[[]") for pattern in listed]
         self._globs = [glob + tail for glob in literal for tail in ("", ".*", "[[]*")]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-Optimizers = Optimizer | Sequence[Optimizer]
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +28,11 @@ class HeldParameter:
 
 def as_optimizers(optimizers: Optimizers) -> list[Optimizer]:
     """One optimizer or several, as a list."""
+    if isinstance(optimizers, Mapping):
+        optimizers = list(optimizers.values())
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     if not listed:
-        raise ValueError("optimizer is an empty list")
+        raise ValueError("optimizer is an empty list or dict")
     for optimizer in listed:
         require_optimizer(optimizer)
     if len(set(map(id, listed))) != len(listed):

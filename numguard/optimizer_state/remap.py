@@ -18,10 +18,25 @@ from numguard.optimizer_state.shapes import FACTORED_DIMS, factored_shape
 def remap_optimizer_rows(
     optimizer: Optimizer, old: Tensor, new: Tensor, rows: Tensor | np.ndarray | Sequence[int]
 ) -> None:
-    """Put `new` in the place of `old`, where row `i` of `new` came from row `rows[i]` of `old`.
+    """Carry a parameter's optimizer state over to a pruned or grown one.
 
-    A row marked -1 starts afresh. The count of steps is one for the whole parameter, and is kept.
-    Putting `new` into the model is the caller's job. If this raises, nothing has changed.
+    The count of steps is one for the whole parameter, and is kept. Putting `new` into the model is
+    the caller's job. If this raises, nothing has changed.
+
+    Args:
+        optimizer: the one that holds `old`. It holds `new` afterwards.
+        old: the parameter as it was, `(n, ...)`.
+        new: the parameter that replaces it, `(m, ...)`.
+        rows: `m` integers. Row `i` of `new` came from row `rows[i]` of `old`, and -1 starts afresh.
+
+    Example:
+        >>> points = nn.Parameter(torch.zeros(2))
+        >>> optimizer, points.grad = torch.optim.Adam([points]), torch.tensor([1.0, 2.0])
+        >>> optimizer.step()
+        >>> grown = nn.Parameter(torch.zeros(3))
+        >>> remap_optimizer_rows(optimizer, points, grown, [1, 0, -1])
+        >>> optimizer.state[grown]["exp_avg"]
+        tensor([0.2000, 0.1000, 0.0000])
     """
     _require_replaceable(optimizer, old, new)
     group = next(g for g in optimizer.param_groups if any(old is each for each in g["params"]))

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from numguard._torch.for_ops import is_dtensor
 from numguard.errors import OptimizerStateError
+from numguard.optimizer_state import loaded_rates
 from numguard.optimizer_state.group_options import (
     differing_options,
     options_of,
@@ -26,10 +27,12 @@ from numguard.optimizer_state.parameters import HeldParameter, held_parameters, 
 from numguard.optimizer_state.saved import (
     FORMAT_KEY,
     FORMAT_VERSION,
+    NAMES_KEY,
     SavedParameter,
     is_flattened,
     read_saved_parameters,
 )
+from numguard.typing import OnMismatch
 
 # NAdam and ASGD keep these in float32, but torch's loader casts them to the parameter's dtype.
 _OWN_DTYPE_KEYS = ("mu_product", "eta", "mu")
@@ -44,6 +47,14 @@ class LoadReport:
         moved: parameters whose state was saved at another position.
         reset: parameters that start afresh.
         dropped: saved parameters whose state has no place to go.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> load_optimizer_state(model, optimizer, optimizer.state_dict(), dry_run=True)
+        LoadReport(verified=False, moved=[], reset=[], dropped=[])
     """
 
     verified: bool
@@ -62,6 +73,19 @@ def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, An
     """`optimizer.state_dict()` with the model's names as `param_names`, and a format version.
 
     As with torch's, the tensors are the optimizer's own, not copies.
+
+    Args:
+        model: the module that gives the parameters their names.
+        optimizer: the one to save.
+
+    Returns:
+        A dict for `torch.save`. `load_optimizer_state` reads it, and so does torch's own loader.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> optimizer_state_dict(model, optimizer)["param_groups"][0]["param_names"]
+        ['weight', 'bias']
     """
     held = held_parameters(model, optimizer)
     _require_names(held)
@@ -80,18 +104,34 @@ def load_optimizer_state(
     *,
     saved_names: SavedNames | None = None,
     rename: Mapping[str, str] | None = None,
-    on_mismatch: str = "raise",
+    on_mismatch: OnMismatch = "raise",
     dry_run: bool = False,
 ) -> LoadReport:
     """Give each parameter the state that was saved for it, or raise and change nothing.
 
     Args:
+        model: the module that gives the parameters their names.
+        optimizer: the one to load into.
         state: an optimizer's `state_dict`. It is copied, never changed.
         saved_names: for state without `param_names`: the old optimizer's parameter names in its
-            order, or the model's `state_dict` from the same checkpoint.
+            order, flat or as a list for each group; or the model's `state_dict` from the same
+            checkpoint, or a dict of its parts' `state_dict`s.
         rename: old name prefixes to new ones, by whole dotted parts.
         on_mismatch: "raise", or "reset" to start unmatched parameters afresh.
         dry_run: report or raise as usual, but load nothing.
+
+    Returns:
+        A `LoadReport`, which lists what was moved, reset or dropped.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> state = optimizer_state_dict(model, optimizer)
+        >>> reordered = torch.optim.Adam([model.bias, model.weight])
+        >>> load_optimizer_state(model, reordered, state).moved
+        ['bias', 'weight']
     """
     if on_mismatch not in ("raise", "reset"):
         raise ValueError(f'on_mismatch must be "raise" or "reset", not {on_mismatch!r}')
@@ -129,6 +169,7 @@ def load_optimizer_state(
     if not dry_run:
         entries = {held[position].tensor: old.entry for position, old in loaded.items()}
         _install(optimizer, state, entries, options)
+        loaded_rates.remember(optimizer)
     was_at = {old.key: position for position, old in enumerate(saved)}
     return LoadReport(
         verified=match.verified,
@@ -249,7 +290,8 @@ def _install(
             packed[keys[parameter]] = {  # type: ignore[index]
                 key: _copy_for(parameter, value) for key, value in entry.items()
             }
-    extras = {key: state[key] for key in state if key not in ("state", "param_groups", FORMAT_KEY)}
+    known = "state", "param_groups", FORMAT_KEY, NAMES_KEY
+    extras = {key: state[key] for key in state if key not in known}
 
     before = optimizer.state, optimizer.param_groups
     try:
@@ -266,8 +308,21 @@ def _install(
         for key in _OWN_DTYPE_KEYS:
             if key in live and isinstance(value := entry.get(key), Tensor) and value.ndim == 0:
                 live[key] = value.to(live[key].device, copy=True)
+    _bring_step_counts_to_host(optimizer)
     if isinstance(optimizer, torch.optim.Adagrad):
         _refill_adagrad(optimizer)
+
+
+def _bring_step_counts_to_host(optimizer: Optimizer) -> None:
+    """A fused optimizer counts steps on the GPU. Any other would wait to read each count there."""
+    if isinstance(optimizer, torch.optim.ASGD):  # which always keeps them beside the parameter
+        return
+    for group in optimizer.param_groups:
+        switches = [group[key] for key in ("fused", "capturable") if key in group]
+        for parameter in group["params"] if switches and not any(switches) else ():
+            entry = optimizer.state.get(parameter, {})
+            if isinstance(entry.get("step"), Tensor):
+                entry["step"] = entry["step"].cpu()
 
 
 def _copy_for(parameter: Any, value: Any) -> Any:

@@ -10,6 +10,7 @@ from numguard.errors import NumguardError, OptimizerStateError
 
 FORMAT_KEY = "numguard_format"
 FORMAT_VERSION = 1
+NAMES_KEY = "numguard_names"
 
 
 def require_known_format(state: Mapping[str, Any], error: type[NumguardError | ValueError]) -> None:
@@ -51,6 +52,33 @@ def is_optimizer_state(candidate: object) -> bool:
     )
 
 
+def with_names_aside(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` with its `param_names` where torch's loader does not see them.
+
+    An optimizer that has loaded names refuses any later group that has none.
+    """
+    groups = [dict(group) for group in state["param_groups"]]
+    names = {FORMAT_KEY: FORMAT_VERSION, "groups": [group.pop("param_names") for group in groups]}
+    return {**state, "param_groups": groups, NAMES_KEY: names}
+
+
+def _named_groups(state: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    groups, aside = state["param_groups"], state.get(NAMES_KEY)
+    if aside is None:
+        return groups
+    if isinstance(aside, Mapping):
+        require_known_format(aside, OptimizerStateError)
+        names = aside.get("groups")
+        if isinstance(names, list) and [type(each) for each in names] == [list] * len(groups):
+            return [
+                {**group, "param_names": each} for group, each in zip(groups, names, strict=True)
+            ]
+    raise OptimizerStateError(
+        f"{NAMES_KEY} does not list the names of {len(groups)} saved group(s), so it cannot be "
+        "trusted. Delete it from the state to load without."
+    )
+
+
 def read_saved_parameters(state: Mapping[str, Any]) -> list[SavedParameter]:
     """The parameters of an optimizer's `state_dict`, in order. All have names, or none has."""
     if not is_optimizer_state(state):
@@ -61,7 +89,7 @@ def read_saved_parameters(state: Mapping[str, Any]) -> list[SavedParameter]:
         )
     require_known_format(state, OptimizerStateError)
     places: dict[Hashable, tuple[int, str | None]] = {}
-    for index, group in enumerate(state["param_groups"]):
+    for index, group in enumerate(_named_groups(state)):
         keys = group["params"]
         names = group.get("param_names", [None] * len(keys))
         if len(names) != len(keys):

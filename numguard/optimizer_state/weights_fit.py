@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +21,13 @@ class WeightsFit:
     notes: list[str] = field(default_factory=list)
 
 
-def compare_with_weights(state: Mapping[str, Any], weights: Mapping[str, Any]) -> WeightsFit:
+def compare_with_weights(
+    state: Mapping[str, Any], weights: Mapping[str, Any], apart: bool = False
+) -> WeightsFit:
     """Compare an optimizer's `state_dict` with a model's. Values need only have a `.shape`.
 
     A weight without state is no fault: it may be a buffer, frozen, or another optimizer's.
+    Weights that were saved `apart` may have been renamed, sorted or split on the way.
     Raises `OptimizerStateError` if `state` is malformed or of a later format.
     """
     saved = read_saved_parameters(state)
@@ -42,12 +46,16 @@ def compare_with_weights(state: Mapping[str, Any], weights: Mapping[str, Any]) -
                 for position, reason in match.unmatched.items()
                 if position in match.sources
             ]
+            if apart and match.dropped and not misfits:
+                return _compare_shapes(saved, [slot.shape for slot in slots], apart)
             strays = [f"{old.label}: has state, but no weight" for old in match.dropped]
-            return WeightsFit(faults=misfits + strays)
-    return _compare_shapes(saved, [slot.shape for slot in slots])
+            return WeightsFit(faults=misfits if apart else misfits + strays)
+    return _compare_shapes(saved, [slot.shape for slot in slots], apart)
 
 
-def _compare_shapes(saved: Sequence[SavedParameter], shapes: Sequence[Shape]) -> WeightsFit:
+def _compare_shapes(
+    saved: Sequence[SavedParameter], shapes: Sequence[Shape], apart: bool
+) -> WeightsFit:
     rule = ShapeRule((parameter.entry for parameter in saved), shapes)
     shaped = [parameter for parameter in saved if rule.demands(parameter.entry)]
     unclaimed = Counter(shapes)
@@ -62,12 +70,13 @@ def _compare_shapes(saved: Sequence[SavedParameter], shapes: Sequence[Shape]) ->
             unclaimed[shape] -= 1
         else:
             key, found = rule.demands(parameter.entry)[0]
-            faults.append(
-                f"{parameter.label}: {key} has shape {found}, and no weight is left for it"
-            )
+            if not (apart and _take_slices(found, unclaimed)):
+                faults.append(
+                    f"{parameter.label}: {key} has shape {found}, and no weight is left for it"
+                )
     if faults:
         return WeightsFit(faults=faults)
-    for group in sorted({parameter.group for parameter in shaped}):
+    for group in () if apart else sorted({parameter.group for parameter in shaped}):
         remaining = iter(shapes)
         for parameter in shaped:
             if parameter.group == group and all(
@@ -80,3 +89,14 @@ def _compare_shapes(saved: Sequence[SavedParameter], shapes: Sequence[Shape]) ->
                 )
                 return WeightsFit(notes=[note])
     return WeightsFit(notes=["the shapes fit, but without names the order cannot be verified"])
+
+
+def _take_slices(stack: Shape, unclaimed: Counter[Shape]) -> bool:
+    """transformers trains a layer's experts as one tensor, and saves one to three for each."""
+    for shape, count in unclaimed.items():
+        if len(stack) > len(shape) >= 2 and not set(shape).isdisjoint(stack[1:]):
+            needed, rest = divmod(math.prod(stack), math.prod(shape) or 1)
+            if not rest and 0 < needed <= count and needed % stack[0] == 0:
+                unclaimed[shape] -= needed
+                return True
+    return False

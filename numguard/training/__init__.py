@@ -8,19 +8,24 @@ from numguard.optimizer_state.resume import (
     optimizer_state_dict,
 )
 from numguard.training.dataset import CheckedDataset
-from numguard.training.guard.step import StepResult
+from numguard.training.guard.result import StepResult
 from numguard.training.guard.step_guard import StepGuard
 from numguard.training.missing import MissingGrad, missing_grads
+from numguard.training.protection import protect
+from numguard.training.replay.incident import Incident, load_incident
 
 __all__ = [
     "CheckedDataset",
+    "Incident",
     "LoadReport",
     "MissingGrad",
     "StepGuard",
     "StepResult",
     "check_optimizer_state",
+    "load_incident",
     "load_optimizer_state",
     "missing_grads",
     "optimizer_state_dict",
+    "protect",
     "remap_optimizer_rows",
 ]

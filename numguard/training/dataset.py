@@ -6,7 +6,7 @@ import itertools
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -26,10 +26,17 @@ class CheckedDataset(Dataset[Any]):
     The result is map-style or iterable as `dataset` is, and has its other attributes.
 
     Args:
+        dataset: a map-style or iterable dataset.
         on_bad: "raise"; "warn", which returns the sample as it is; or "skip", which warns and
             takes the next good sample.
         ignore: fields in which NaN is meant, named as in the messages: `depth`, `targets.mesh`,
             `[1]`. A name covers everything inside it, and `*` is a wildcard.
+
+    Example:
+        >>> samples = [{"pose": torch.eye(4)}, {"pose": torch.eye(4) / 0}]
+        >>> CheckedDataset(samples)[1]
+        Traceback (most recent call last):
+        numguard.errors.NonFiniteError: dataset[1]: 1 of 1 tensor is not finite ...
     """
 
     def __new__(cls, dataset: Any = None, **options: Any) -> CheckedDataset:
@@ -40,7 +47,11 @@ class CheckedDataset(Dataset[Any]):
         return object.__new__(_CheckedStream if streams and cls is CheckedDataset else cls)
 
     def __init__(
-        self, dataset: Any, *, on_bad: str = "raise", ignore: str | Iterable[str] = ()
+        self,
+        dataset: Any,
+        *,
+        on_bad: Literal["raise", "warn", "skip"] = "raise",
+        ignore: str | Iterable[str] = (),
     ) -> None:
         if on_bad not in _MODES:
             raise ValueError(f'on_bad must be "raise", "warn" or "skip", not {on_bad!r}')

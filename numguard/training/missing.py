@@ -29,7 +29,19 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class MissingGrad:
-    """A parameter that the next step would not update."""
+    """A parameter that the next step would not update.
+
+    Attributes:
+        name: its name in the model.
+        reason: `frozen`, `not_in_graph`, `no_backward`, `not_in_model` or `not_in_optimizer`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> (loss := model.weight.sum()).backward()
+        >>> missing_grads(model, optimizer, loss)[0].reason
+        'not_in_graph'
+    """
 
     name: str
     reason: str
@@ -38,8 +50,21 @@ class MissingGrad:
 def missing_grads(model: nn.Module, optimizer: Optimizers, loss: Any = None) -> list[MissingGrad]:
     """The parameters that a step now would not update. Call it after `backward()`.
 
-    Reasons are `frozen`, `not_in_graph`, `no_backward`, `not_in_model` and `not_in_optimizer`.
-    `loss`, a tensor or a nesting of them, is what tells the second from the third.
+    Args:
+        model: the module that gives the parameters their names.
+        optimizer: one optimizer, or a list or dict of them.
+        loss: a tensor or a nesting of them, with its graph. It tells a parameter that the loss does
+            not depend on from one whose backward pass did not run.
+
+    Returns:
+        A `MissingGrad`, with a name and a reason, for each.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> (loss := model.weight.sum()).backward()
+        >>> [each.name for each in missing_grads(model, optimizer, loss)]
+        ['bias']
     """
     held = {
         id(parameter.tensor): parameter

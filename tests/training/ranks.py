@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import numguard
@@ -21,13 +20,16 @@ from tests.training.runs import (
     backward,
     guarded_step,
     local,
+    make_batch,
     make_model,
     plain_step,
 )
 
-WRAPPERS = ("ddp", "fsdp2")
+# Before torch 2.7, FSDP2 does not run on the CPU.
+WRAPPERS = ("ddp", "fsdp2") if torch.__version__ >= "2.7" else ("ddp",)
 MODES = ("host", "deferred")
 POISONS = ("input", "loss", "gradient", "buffer")
+LOCAL_STATES = ("new buffer", "no state", "no gradient")
 
 
 def wrapped(wrapper, mode):
@@ -35,6 +37,8 @@ def wrapped(wrapper, mode):
     if wrapper == "ddp":
         model = DistributedDataParallel(model)
     else:
+        from torch.distributed.fsdp import fully_shard
+
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     return model, torch.optim.AdamW(model.parameters(), lr=0.01, fused=mode == "deferred")
 
@@ -53,6 +57,17 @@ def on_rank_1(value):
 
 def whole(tensor):
     return tensor.detach() if local(tensor) is tensor else tensor.detach().full_tensor()
+
+
+def collectives_in(profile):
+    """As issued, since the profiler can lose what gloo's own threads record. A trace issues each
+    one again, inside the first."""
+
+    def is_inside_one(event):
+        return event and (event.name.startswith("c10d::") or is_inside_one(event.cpu_parent))
+
+    issued = (each for each in profile.events() if each.name.startswith("c10d::"))
+    return [each.name for each in issued if not is_inside_one(each.cpu_parent)]
 
 
 def first_error(step):
@@ -134,7 +149,89 @@ def collectives(wrapper, mode):
     loss = backward(guard.model, batch(1))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         guard.step(loss)
-    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+    return collectives_in(profile)
+
+
+def at_odds(wrapper, mode, local_state):
+    """The calls that may hold collectives, in a bad step of which rank 1 knows more."""
+    guard = make_guard(wrapper, mode, max_grad_norm=1.0, allow_idle=True)
+    optimizer, layers = guard.optimizers[0], getattr(guard.model, "module", guard.model)
+    guarded_step(guard, batch(0))
+    optimizer.register_step_post_hook(lambda *_: dist.all_reduce(torch.zeros(1)))
+    loss = backward(guard.model, batch(1), on_rank_1("loss"))
+    if on_rank_1(local_state == "new buffer"):
+        layers.register_buffer("cache", torch.ones(3), persistent=False)
+    if on_rank_1(local_state == "no state"):
+        del optimizer.state[layers[0].bias]
+    if on_rank_1(local_state == "no gradient"):
+        optimizer.zero_grad()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        skipped = guard.step(loss).skipped
+    return skipped, collectives_in(profile)
+
+
+def spiked(wrapper, mode):
+    """Losses are negative here, which sharing them must not lose."""
+    guard, causes = make_guard(wrapper, mode, spikes=6.0), []
+    for step in range(24):
+        guard.model.zero_grad()
+        backward(guard.model, batch(step))
+        causes.append(guard.step(-1.0 if on_rank_1(step == 22) else -5.0))
+    return [result.cause for result in causes], guard.state_dict()
+
+
+def with_rows(wrapper, mode):
+    try:
+        guard = make_guard(wrapper, mode, rows="3.weight")
+    except ValueError as error:
+        return str(error)
+    results = [guarded_step(guard, batch(0), on_rank_1(each)) for each in (None, "gradient")]
+    guard.flush()
+    marked = guard.bad_rows("3.weight").tolist()
+    return results[1].skipped, guard.metrics()["zeroed_rows"], marked
+
+
+def replayed(wrapper, mode, fault):
+    """Rank 1 divides by zero in step 3. Returns the incidents, the items and the collectives."""
+
+    def train(guard, items, depths):
+        seen = []
+        for step, depth in items:
+            seen.append(step)
+            if on_rank_1(fault == "changed"):
+                depth *= 1
+            guard.model.zero_grad()
+            outputs = guard.model(make_batch(batch(step))[0])
+            loss = (outputs / depths(step, depth)).square().mean()  # origin
+            loss.backward()
+            guard.step(loss)
+        return seen
+
+    def items():
+        return [(at, torch.tensor(float(not on_rank_1(at == 2)))) for at in range(6)]
+
+    glitches, is_transient = [0.0], fault == "transient"
+    guard, twin = (make_guard(wrapper, mode, max_grad_norm=1.0) for _ in range(2))
+
+    def depths(step, depth):
+        return depth if not is_transient or (step == 2 and glitches and not glitches.pop()) else 1.0
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        seen = train(
+            guard, guard.watch(items(), dump=Path(sys.argv[2], wrapper, mode, fault)), depths
+        )
+    train(twin, items(), lambda step, depth: 1.0 if is_transient else depth)
+    assert_identical(guard.model.state_dict(), twin.model.state_dict())
+    (incident,) = guard.incidents
+    if incident.path is not None:
+        numguard.load_incident(incident.path).restore(twin.model)
+    return {
+        "items": seen,
+        "collectives": collectives_in(profile),
+        "incident": (incident.step, incident.reproduced, incident.path and incident.path.name),
+        "op": incident.origin and incident.origin.op,
+        "note": incident.note,
+    }
 
 
 def resumed(wrapper, mode):
@@ -173,7 +270,12 @@ def under_lightning():
     module, callback = Regression(), GuardCallback()
     poisons = ["none", on_rank_1("loss") or "none", "none"]
     fit(module, poisons, callback, devices=2, strategy="ddp", use_distributed_sampler=False)
-    return {"skipped": callback.guard.skipped_steps, "weights": dict(module.state_dict())}
+    replays = [each.reproduced for each in callback.guard.incidents]
+    return {
+        "skipped": callback.guard.skipped_steps,
+        "replays": replays,
+        "weights": dict(module.state_dict()),
+    }
 
 
 def main(rank, folder):
@@ -190,7 +292,10 @@ def main(rank, folder):
     scenarios = [(own_groups,)]
     for setting in ((wrapper, mode) for wrapper in WRAPPERS for mode in MODES):
         scenarios += [(poisoned, *setting, poison) for poison in POISONS]
-        others = stalled, idle, spoilt_state, scaled_and_clipped, collectives, resumed
+        scenarios.append((with_rows, *setting))
+        scenarios += [(at_odds, *setting, each) for each in LOCAL_STATES]
+        scenarios += [(replayed, *setting, each) for each in ("repeatable", "transient", "changed")]
+        others = stalled, idle, spoilt_state, scaled_and_clipped, collectives, resumed, spiked
         scenarios += [(scenario, *setting) for scenario in others]
     if importlib.util.find_spec("lightning"):
         scenarios.append((under_lightning,))

@@ -14,9 +14,17 @@ def make_model(seed=0):
     return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
 
 
-def make_batch(index, device="cpu"):
+def kind():
+    """Of the device on which the test makes its tensors."""
+    return torch.get_default_device().type
+
+
+def make_batch(index, device=None):
     generator = torch.Generator().manual_seed(index)
-    return tuple(torch.randn(6, width, generator=generator).to(device) for width in (5, 2))
+    return tuple(
+        torch.randn(6, width, generator=generator, device="cpu").to(device or kind())
+        for width in (5, 2)
+    )
 
 
 def backward(model, index, poison=None, scaler=None):
@@ -56,6 +64,7 @@ def plain_step(model, optimizer, index, scaler=None):
 
 def make_guard(optimizer=torch.optim.Adam, fused=None, **options):
     model = make_model()
+    options.setdefault("defer", False)  # which a GPU would otherwise choose by itself
     return numguard.StepGuard(model, optimizer(model.parameters(), lr=0.01, fused=fused), **options)
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from numguard import StepGuard
-from tests.training.runs import assert_identical, guarded_step, make_guard, make_model
+from tests.training.runs import assert_identical, backward, guarded_step, make_guard, make_model
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 CAUSAL = torch.full((3, 3), -math.inf).triu(1)
 
@@ -85,8 +87,9 @@ def test_an_assigned_buffer_goes_back_without_a_write_to_the_callers_tensor(guar
     assert guard.model.extra.tolist() == [1, 1] and batch[0] == 5
     guard.model.extra += 1
     guarded_step(guard, 3)
+    loss = backward(guard.model, 4, "loss")
     guard.model.extra += 1
-    guarded_step(guard, 4, "loss")
+    guard.step(loss)
     assert guard.model.extra.tolist() == [2, 2]
 
 
@@ -169,7 +172,7 @@ def test_a_scripted_model_is_protected():
 def test_a_guarded_model_can_be_copied_and_the_copy_is_on_its_own(duplicate):
     guard = make_guard()
     twin = duplicate(guard.model)
-    guard.model[1].running_mean.fill_(3)
+    guard.model[1].running_mean.data.fill_(3)
     twin.load_state_dict(guard.model.state_dict())
     guarded_step(guard, 0, "loss")
     assert guard.model[1].running_mean.tolist() == [0] * 8
@@ -178,6 +181,26 @@ def test_a_guarded_model_can_be_copied_and_the_copy_is_on_its_own(duplicate):
 def test_a_discarded_guard_leaves_nothing_on_the_model():
     guard = make_guard()
     model = guard.model
-    assert b"numguard" in pickle.dumps(model)
+    assert model[1]._load_state_dict_post_hooks
     del guard
-    assert b"numguard" not in pickle.dumps(model)
+    assert not model[1]._load_state_dict_post_hooks and not model._forward_pre_hooks
+
+
+def test_a_guarded_model_is_saved_without_numguard():
+    guard = make_guard()
+    guarded_step(guard, 0)
+    saved = pickle.dumps(guard.model)
+    assert b"numguard" not in saved
+    assert not pickle.loads(saved).load_state_dict(guard.model.state_dict()).missing_keys
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_copied_guard_protects_its_own_model(duplicate, loaded):
+    original = make_guard()
+    guard = duplicate(original)
+    if loaded:
+        guard.model.load_state_dict({"1.running_mean": torch.full((8,), 7.0)}, strict=False)
+    assert guarded_step(guard, 0, "input").skipped
+    assert guard.model[1].running_mean.tolist() == [7 * loaded] * 8
+    assert original.model[1].running_mean.tolist() == [0] * 8

@@ -7,6 +7,8 @@ from numguard import MissingGradientError, StepGuard, TrainingStalledError
 from numguard.training.guard.verdict import Verdict
 from tests.training.runs import backward, guarded_step, make_guard, make_model
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 @pytest.fixture
 def reads(monkeypatch):
@@ -75,8 +77,9 @@ def test_the_optimizer_is_left_fit_for_plain_steps():
 
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 @pytest.mark.parametrize("scaled", [False, True])
-def test_a_step_on_cuda_does_not_sync(scaled, max_grad_norm, cuda_device):
-    model = make_model().to(cuda_device)
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_a_step_on_cuda_does_not_sync(scaled, max_grad_norm):
+    model = make_model()
     scaler = torch.amp.GradScaler("cuda", init_scale=8.0) if scaled else None
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     guard = StepGuard(model, optimizer, scaler=scaler, max_grad_norm=max_grad_norm)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.training.ranks import WRAPPERS
 from tests.training.runs import assert_identical
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
@@ -36,7 +37,7 @@ def outcomes(tmp_path_factory):
     return lambda *key, part="value": [each[key][part] for each in by_rank]
 
 
-@pytest.fixture(params=itertools.product(["ddp", "fsdp2"], ["host", "deferred"]), ids="-".join)
+@pytest.fixture(params=itertools.product(WRAPPERS, ["host", "deferred"]), ids="-".join)
 def setting(request):
     return request.param
 
@@ -83,6 +84,41 @@ def test_a_step_makes_one_collective(outcomes, setting):
     assert outcomes("collectives", *setting) == [["c10d::allreduce_"]] * 2
 
 
+@pytest.mark.parametrize("local_state", ["new buffer", "no state", "no gradient"])
+def test_collectives_do_not_depend_on_what_one_rank_knows(outcomes, setting, local_state):
+    first, second = outcomes("at_odds", *setting, local_state)
+    assert first == second and first[0]
+
+
+def test_a_spike_on_one_rank_is_skipped_by_both(outcomes, setting):
+    first, second = outcomes("spiked", *setting)
+    assert first == second and first[0] == [None] * 22 + ["spike", None]
+    assert "spiked to -1 on rank 1" in outcomes("spiked", *setting, part="log")[0][0]
+
+
+def test_rows_are_repaired_on_each_rank_but_not_in_shards(outcomes, setting):
+    first, second = outcomes("with_rows", *setting)
+    if setting[0] == "fsdp2":
+        assert first == second and "DTensor" in first
+    else:
+        assert (first, second) == ((False, 1, [False, False]), (False, 1, [True, False]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reproduced"), [("repeatable", True), ("transient", False), ("changed", None)]
+)
+def test_both_ranks_replay_together(outcomes, setting, fault, reproduced):
+    healthy, faulty = outcomes("replayed", *setting, fault)
+    assert healthy["collectives"] == faulty["collectives"] != []
+    again = [] if reproduced is None else [2] if setting[1] == "host" else [3, 2]
+    assert healthy["items"] == faulty["items"] == [0, 1, 2, *again, 3, 4, 5]
+    for rank, outcome in enumerate((healthy, faulty)):
+        name = None if reproduced is None else f"incident-step-000003-rank-{rank}.pt"
+        assert outcome["incident"] == (3, reproduced, name)
+    assert faulty["op"] == ("div" if reproduced else None)
+    assert ("on rank 1" in healthy["note"]) == (fault == "changed")
+
+
 def test_optimizer_state_loads_by_name_under_the_wrapper(outcomes, setting):
     assert outcomes("resumed", *setting) == [6, 6]
 
@@ -95,4 +131,5 @@ def test_lightning_with_ddp_skips_on_both_ranks(outcomes):
     pytest.importorskip("lightning")
     first, second = outcomes("under_lightning")
     assert first["skipped"] == second["skipped"] == 1
+    assert first["replays"] == second["replays"] == [True]
     assert_identical(first["weights"], second["weights"])

@@ -24,10 +24,13 @@ from tests.training.runs import (
     assert_identical,
     backward,
     guarded_step,
+    kind,
     make_guard,
     make_model,
     snapshot,
 )
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +75,14 @@ def test_the_log_quotes_the_ledger(caplog):
     numguard.check_finite_(torch.full((3,), math.nan), on_bad="fill", name="depth")
     guarded_step(make_guard(), 0, "loss")
     assert "depth nonfinite_input 3" in caplog.text
+
+
+def test_the_log_quotes_only_the_largest_counts(caplog):
+    for count in range(1, 101):
+        numguard.check_finite_(torch.full((count,), math.nan), on_bad="fill", name=f"ray{count}")
+    guarded_step(make_guard(), 0, "loss")
+    assert "have repaired: ray100 nonfinite_input 100, ray99 " in caplog.text
+    assert "ray93 nonfinite_input 93 and 92 more." in caplog.text
 
 
 def test_a_long_run_of_skips_is_logged_whole_but_warns_rarely(caplog):
@@ -191,6 +202,21 @@ def test_a_custom_clip_sees_only_checked_gradients():
     assert 0 < (guard.model[3].weight - start).abs().max() < 1.1e-5
 
 
+def test_keyword_arguments_reach_the_optimizer():
+    class Selective(torch.optim.SGD):
+        def step(self, visibility):
+            self.param_groups[0]["params"][0].grad[~visibility] = 0
+            super().step()
+
+    model = nn.ParameterDict({"points": torch.zeros(2)})
+    guard = StepGuard(model, Selective(model.parameters(), lr=1))
+    model["points"].sum().backward()
+    with pytest.raises(ValueError, match="closure"):
+        guard.step(step_kwargs={"closure": print})
+    guard.step(step_kwargs={"visibility": torch.tensor([True, False])})
+    assert model["points"].tolist() == [-1, 0]
+
+
 def test_groups_added_later_and_parameters_outside_the_model_are_checked():
     guard = make_guard()
     guarded_step(guard, 0)
@@ -250,6 +276,10 @@ def test_ignore_also_covers_a_parameter_that_is_meant_to_be_infinite():
         ({"check_every": "often"}, TypeError, "check_every"),
         ({"scaler": True}, TypeError, "GradScaler"),
         ({"ignore": [3]}, TypeError, "ignore"),
+        ({"max_skip_rate": 0}, ValueError, "max_skip_rate"),
+        ({"max_skip_rate": 5}, ValueError, "share"),
+        ({"spikes": -1}, ValueError, "spikes"),
+        ({"spikes": True}, TypeError, "deviations"),
         ({"defer": True}, ValueError, "fused=True"),
     ],
 )
@@ -327,7 +357,7 @@ def test_a_step_inside_a_compiled_function_runs_outside_the_graph():
 
 
 def test_a_healthy_step_inside_trace_raises_no_alarm():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler = torch.amp.GradScaler(kind(), init_scale=2.0**20)
     guard = make_guard(scaler=scaler, max_grad_norm=1.0)
     with numguard.trace(guard.model, scaler=scaler):
         skipped = [guarded_step(guard, index, scaler=scaler).skipped for index in range(8)]

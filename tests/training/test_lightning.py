@@ -95,6 +95,7 @@ def test_the_trainer_is_left_as_it_was_and_the_callback_pickles():
     callback = GuardCallback()
     trainer = fit(Regression(), ["loss", "none"], callback)
     overridden = {"optimizer_step", "pre_backward", "clip_gradients", "load_optimizer_state_dict"}
+    overridden.add("clip_grad_by_value")
     assert not overridden & {*vars(trainer.precision_plugin), *vars(trainer.strategy)}
     assert pickle.loads(pickle.dumps(callback)).state_dict()["skipped_steps"] == 1
 
@@ -161,3 +162,82 @@ def test_what_cannot_be_guarded_is_refused():
         fit(Regression(), ["none"], GuardCallback(), plugins=OwnStep())
     with pytest.raises(TypeError, match="scaler is the Trainer's"):
         GuardCallback(scaler=None)
+
+
+class ByHand(Regression):
+    """Clips by value itself, and gives its optimizer an argument."""
+
+    class Damped(torch.optim.SGD):
+        def step(self, closure=None, *, rate):
+            self.param_groups[0]["lr"] = rate
+            return super().step(closure)
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        if self.poison == "before clipping":
+            self.left.bias.grad[0] = torch.inf
+        self.clip_gradients(self.optimizers(), 0.01, "value")
+        self.optimizers().step(rate=0.5)
+
+    def configure_optimizers(self):
+        return self.Damped(self.parameters())
+
+
+def test_step_arguments_pass_and_clipping_by_value_hides_no_infinity():
+    callback = GuardCallback()
+    guarded = fit(ByHand(), ["none", "none", "before clipping"], callback)
+    assert_same_weights(guarded, fit(ByHand(), ["none", "none"]))
+    assert [bad.name for bad in callback.last_result.report.bad] == ["left.bias.grad"]
+
+
+def test_the_hook_before_a_step_runs_for_a_declined_batch_too():
+    class Counting(Regression):
+        calls = 0
+
+        def on_before_optimizer_step(self, optimizer):
+            self.calls += 1
+
+    guarded, plain = (
+        fit(Counting(), ["none", "declined"], each) for each in (GuardCallback(), None)
+    )
+    assert guarded.model.calls == plain.model.calls == 2
+
+
+def test_a_checkpoint_resumes_without_the_callback_and_takes_new_groups(tmp_path):
+    class Unfreezing(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.body)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.body, optimizer)
+
+    path = tmp_path / "last.ckpt"
+    fit(HeadsOnly(), ["none"], [Unfreezing(), GuardCallback()]).save_checkpoint(path)
+    resumed = fit(HeadsOnly(), ["none"], Unfreezing(), path, epochs=2)
+    assert_same_weights(resumed, fit(HeadsOnly(), ["none"], Unfreezing(), epochs=2))
+    assert len(resumed.optimizers[0].param_groups) == 2
+
+
+def test_a_skip_keeps_an_epochs_writes_and_undoes_the_batchs():
+    class Counting(Regression):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("counts", torch.zeros(2))
+
+        def on_train_epoch_start(self):
+            self.counts[0] += 1
+
+        def training_step(self, batch):
+            self.counts[1] += 1
+            return self.loss(batch)
+
+    assert fit(Counting(), ["loss", "none"], GuardCallback(), epochs=3).model.counts.tolist() == [
+        3,
+        3,
+    ]

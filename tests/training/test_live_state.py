@@ -96,6 +96,7 @@ def test_a_fresh_row_starts_as_the_optimizer_would_start_it(kind, key, start):
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 4), (3, 4, 2), (1, 4)])
+@pytest.mark.torch_from(2, 5)
 def test_adafactor_keeps_its_factors_in_shape(shape):
     model, optimizer = trained(torch.optim.Adafactor, d=shape)
     before = copy.deepcopy(optimizer.state[model["d"].weight])

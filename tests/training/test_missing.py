@@ -1,9 +1,12 @@
 """`missing_grads`."""
 
+import pytest
 import torch
 from torch import nn
 
 from numguard import missing_grads
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def reasons(model, optimizer, loss=None):

@@ -12,10 +12,13 @@ from tests.training.runs import (
     assert_identical,
     backward,
     guarded_step,
+    kind,
     make_model,
     plain_step,
     snapshot,
 )
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 POISONS = ["input", "loss", "gradient", "buffer"]
 ALGORITHMS = {
@@ -31,9 +34,9 @@ FORMS = {
 }
 
 
-def pair(algorithm, form, device="cpu", **options):
+def pair(algorithm, form, **options):
     """A plain model with its optimizer, and a guard over their twins."""
-    models = make_model().to(device), make_model().to(device)
+    models = make_model(), make_model()
     optimizers = [ALGORITHMS[algorithm](model.parameters(), **FORMS[form]) for model in models]
     guard = StepGuard(models[1], optimizers[1], defer=form == "deferred", **options)
     return models[0], optimizers[0], guard
@@ -43,8 +46,11 @@ def assert_same_run(guard, model, optimizer):
     assert_identical(snapshot(guard.model, guard.optimizers[0]), snapshot(model, optimizer))
 
 
-def run_with_poison(algorithm, form, poison, device):
-    model, optimizer, guard = pair(algorithm, form, device)
+@pytest.mark.parametrize("poison", POISONS)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_poisoned_batches_leave_no_trace(algorithm, form, poison):
+    model, optimizer, guard = pair(algorithm, form)
     bad = {0, 3, 4, 8}
     results = []
     for index in range(9):
@@ -54,19 +60,6 @@ def run_with_poison(algorithm, form, poison, device):
     assert_same_run(guard, model, optimizer)
     assert {index for index, result in enumerate(results) if result.skipped} == bad
     assert (guard.steps, guard.skipped_steps, guard.consecutive_skips) == (9, 4, 1)
-
-
-@pytest.mark.parametrize("poison", POISONS)
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_poisoned_batches_leave_no_trace(algorithm, form, poison):
-    run_with_poison(algorithm, form, poison, "cpu")
-
-
-@pytest.mark.parametrize("poison", POISONS)
-@pytest.mark.parametrize("form", FORMS)
-def test_poisoned_batches_leave_no_trace_on_cuda(form, poison, cuda_device):
-    run_with_poison("adamw", form, poison, cuda_device)
 
 
 @pytest.mark.parametrize("poison", POISONS)
@@ -98,7 +91,7 @@ def test_sparse_gradients(algorithm, scaled):
     def build():
         torch.manual_seed(0)
         table = nn.Embedding(9, 3, sparse=True)
-        scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled=scaled)
+        scaler = torch.amp.GradScaler(kind(), init_scale=256.0, enabled=scaled)
         return table, algorithm(table.parameters(), lr=0.1), scaler
 
     def sparse_backward(table, scaler, index):
@@ -130,7 +123,7 @@ def test_sparse_gradients(algorithm, scaled):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_healthy_float16_run_equals_the_unguarded_one(form, init_scale):
     scaler, guarded_scaler = (
-        torch.amp.GradScaler("cpu", init_scale=init_scale, growth_interval=3) for _ in range(2)
+        torch.amp.GradScaler(kind(), init_scale=init_scale, growth_interval=3) for _ in range(2)
     )
     model, optimizer, guard = pair("adamw", form, scaler=guarded_scaler)
     for index in range(16):
@@ -146,7 +139,7 @@ def test_a_healthy_float16_run_equals_the_unguarded_one(form, init_scale):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_poisoned_float16_run_loses_nothing_not_even_its_scale(form, poison):
     scaler, guarded_scaler = (
-        torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3) for _ in range(2)
+        torch.amp.GradScaler(kind(), init_scale=64.0, growth_interval=3) for _ in range(2)
     )
     model, optimizer, guard = pair("sgd", form, scaler=guarded_scaler)
     for index in range(10):
@@ -162,7 +155,7 @@ def test_a_poisoned_float16_run_loses_nothing_not_even_its_scale(form, poison):
 @pytest.mark.parametrize("form", ["plain", "fused", "deferred"])
 def test_clipping_matches_torch_on_unscaled_gradients(form, scaled):
     scaler, guarded_scaler = (
-        torch.amp.GradScaler("cpu", init_scale=64.0) if scaled else None for _ in range(2)
+        torch.amp.GradScaler(kind(), init_scale=64.0) if scaled else None for _ in range(2)
     )
     model, optimizer, guard = pair("sgd", form, scaler=guarded_scaler, max_grad_norm=0.1)
     for index in range(4):

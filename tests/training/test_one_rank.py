@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import numguard
+from numguard.training.guard.verdict import reachable_device
 from tests.training.runs import assert_identical, guarded_step, make_model, plain_step, snapshot
 
 
@@ -33,3 +34,28 @@ def test_gloo(fused):
 @pytest.mark.parametrize("fused", [False, True])
 def test_nccl(cuda_device, fused):
     assert_a_poisoned_run_equals_the_clean_one("nccl", cuda_device, fused)
+
+
+@pytest.mark.parametrize(
+    ("name", "preferred", "expected"),
+    [
+        ("nccl", "cpu", "cuda"),
+        ("cuda:nccl", "cpu", "cuda"),
+        ("nccl", "cuda:1", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+        ("cpu:gloo", "cuda:1", "cpu"),
+    ],
+)
+def test_the_verdict_lies_where_the_back_end_reaches(name, preferred, expected):
+    backends = str(dist.BackendConfig(name))
+    assert reachable_device(torch.device(preferred), backends) == torch.device(expected)
+
+
+def test_a_group_without_a_named_back_end_still_lists_its_devices():
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        device = reachable_device(torch.device("cpu"), dist.get_backend_config())
+        dist.all_reduce(total := torch.ones(1, device=device))
+        assert total.item() == 1
+    finally:
+        dist.destroy_process_group()

@@ -450,3 +450,31 @@ def test_state_saved_on_the_cpu_resumes_on_cuda(cuda_device):
     assert moment.is_cuda and torch.equal(moment.cpu(), original.named["state"][0]["exp_avg"])
     train(model, optimizer, steps=1)
     assert optimizer.state[model["a"].weight]["step"] == 4
+
+
+class AsOnGpu(torch.Tensor):
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_step_counts_leave_the_gpu_unless_the_optimizer_is_fused(fused):
+    def place_as_on_gpu(optimizer):
+        for entry in optimizer.state.values():
+            entry["step"] = entry["step"].as_subclass(AsOnGpu)
+
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    optimizer.register_load_state_dict_post_hook(place_as_on_gpu)
+    load_optimizer_state(model, optimizer, Original().named)
+    assert {isinstance(entry["step"], AsOnGpu) for entry in optimizer.state.values()} == {
+        bool(fused)
+    }
+
+
+def test_fused_state_on_cuda_gives_a_default_adam_its_counts_on_the_host(cuda_device):
+    model = build().to(cuda_device)
+    fused, default = (torch.optim.Adam(model.parameters(), fused=each) for each in (True, None))
+    train(model, fused)
+    load_optimizer_state(model, default, optimizer_state_dict(model, fused))
+    assert {entry["step"].device.type for entry in default.state.values()} == {"cpu"}

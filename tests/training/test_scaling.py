@@ -8,13 +8,15 @@ import torch
 from torch import nn
 
 from numguard import StepGuard, TrainingStalledError
-from tests.training.runs import assert_identical, backward, guarded_step, make_guard
+from tests.training.runs import assert_identical, backward, guarded_step, kind, make_guard
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 MODES = [{}, {"fused": True}, {"fused": True, "defer": True}]
 
 
 def make_scaler(scale=8.0, **options):
-    return torch.amp.GradScaler("cpu", init_scale=scale, **options)
+    return torch.amp.GradScaler(kind(), init_scale=scale, **options)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -125,3 +127,54 @@ def test_the_scale_never_grows_to_infinity():
     scaler.scale(model.weight.sum() * 1e-30).backward()
     assert not guard.step().skipped
     assert math.isfinite(scaler.get_scale())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_scale_that_overflows_inside_the_loss_comes_down(mode):
+    model, scaler = nn.Linear(4, 1), make_scaler(2.0**16)
+    optimizer = torch.optim.Adam(model.parameters(), fused=mode.get("fused"))
+    guard = StepGuard(model, optimizer, scaler=scaler, defer=mode.get("defer", False))
+    skipped = []
+    for _ in range(10):
+        optimizer.zero_grad()
+        inputs = torch.randn(8, 4, requires_grad=True)
+        with torch.autocast(kind(), torch.float16):
+            score = model(inputs).float().sum()
+        (slope,) = torch.autograd.grad(scaler.scale(score), inputs, create_graph=True)
+        penalty = (slope / scaler.get_scale()).square().mean()
+        scaler.scale(penalty).backward()
+        skipped.append(guard.step(penalty).skipped)
+    assert skipped == [True] * 3 + [False] * 7
+    assert scaler.get_scale() == 2.0**15
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("overflowing", ["", "a", "b", "ab"])
+def test_optimizers_that_share_a_backward_pass_move_the_scale_once(mode, overflowing):
+    def train(is_guarded):
+        model = nn.ParameterDict({name: torch.zeros(1) for name in "ab"})
+        pair = [torch.optim.SGD([each], 1, fused=mode.get("fused")) for each in model.values()]
+        scaler = make_scaler(growth_interval=2)
+        guard = StepGuard(model, pair, scaler=scaler, defer=mode.get("defer", False))
+        for step in range(6):
+            model.zero_grad()
+            scaler.scale(model["a"].sum() + model["b"].sum()).backward()
+            for name in overflowing * (step == 3):
+                model[name].grad.fill_(math.inf)
+            for optimizer in pair:
+                guard.step(only=optimizer) if is_guarded else scaler.step(optimizer)
+            if not is_guarded:
+                scaler.update()
+        return model.state_dict(), scaler.state_dict()
+
+    assert_identical(train(True), train(False))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_loss_that_no_scale_cures_gets_its_scale_back(mode):
+    scaler, scales = make_scaler(), []
+    guard = make_guard(scaler=scaler, **mode)
+    for poison in [None] + ["input"] * 10 + [None, "input", None]:
+        guarded_step(guard, 0, poison, scaler)
+        scales.append(scaler.get_scale())
+    assert scales[:6] == [8, 8, 8, 4, 2, 1] and scales[8:] == [8] * 6

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from numguard.errors import OptimizerStateError
+from numguard.ops.finite.check import all_finite
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.names import NamePatterns, listing
@@ -63,6 +64,8 @@ class Auditor:
         raise OptimizerStateError("\n".join(lines), report=report)
 
     def _check(self, gradients: Gradients) -> FiniteReport:
+        if _is_plainly_sound(gradients):
+            return FiniteReport(0, [])
         gradients.rename()
         trained = [each for each in gradients.held if each.tensor.requires_grad]
         orphans = [
@@ -86,3 +89,14 @@ class Auditor:
             nonfinite_state({each.name: each.tensor for each in checked}),
             nonfinite_state({each.name: state.get(each.tensor) for each in checked}),
         )
+
+
+def _is_plainly_sound(gradients: Gradients) -> bool:
+    """One scan and no names, which would take milliseconds."""
+    trained = (each for each in gradients.held if each.tensor.requires_grad)
+    if any(each.tensor.grad is None for each in trained):
+        return False
+    entries = gradients.optimizer.state.values()
+    state = [x for each in entries for x in (each.values() if type(each) is dict else [each])]
+    are_tensors = all(issubclass(kind, torch.Tensor) for kind in set(map(type, state)))
+    return are_tensors and bool(all_finite(gradients.parameters + state))

@@ -3,38 +3,83 @@
 from __future__ import annotations
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 from numguard import ledger
 from numguard.errors import TrainingStalledError
 from numguard.ops.finite.report import FiniteReport
-from numguard.training.guard.verdict import Flag, Verdict
+from numguard.optimizer_state.names import MOST_LISTED, listing
+from numguard.training.guard.verdict import Flag, Measure, Verdict
 
 logger = logging.getLogger("numguard")
 
 _ALWAYS_WARNED = 4  # after this many in a row, only each doubling of the count is a warning
+_RECENT_STEPS = 100
 _CAUSES = {
     Flag.LOSS: "the loss is not finite",
     Flag.BUFFER: "a buffer is not finite",
     Flag.GRADIENT: "a gradient is not finite",
 }
-_TRACE = "To find the op that made the bad value, run the step inside numguard.trace(model)"
+_SPIKES = {
+    Flag.LOSS_SPIKE: ("the loss", Measure.LOSS_LEVEL),
+    Flag.NORM_SPIKE: ("the gradient norm", Measure.NORM_LEVEL),
+}
+_TRACE = (
+    "To name the line that made the bad value, loop over guard.watch(loader), or run the step "
+    "inside numguard.trace(model). "
+)
 
 
 class SkipLog:
     """The guard's counters. Each optimizer has its own run of skips, as they may take turns."""
 
-    def __init__(self, optimizers: int, limit: int | None) -> None:
+    # Defaults on the class also serve a guard that an earlier release pickled.
+    max_rate: float | None = None
+    window = _RECENT_STEPS
+    recent: tuple[int, ...] = ()  # the numbers of the latest skipped steps, but for routine ones
+    last_step = 0
+    loss_scale = 0.0
+    recovered = 0
+    is_watched = False  # whether a replay may name the line
+
+    def __init__(self, optimizers: int, limit: int | None, max_rate: float | None) -> None:
+        if max_rate is not None:
+            self.max_rate = max_rate
+            self.window = max(_RECENT_STEPS, math.ceil(10 / max_rate))  # few skips are no rate
         self.skipped = 0
         self.runs = [0] * optimizers
         self._limit = limit
+
+    def run_of(self, stepping: Sequence[int]) -> int:
+        return max(self.runs[index] for index in stepping)
+
+    def recent_skips(self) -> tuple[int, ...]:
+        return tuple(step for step in self.recent if step > self.last_step - self.window)
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {
+            "skipped_steps": float(self.skipped),
+            "consecutive_skips": float(max(self.runs)),
+            "skip_rate": len(self.recent_skips()) / max(1, min(self.last_step, self.window)),
+        }
+        metrics["recovered_steps"] = float(self.recovered)
+        return {**metrics, "loss_scale": self.loss_scale} if self.loss_scale else metrics
+
+    def take_back(self, step: int) -> None:
+        """A step that was counted as skipped has been taken after all."""
+        self.skipped -= 1
+        self.recovered += 1
+        self.recent = tuple(each for each in self.recent if each != step)
 
     def record(
         self, step: int, stepping: Sequence[int], verdict: Verdict, report: FiniteReport
     ) -> TrainingStalledError | None:
         """Count and log one step. Returns the error to raise if training has stalled."""
         decision = verdict.decide()
-        run = max(self.runs[index] for index in stepping)
+        self.last_step, self.loss_scale = max(step, self.last_step), verdict.largest(Measure.SCALE)
+        run = self.run_of(stepping)
         if not decision.skip:
             if run > 1:
                 logger.info("step %d is good again, after %d skips in a row", step, run)
@@ -47,6 +92,7 @@ class SkipLog:
                 logger.debug("step %d skipped to lower the loss scale: %s", step, report)
             return None
         run += 1
+        self.recent = (*self.recent_skips(), step)
         for index in stepping:
             self.runs[index] += 1
         loud = run <= _ALWAYS_WARNED or run.bit_count() == 1
@@ -55,31 +101,68 @@ class SkipLog:
             count = f" ({run} in a row)" if run > 1 else ""
             quieter = f"\nSkips before number {2 * run} are logged at debug level."
             tail = quieter if loud and run >= _ALWAYS_WARNED else ""
-            logger.log(
-                level, "step %d skipped%s: %s%s", step, count, _explain(verdict, report), tail
+            why = _explain(verdict, report, "" if self.is_watched else _TRACE)
+            logger.log(level, "step %d skipped%s: %s%s", step, count, why, tail)
+        if self._limit is not None and run >= self._limit:
+            stall = f"{run} steps in a row were skipped, and none of them changed the weights"
+            option = "max_consecutive_skips"
+        elif self.max_rate is not None and len(self.recent) / self.window > self.max_rate:
+            option = "max_skip_rate"
+            stall = (
+                f"{len(self.recent)} of the last {min(step, self.window)} steps were skipped, "
+                f"which is over max_skip_rate={self.max_rate}"
             )
-        if self._limit is None or run < self._limit:
+        else:
             return None
+        advice = _way_out(verdict, report) or f"To go on skipping, pass {option}=None."
         return TrainingStalledError(
-            f"{run} steps in a row were skipped, and none of them changed the weights. At the "
-            f"last, step {step}, {_explain(verdict, report)}",
+            f"{stall}. At the last, step {step}, {_explain(verdict, report, _TRACE)}\n{advice}",
             report=report,
         )
 
 
-def _explain(verdict: Verdict, report: FiniteReport) -> str:
+def _way_out(verdict: Verdict, report: FiniteReport) -> str:
+    """The option with which this run would go on, as it might without a guard."""
+    cause, has_bad_gradient = verdict.cause(), bool(verdict.ranks_with(Flag.GRADIENT))
+    names = [bad.name.removesuffix(".grad") for bad in report.bad]
+    if cause == "spike":
+        return "To take such steps, pass spikes=None."
+    if cause == "loss" and not has_bad_gradient:
+        return "Every gradient is finite. If such a loss is meant, pass check_loss=False."
+    if cause == "buffer" and not has_bad_gradient and names:
+        return f"Every gradient is finite. If that is meant, pass ignore={names[:MOST_LISTED]}."
+    few = all(
+        bad.shape and 10 * (bad.nan + bad.posinf + bad.neginf) <= bad.shape[0] for bad in report.bad
+    )
+    if cause == "gradient" and names and few and not verdict.largest(Measure.SCALE):
+        return (
+            f"If each row is a point or splat of its own, pass rows={names[:MOST_LISTED]} to zero "
+            "the bad rows and train the others."
+        )
+    return ""
+
+
+def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
     found = [flag for flag in _CAUSES if verdict.ranks_with(flag)]
+    if not found:
+        spikes = [
+            f"{name} spiked to {verdict.largest(measure):.3g}{verdict.where(flag)}"
+            for flag, (name, measure) in _SPIKES.items()
+            if verdict.ranks_with(flag)
+        ]
+        return f"{'; '.join(spikes)}\nAll is finite. If such steps are meant, raise spikes."
     lines = ["; ".join(_CAUSES[flag] + verdict.where(flag) for flag in found)]
     here = f"On this rank, {verdict.rank}, " if verdict.distributed else ""
     lines.append(here + ("all is finite" if report.ok and here else str(report)))
-    events = [f"{label} {reason} {count}" for (label, reason), count in ledger.events().items()]
-    lines.append(f"Ledger: {', '.join(events) or 'no events'}.")
+    largest_first = Counter(ledger.events()).most_common()
+    events = [f"{label} {reason} {count}" for (label, reason), count in largest_first]
+    lines.append(f"Values that numguard's ops have repaired: {listing(events) or 'none'}.")
     if found[0] is Flag.LOSS:
-        lines.append(
-            f"{_TRACE}. If it came with the data, numguard.CheckedDataset names the sample."
-        )
+        lines.append(f"{advice}If it came with the data, numguard.CheckedDataset names the sample.")
     elif found[0] is Flag.BUFFER:
-        lines.append(f"{_TRACE}. If the buffer is meant to hold it, list it in ignore.")
+        lines.append(f"{advice}If the buffer is meant to hold it, list it in ignore.")
     else:
-        lines.append(f"{_TRACE}. Backward often makes one from a sqrt, norm or division at zero.")
+        lines.append(
+            f"{advice}Backward often makes such a value from a sqrt, norm or division at zero."
+        )
     return "\n".join(lines)

@@ -1,49 +1,37 @@
-"""One guarded step: checking its gradients, applying them, and its result."""
+"""One guarded step in plain ops: checking its gradients, deciding, and applying them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from numguard._core import deferred
 from numguard._torch import for_training as internals
+from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.check import check_finite_
-from numguard.ops.finite.containers import named_leaves
+from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.buffers import BufferKeeper
+from numguard.training.guard import spikes
 from numguard.training.guard.gradients import Gradients
+from numguard.training.guard.result import StepResult, Terms
 from numguard.training.guard.scaling import LossScale, reciprocal
-from numguard.training.guard.verdict import Decision, Flag, Verdict
+from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
+
+__all__ = ["Checks", "Step", "StepResult"]  # stored results name this module
 
 
-class StepResult:
-    """What `StepGuard.step` did. Reading `skipped`, or what is in `report`, waits for a GPU.
-
-    Attributes:
-        step: the number of this step, from 1.
-        report: this rank's findings in the loss, the buffers and the gradients.
-        grad_norm: with `max_grad_norm`, the norm before clipping; meaningless if skipped.
-    """
-
-    def __init__(
-        self, step: int, verdict: Verdict, report: FiniteReport, grad_norm: Tensor | None
-    ) -> None:
-        self.step = step
-        self.report = report
-        self.grad_norm = grad_norm
-        self._verdict = verdict
-
-    @property
-    def skipped(self) -> bool:
-        """The same on every rank."""
-        return self._verdict.decide().skip
-
-    def __repr__(self) -> str:
-        return f"StepResult(step={self.step}, skipped={self.skipped})"
+class Checks(NamedTuple):
+    terms: Terms
+    raised: list[Flag]  # what the host has found already
+    limits: tuple[float, float] | None  # above which the loss and the gradient norm are spikes
+    max_norm: float | None  # if clipping to it is the next thing to happen to the gradients
+    must_unscale: bool
 
 
 class Step:
@@ -57,18 +45,19 @@ class Step:
     ) -> None:
         self._collected = {each: each.collect() for each in optimizers}
         devices = (each.parameters[0].device for each in optimizers if each.parameters)
-        self.device = next(devices, torch.device("cpu"))
+        self.device = next(devices, _CPU)
         self.verdict = Verdict(self.device, group)
         self._loss_scale = loss_scale
         self._scale: Tensor | None = None
+        self._to_unscale: list[Gradients] = []
         self._unscaled_in_kernel: list[Gradients] = []
 
-    def parameters(self) -> list[Tensor]:
-        unique = {id(tensor): tensor for each in self._collected for tensor in each.parameters}
-        return list(unique.values())
-
     def idle_optimizers(self) -> list[Optimizer]:
-        return [each.optimizer for each, (names, _) in self._collected.items() if not names]
+        return [
+            each.optimizer
+            for each, gradients in self._collected.items()
+            if all(gradient is None for gradient in gradients)
+        ]
 
     def is_fused(self) -> bool:
         return all(internals.is_fused(each.optimizer) for each in self._collected)
@@ -76,90 +65,123 @@ class Step:
     def has_all_state(self) -> bool:
         return all(each.has_all_state() for each in self._collected)
 
-    def check(
-        self, loss: Any, buffers: BufferKeeper, clipping: bool, may_wait: bool
-    ) -> FiniteReport:
+    def check(self, checks: Checks, buffers: BufferKeeper, may_wait: bool) -> FiniteReport:
         """Unscale the gradients, and fill in this rank's row of the verdict."""
-        terms = [("loss", loss)] if isinstance(loss, Tensor) else named_leaves({"loss": loss})
-        to_unscale = self._plan_unscaling(clipping)
-        as_they_are = [each for each in self._collected if each not in to_unscale]
-        reports = [
-            self._check(Flag.LOSS, [name for name, _ in terms], [term for _, term in terms]),
-            self._check_gradients(as_they_are, None),
-        ]
-        if to_unscale and self._scale is not None:
-            reports.append(self._check_gradients(to_unscale, reciprocal(self._scale)))
-        # Last, because it may wait for the device; but a bad loss spoils most gradients, and a
-        # long report is cut short, so the buffers come before them.
-        reports.insert(1, buffers.check(self.verdict.flag(Flag.BUFFER), may_wait))
-        return FiniteReport.merge(*reports)
+        earlier_findings = self._plan_unscaling(checks.must_unscale)
+        report = self._inspect(checks, buffers, may_wait)
+        for found_inf in earlier_findings:
+            self.verdict.raise_if(Flag.GRADIENT, found_inf != 0)
+        return report
 
-    def apply(self, skip: Tensor | None) -> None:
+    def settle(self, buffers: BufferKeeper, on_device: bool) -> Decision:
+        """Decide from the shared verdict, and keep or restore the buffers."""
+        decision = self.verdict.decide_on_device() if on_device else self.verdict.decide()
+        buffers.settle(decision.roll_back)
+        return decision
+
+    def clip(self, max_norm: float) -> Tensor:
+        """The norm takes a collective for each sharding, whichever gradients this rank lacks."""
+        unique = {id(tensor): tensor for each in self._collected for tensor in each.parameters}
+        if self.verdict.distributed:
+            firsts: dict[Any, Any] = {}
+            for tensor in unique.values():
+                if tensor.requires_grad and is_dtensor(sharded := cast(Any, tensor)):
+                    firsts.setdefault((sharded.device_mesh, sharded.placements), tensor)
+            for tensor in firsts.values():
+                if tensor.grad is None:
+                    stand_in = unique[id(tensor)] = tensor.detach()
+                    stand_in.grad = torch.zeros_like(stand_in)
+        return clip_grad_norm_(list(unique.values()), max_norm)
+
+    def apply(self, skip: Tensor | None, step_kwargs: Mapping[str, Any]) -> None:
         """Step the optimizers. `skip` is given only if all are fused."""
+        scaler = None if self._loss_scale is None else self._loss_scale.scaler
         for each in self._collected:
             scale = self._scale if each in self._unscaled_in_kernel else None
-            if skip is None and scale is None:
-                each.optimizer.step()
-            else:
-                with internals.fused_inputs(each.optimizer, skip, scale):
-                    each.optimizer.step()
+            internals.step_plainly(each.optimizer, step_kwargs, scaler, skip, scale)
 
-    def update_scale(self, decision: Decision) -> None:
-        if self._loss_scale is not None and self._scale is not None:
-            self._loss_scale.update(self._scale, decision)
+    def apply_in_vain(self, step_kwargs: Mapping[str, Any]) -> None:
+        """Have fused optimizers skip, and drop the uninitialised state that this creates."""
+        stateless = [
+            (each.optimizer, parameter)
+            for each in self._collected
+            for parameter in each.parameters
+            if not each.optimizer.state.get(parameter)
+        ]
+        self.apply(torch.ones((), dtype=torch.float32, device=self.device), step_kwargs)
+        for optimizer, parameter in stateless:
+            optimizer.state.pop(parameter, None)
 
-    def _plan_unscaling(self, clipping: bool) -> list[Gradients]:
-        """The optimizers whose gradients the check itself must unscale."""
-        if self._loss_scale is None:
+    def update_scale(self, decision: Decision | None) -> None:
+        """Without a decision, the scale stays."""
+        if self._loss_scale is not None:
+            self._loss_scale.end_step([each.optimizer for each in self._collected], decision)
+
+    def _plan_unscaling(self, must_unscale: bool) -> list[Tensor]:
+        """Choose who unscales. Returns the flags of those that the caller has unscaled, and may
+        since have clipped an infinity out of sight.
+        """
+        if (loss_scale := self._loss_scale) is None:
             return []
         has_gradients = len(self.idle_optimizers()) < len(self._collected)
-        self._scale = self._loss_scale.current(has_gradients, self.device)
-        self.verdict.raise_if(Flag.HEADROOM, self._scale > self._loss_scale.minimum)
-        to_unscale = []
-        for each, (names, gradients) in self._collected.items():
-            _refuse_float16(names, gradients)
-            findings = internals.unscale_findings(self._loss_scale.scaler, each.optimizer)
-            if findings is not None:
-                # The caller has unscaled, and may since have clipped an infinity out of sight.
-                for found_inf in findings:
-                    self.verdict.raise_if(Flag.GRADIENT, found_inf != 0)
-            elif (
-                not clipping
-                and self._loss_scale.minimum >= 1
-                and internals.is_fused(each.optimizer)
-            ):
+        self._scale = loss_scale.carried_by(list(self._collected), has_gradients, self.device)
+        earlier_findings = []
+        for each in self._collected:
+            if (findings := loss_scale.findings_of(each)) is not None:
+                earlier_findings += findings
+            elif not must_unscale and loss_scale.lets_unscale(each.optimizer):
                 self._unscaled_in_kernel.append(each)
             else:
-                to_unscale.append(each)
-        if self._unscaled_in_kernel:
-            # The kernel divides after the check, which is safe only for a scale of 1 or more. A
-            # smaller one can only have been loaded, and this skip lifts it to the minimum.
-            self.verdict.raise_if(Flag.GRADIENT, self._scale < 1)
-        return to_unscale
+                self._to_unscale.append(each)
+        loss_scale.note_waiting(list(self._collected))
+        return earlier_findings
 
-    def _check_gradients(
-        self, optimizers: Sequence[Gradients], inv_scale: Tensor | None
-    ) -> FiniteReport:
-        # One call for all, so that a parameter that two optimizers share is unscaled once.
-        names = [name for each in optimizers for name in self._collected[each][0]]
-        gradients = [gradient for each in optimizers for gradient in self._collected[each][1]]
-        return self._check(Flag.GRADIENT, names, gradients, inv_scale)
+    def _inspect(self, checks: Checks, buffers: BufferKeeper, may_wait: bool) -> FiniteReport:
+        verdict, values = self.verdict, [term for _, term in checks.terms]
+        for each in self._collected if self._loss_scale is not None else ():
+            each.refuse_float16()
+        as_they_are = [each for each in self._collected if each not in self._to_unscale]
+        reports = [
+            self._check(Flag.LOSS, checks.terms),
+            self._check(Flag.GRADIENT, self._named(as_they_are)),
+        ]
+        if self._loss_scale is not None and self._scale is not None:
+            verdict.flag(Measure.SCALE).copy_(self._scale.reshape(()))
+            verdict.raise_if(Flag.HEADROOM, self._scale > self._loss_scale.minimum)
+            if self._unscaled_in_kernel:
+                # The kernel divides after the check, which is safe only for a scale of 1 or more.
+                # A smaller one can only have been loaded, and this skip lifts it to the minimum.
+                verdict.raise_if(Flag.GRADIENT, self._scale < 1)
+            # One call for all, so that a parameter that two optimizers share is unscaled once.
+            if scaled := self._named(self._to_unscale):
+                reports.append(self._check(Flag.GRADIENT, scaled, reciprocal(self._scale)))
+        if checks.limits is not None:
+            unique = {id(each): each for _, each in self._named(list(self._collected))}
+            spikes.compare(checks.limits, values, list(unique.values()), verdict)
+        for flag in checks.raised:
+            verdict.flag(flag).fill_(1.0)
+        deferred.raise_flag(verdict.flag(Flag.DEFERRED))
+        # Last, because it may wait for the device; but a bad loss spoils most gradients, and a
+        # long report is cut short, so the buffers come before them.
+        reports.insert(1, buffers.check(verdict.flag(Flag.BUFFER), may_wait))
+        return FiniteReport.merge(*reports)
 
-    def _check(
-        self, flag: Flag, names: list[str], values: list[Any], inv_scale: Tensor | None = None
-    ) -> FiniteReport:
-        if not values:
+    def _named(self, optimizers: Sequence[Gradients]) -> Terms:
+        return [
+            (name, gradient)
+            for each in optimizers
+            for name, gradient in zip(each.names, self._collected[each], strict=True)
+            if gradient is not None
+        ]
+
+    def _check(self, flag: Flag, named: Terms, inv_scale: Tensor | None = None) -> FiniteReport:
+        if not named:
             return FiniteReport(0, [])
+        names, values = map(list, zip(*named, strict=True))
         found_inf = self.verdict.flag(flag)
         return check_finite_(
             values, on_bad="report", found_inf=found_inf, inv_scale=inv_scale, names=names
         )
 
 
-def _refuse_float16(names: Sequence[str], gradients: Sequence[Tensor]) -> None:
-    for name, gradient in zip(names, gradients, strict=True):
-        if gradient.dtype is torch.float16:
-            raise ValueError(
-                f"{name} is float16, and would underflow when unscaled. With a scaler, keep the "
-                "weights in float32 and use autocast."
-            )
+_CPU = torch.device("cpu")

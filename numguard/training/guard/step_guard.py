@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import copy
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim import Optimizer
 
-from numguard._core import deferred
 from numguard._torch import for_training as internals
-from numguard.errors import MissingGradientError, NumguardError
-from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.optimizer_state.names import NamePatterns
-from numguard.optimizer_state.parameters import Optimizers, as_optimizers, require_model
-from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
+from numguard.optimizer_state.parameters import Optimizers, as_optimizers
 from numguard.training.buffers import BufferKeeper
+from numguard.training.guard import accelerated, options, surroundings
 from numguard.training.guard.audit import Auditor
+from numguard.training.guard.counters import Stored
+from numguard.training.guard.gathered import Model, as_module
 from numguard.training.guard.gradients import Gradients
+from numguard.training.guard.result import Request, StepResult, Terms, copied, loss_terms
+from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
 from numguard.training.guard.skip_log import SkipLog
-from numguard.training.guard.step import Step, StepResult
-from numguard.training.guard.verdict import Flag, Verdict
-from numguard.training.missing import describe_missing, missing_grads
+from numguard.training.guard.spikes import SpikeDetector
+from numguard.training.guard.stepper import Stepper
+
+if TYPE_CHECKING:
+    from numguard.training.replay.incident import Incident
+
+Item = TypeVar("Item")
 
 
-class StepGuard:
+class StepGuard(Stepper):
     """Checks the loss, the gradients and the buffers, then clips and steps, or skips.
 
     Args:
-        model: the module whose names are used and whose buffers are protected.
-        optimizer: one optimizer, or a list that steps and skips together.
+        model: the module whose names are used and whose buffers are protected; or a dict of
+            modules and parameters, or a function that returns one, which is read at every step.
+        optimizer: one optimizer, or a list or dict that steps and skips together.
         scaler: a `GradScaler`, whose `step` and `update` the guard then does itself.
         max_grad_norm: clip the unscaled gradients of all stepping optimizers to this 2-norm.
         max_consecutive_skips: raise `TrainingStalledError` at this many in a row; None never does.
@@ -46,11 +53,30 @@ class StepGuard:
         check_every: how many steps lie between checks of parameters and optimizer state.
         defer: whether fused optimizers skip on the device, with logs and errors one step late.
             By default they do on CUDA.
+        spikes: also skip a loss or gradient norm this many robust deviations above recent ones.
+        rows: parameters whose rows are independent. Their bad gradient rows are zeroed.
+        max_skip_rate: raise `TrainingStalledError` if a larger share of recent steps is skipped.
+        check_loss: skip a step whose loss is not finite, even if its gradients are.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = StepGuard(model, optimizer)
+        >>> (loss := model(torch.tensor([1.0, torch.nan]))).backward()
+        >>> guard.step(loss).skipped  # in place of optimizer.step()
+        True
+        >>> all_finite(model.weight)
+        tensor(True)
     """
+
+    # Defaults on the class also serve a guard that an earlier release pickled.
+    _earlier_terms: tuple[tuple[str, Any], ...] = ()
+    _warned_of_anomaly_mode = False
+    _check_loss = True
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         optimizer: Optimizers,
         *,
         scaler: GradScaler | None = None,
@@ -62,18 +88,23 @@ class StepGuard:
         process_group: dist.ProcessGroup | None = None,
         check_every: int = 100,
         defer: bool | None = None,
+        spikes: float | None = None,
+        rows: str | Iterable[str] = (),
+        max_skip_rate: float | None = None,
+        check_loss: bool = True,
     ) -> None:
-        require_model(model)
-        self.model = model
+        self.model = model = as_module(model)
         self.optimizers = as_optimizers(optimizer)
-        _require_positive("max_grad_norm", max_grad_norm, optional=True)
-        _require_positive("max_consecutive_skips", max_consecutive_skips, optional=True)
-        _require_positive("min_scale", min_scale)
-        _require_positive("check_every", check_every)
-        if math.isinf(min_scale):
-            raise ValueError("min_scale must be finite")
-        if scaler is not None and not isinstance(scaler, GradScaler):
-            raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+        options.require_valid(
+            scaler,
+            max_grad_norm,
+            max_consecutive_skips,
+            min_scale,
+            check_every,
+            spikes,
+            max_skip_rate,
+        )
+        scaler = accelerated.choose_scaler(self.optimizers, scaler)
         if defer and not all(map(internals.is_fused, self.optimizers)):
             raise ValueError(
                 "defer=True needs optimizers that can skip on the device, as Adam, AdamW and SGD "
@@ -81,20 +112,36 @@ class StepGuard:
             )
         patterns = NamePatterns(ignore)
         self.max_grad_norm = max_grad_norm
-        self._allow_idle = allow_idle
+        self._allow_idle, self._check_loss = allow_idle, check_loss
         self._group = process_group
         self._defer = defer
         self._gradients = [Gradients(model, each) for each in self.optimizers]
+        rows = [rows] if isinstance(rows, str) else list(rows)
+        self._rows = RowRepair(rows, self._gradients) if rows else None
         self._scale = None
         if scaler is not None and scaler.is_enabled():
-            self._scale = LossScale(scaler, min_scale, self.optimizers)
+            self._use_scale(LossScale(scaler, min_scale, self._gradients))
         with torch.no_grad():
             self._buffers = BufferKeeper(model, patterns)
         self._auditor = Auditor(self._gradients, check_every, patterns)
-        self._log = SkipLog(len(self.optimizers), max_consecutive_skips)
+        self._log = SkipLog(len(self.optimizers), max_consecutive_skips, max_skip_rate)
+        self._spikes = None if spikes is None else SpikeDetector(spikes)
         self._steps = 0
-        self._unread: tuple[StepResult, list[int], Verdict, NumguardError | None] | None = None
-        self._error: NumguardError | None = None
+        self._unread = self._error = None
+        self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_replayer": None}
+
+    @functools.cached_property
+    def incidents(self) -> list[Incident]:
+        """The skipped steps that `watch` has looked into, in order."""
+        return []
+
+    @property
+    def replaying(self) -> bool:
+        """Whether `watch` has handed out the present item before."""
+        return self._replayer is not None and self._replayer.is_replaying
 
     @property
     def steps(self) -> int:
@@ -103,6 +150,7 @@ class StepGuard:
 
     @property
     def skipped_steps(self) -> int:
+        """How many steps were skipped."""
         self._read_last_step()
         return self._log.skipped
 
@@ -119,6 +167,7 @@ class StepGuard:
         *,
         only: Optimizers | None = None,
         clip: Callable[[], object] | None = None,
+        step_kwargs: Mapping[str, Any] | None = None,
     ) -> StepResult:
         """Take the place of `optimizer.step()`, or of `scaler.step()` and `scaler.update()`.
 
@@ -126,74 +175,88 @@ class StepGuard:
             loss: the unscaled loss: a tensor, a dict of named terms or a list of micro-batches'.
             only: which of the guard's optimizers step this time; by default all.
             clip: the caller's own clipping, run on unscaled gradients once they are checked.
+            step_kwargs: keyword arguments for the `step` of each optimizer that steps.
+
+        Returns:
+            A `StepResult`, which says whether the step was skipped, and why.
         """
+        step_kwargs = dict(step_kwargs or {})
+        if step_kwargs.get("closure") is not None:
+            raise ValueError("a closure would make new gradients after the check: call it first")
+        surroundings.refuse_capture()
+        if not self._warned_of_anomaly_mode:
+            self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
         stepping = self._select(only)
         self.flush()
-        with torch.no_grad():
-            step = Step([self._gradients[index] for index in stepping], self._scale, self._group)
-            number = self._steps + 1
-            idle = self._idle_error(number, step, loss)
-            if idle is not None and not step.verdict.distributed:
-                raise idle
-            audit = self._auditor.is_due(number, stepping)
-            # Whether errors come late must not depend on anything that can differ between ranks:
-            # one that raised alone would leave the others waiting in the next collective.
-            late = not audit and self._can_defer(step)
-            same_buffers = self._buffers.refresh()
-            on_device = late and same_buffers and step.has_all_state()
-
-            clipping = clip is not None or self.max_grad_norm is not None
-            report = step.check(loss, self._buffers, clipping, may_wait=not on_device)
-            self._steps = number
-            if idle is not None:
-                step.verdict.flag(Flag.IDLE).fill_(1.0)
-            deferred.raise_flag(step.verdict.flag(Flag.DEFERRED))
-            step.verdict.share()
-            decision = step.verdict.decide_on_device() if on_device else step.verdict.decide()
-            self._buffers.settle(decision.roll_back)
-        norm = None
-        if on_device or not decision.skip:
-            norm = self._clip(step, clip)
-            step.apply(decision.skip.float() if on_device else None)
-        step.update_scale(decision)
-
-        result = StepResult(number, step.verdict, report, norm)
-        self._unread = result, stepping, step.verdict, idle
-        if not late:
-            self.flush()
-        if audit and not decision.skip:
-            self._auditor.run(number, stepping, Verdict(step.device, self._group))
+        terms = loss_terms(loss) if self._check_loss else []
+        if accelerated.is_accumulating(self.optimizers[index] for index in stepping):
+            return self._accumulate(terms)
+        if self._earlier_terms:
+            terms, self._earlier_terms = [*self._earlier_terms, *terms], ()
+        request = Request(stepping, loss, terms, clip, step_kwargs)
+        self._log.is_watched = self._replayer is not None and self._replayer.loop is not None
+        result: StepResult = self._replayer.step(request) if self._replayer else self._take(request)
         return result
 
-    def flush(self) -> None:
-        """Log the last step and raise its error, if that was deferred. Call it on every rank."""
-        self._read_last_step()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+    def watch(
+        self, items: Iterable[Item], *, dump: str | os.PathLike[str] | None = None, limit: int = 3
+    ) -> Iterator[Item]:
+        """Yield `items`, and those of a skipped step once more under `trace`, to name its line.
+
+        Args:
+            items: a `DataLoader` or any other iterable. Put `enumerate` inside, not around.
+            dump: a folder in which each replayed step is saved, for `load_incident`.
+            limit: after this many replays they become rare. 0 turns them off.
+        """
+        from numguard.training.replay import generators, watch
+
+        if not hasattr(items, "__iter__") and not hasattr(items, "__getitem__"):
+            raise TypeError(f"watch needs something to loop over, not {type(items).__name__}")
+        folder = watch.checked_options(dump, limit)
+        own = generators.within_reach(sys._getframe(1), self.model)
+        return watch.watched(self, self._open_replayer(), items, folder, limit, own)
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers to log. It never waits, so a deferred step shows in them one step late."""
+        rows = {} if self._rows is None else {"zeroed_rows": float(self._rows.zeroed)}
+        return {"steps": float(self._steps), **self._log.metrics(), **rows}
+
+    def bad_rows(self, name: str, *, reset: bool = False) -> Tensor:
+        """A bool mask of the rows of `name` that were zeroed in any step taken. It never waits.
+
+        It starts afresh when the parameter is replaced or resized, and after a call with `reset`.
+        """
+        if self._rows is None:
+            raise ValueError("bad_rows needs a guard that was built with rows")
+        self._follow_model()
+        for gradients in self._gradients:
+            gradients.follow_parameters()
+        return self._rows.bad_rows(name, reset)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, as plain integers. The scaler and the optimizers are saved as usual."""
-        return {
-            FORMAT_KEY: FORMAT_VERSION,
-            "steps": self.steps,
-            "skipped_steps": self.skipped_steps,
-            "consecutive_skips": self.consecutive_skips,
-        }
+        """The counters, as plain numbers. The scaler and the optimizers are saved as usual."""
+        state = Stored(self.steps, self.skipped_steps, self.consecutive_skips)
+        if self._log.max_rate is not None:
+            state.recent_skips = list(self._log.recent_skips())
+        if self._spikes is not None:
+            state.levels = copy.deepcopy(self._spikes.levels)
+        return state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the counters, and take the model's present buffers as the good ones."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must be a StepGuard's state_dict, not {type(state).__name__}")
-        require_known_format(state, ValueError)
-        for key in ("steps", "skipped_steps", "consecutive_skips"):
-            if not isinstance(state.get(key), int) or state[key] < 0:
-                raise ValueError(f"this is not a StepGuard's state: {key} is {state.get(key)!r}")
+        stored = Stored.from_dict(state)
         self._unread = self._error = None
-        self._steps = state["steps"]
-        self._log.skipped = state["skipped_steps"]
-        self._log.runs = [state["consecutive_skips"]] * len(self.optimizers)
+        if self._replayer is not None:
+            self._replayer.forget_steps()
+        self._earlier_terms = ()
+        self._steps = self._log.last_step = stored.steps
+        self._log.skipped = stored.skipped_steps
+        self._log.runs = [stored.consecutive_skips] * len(self.optimizers)
+        self._log.recent = tuple(stored.recent_skips)
+        if self._spikes is not None:
+            self._spikes.levels = copy.deepcopy(stored.levels)
         self._auditor.make_due()
+        self._follow_model()
         with torch.no_grad():
             self._buffers.start_from(None)
 
@@ -205,68 +268,25 @@ class StepGuard:
             raise ValueError("only names an optimizer that this guard was not built with")
         return [self.optimizers.index(optimizer) for optimizer in chosen]
 
-    def _can_defer(self, step: Step) -> bool:
-        wanted = step.device.type == "cuda" if self._defer is None else self._defer
-        return wanted and step.is_fused()
-
-    def _clip(self, step: Step, clip: Callable[[], object] | None) -> Tensor | None:
-        if clip is not None:
-            clip()
-        if self.max_grad_norm is None:
-            return None
-        return clip_grad_norm_(step.parameters(), self.max_grad_norm)
-
-    def _idle_error(self, number: int, step: Step, loss: Any) -> MissingGradientError | None:
-        if self._allow_idle or not (idle := step.idle_optimizers()):
-            return None
-        # What a busy optimizer holds is neither missing nor unheld, whatever its gradient.
-        theirs = {
-            each.name
-            for gradients in self._gradients
-            if gradients.optimizer not in idle
-            for each in gradients.held
-        }
-        missing = missing_grads(self.model, self.optimizers, loss)
-        missing = [each for each in missing if each.name not in theirs]
-        return MissingGradientError(
-            f"at step {number}, {self._describe(idle)} no gradient at all, so nothing would be "
-            f"trained.\n{describe_missing(missing)}\n"
-            "If an optimizer is meant to sit out some steps, pass allow_idle=True.",
-            missing=missing,
-        )
-
-    def _describe(self, idle: list[Optimizer]) -> str:
-        if len(self.optimizers) == 1:
-            return f"{type(idle[0]).__name__} has"
-        labels = [
-            f"optimizer {self.optimizers.index(each)} ({type(each).__name__})" for each in idle
-        ]
-        return " and ".join(labels) + (" has" if len(idle) == 1 else " have")
-
-    def _read_last_step(self) -> None:
-        """Never raises, since one rank may read a counter that the others do not."""
-        if self._unread is None:
-            return
-        (result, stepping, verdict, idle), self._unread = self._unread, None
-        if verdict.ranks_with(Flag.IDLE):
-            where = f"at step {result.step}, an optimizer had no gradient{verdict.where(Flag.IDLE)}"
-            self._error = idle or MissingGradientError(f"{where}. The error there has the names.")
-        elif verdict.ranks_with(Flag.DEFERRED):
-            self._log.skipped += 1
-            where = (
-                f"step {result.step} was skipped for a deferred fault{verdict.where(Flag.DEFERRED)}"
+    def _use_scale(self, loss_scale: LossScale) -> None:
+        if self._rows is not None:
+            raise ValueError(
+                "rows cannot be used with a scaler: zeroing the rows that overflow would hide "
+                "that the scale is too high. Train in float32 or bfloat16."
             )
-            self._error = deferred.take() or NumguardError(
-                f"{where}. The error there has the details."
-            )
-        else:
-            self._error = self._log.record(result.step, stepping, verdict, result.report)
+        self._scale = loss_scale
 
+    def _accumulate(self, terms: Terms) -> StepResult:
+        """Keep a micro-batch's loss for the step that ends its accumulation."""
+        self._earlier_terms += tuple(copied(terms, " (earlier micro-batch)"))
+        return StepResult.unchecked(self._steps + 1, self._new_verdict())
 
-def _require_positive(argument: str, value: Any, optional: bool = False) -> None:
-    if value is None and optional:
-        return
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
-    if not float(value) > 0:
-        raise ValueError(f"{argument} must be above 0, not {value}")
+    def _open_replayer(self) -> Any:
+        from numguard.training.replay.replayer import Replayer  # it loads the tracer
+
+        self._replayer = self._replayer or Replayer(self)
+        return self._replayer
+
+    def _begin_step(self) -> None:
+        """For a trainer, which knows better than the model's first call when a step begins."""
+        self._buffers.begin_step()

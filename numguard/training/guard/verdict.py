@@ -13,7 +13,7 @@ from numguard.optimizer_state.names import listing
 
 
 class Flag(enum.IntEnum):
-    """The columns of the table of findings."""
+    """The columns of the table of findings, as in csrc/core/step.h."""
 
     LOSS = 0
     GRADIENT = 1
@@ -22,30 +22,70 @@ class Flag(enum.IntEnum):
     HEADROOM = 4  # there is a loss scale, and it can still come down
     STATE = 5  # a parameter or optimizer state is not finite after the step
     DEFERRED = 6  # an op with on_bad="defer" has met a fault
+    PERSISTENT = 7  # so many steps in a row were skipped that the loss scale is a suspect
+    LOSS_SPIKE = 8
+    NORM_SPIKE = 9
+
+
+class Measure(enum.IntEnum):
+    """Further columns, which bring numbers to the host and to all ranks along with the flags."""
+
+    SCALE = len(Flag)  # the loss scale that this step's gradients carried
+    LOSS_LEVEL = enum.auto()
+    NORM_LEVEL = enum.auto()
+    ZEROED_ROWS = enum.auto()
+
+
+_COLUMNS = len(Flag) + len(Measure)
+_CAUSES = {
+    Flag.IDLE: "missing_gradient",
+    Flag.DEFERRED: "deferred",
+    Flag.LOSS: "loss",
+    Flag.BUFFER: "buffer",
+    Flag.GRADIENT: "gradient",
+    Flag.LOSS_SPIKE: "spike",
+    Flag.NORM_SPIKE: "spike",
+}
 
 
 class Decision(NamedTuple):
-    """Python bools, or 0-dim bool tensors when the decision stays on the device."""
+    """Python bools, or 0-dim tensors on a device, where a kernel leaves only what is needed."""
 
     skip: Any
-    back_off: Any
-    routine: Any  # only the loss scale was too high, which is how a scaler finds its level
-    roll_back: Any
+    back_off: Any = None
+    lowers_scale: Any = None  # it backs off, and is not at its minimum
+    routine: Any = None  # only the loss scale was too high, which is how a scaler finds its level
+    roll_back: Any = None
 
     @classmethod
     def from_flags(cls, raised: Any) -> Decision:
         # `^ True` is a "not" that means the same for bools and for tensors.
         beyond_scaling = raised[Flag.LOSS] | raised[Flag.BUFFER] | raised[Flag.IDLE]
-        for flag in raised[Flag.DEFERRED :]:  # a result that was pickled in format 1 has none
-            beyond_scaling = beyond_scaling | flag
-        skip = beyond_scaling | raised[Flag.GRADIENT]
-        back_off = raised[Flag.GRADIENT] & (raised[Flag.LOSS] ^ True)
-        routine = back_off & raised[Flag.HEADROOM] & (beyond_scaling ^ True)
-        return cls(skip, back_off, routine, roll_back=skip ^ routine)
+        beyond_scaling = beyond_scaling | raised[Flag.DEFERRED]
+        spike = raised[Flag.LOSS_SPIKE] | raised[Flag.NORM_SPIKE]
+        skip = beyond_scaling | raised[Flag.GRADIENT] | spike
+        back_off = raised[Flag.GRADIENT] & ((raised[Flag.LOSS] ^ True) | raised[Flag.PERSISTENT])
+        lowers_scale = back_off & raised[Flag.HEADROOM]
+        routine = lowers_scale & (beyond_scaling ^ True)
+        return cls(skip, back_off, lowers_scale, routine, roll_back=skip ^ routine)
+
+
+_GO_AHEAD = Decision.from_flags([False] * len(Flag))
+
+
+def reachable_device(preferred: torch.device, backends: str) -> torch.device:
+    """A device that a group with `backends`, such as "cpu:gloo,cuda:nccl", can reduce on.
+
+    Parameters may be offloaded to the CPU, where NCCL does not reach under any of its names.
+    """
+    kinds = [pair.partition(":")[0] for pair in backends.split(",")]
+    return preferred if preferred.type in kinds else torch.device(kinds[0])
 
 
 class Verdict:
     """A table of flags with one row a rank. Each rank fills in its own, then they `share()`."""
+
+    _decision: Decision | None = None
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self._group = group
@@ -56,39 +96,65 @@ class Verdict:
         if self.distributed:
             self._ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
             self.rank = dist.get_rank()
-            if device.type == "cpu" and dist.get_backend(group) == "nccl":  # offloaded parameters
-                device = torch.device("cuda", torch.cuda.current_device())
-        self._table = torch.zeros((len(self._ranks), len(Flag)), dtype=torch.float32, device=device)
-        self._own_row = self._table[self._ranks.index(self.rank)]
+            device = reachable_device(device, dist.get_backend_config(group))
+        self.device = device
+        self.place = self._ranks.index(self.rank), len(self._ranks)
+        self._table: Any = None
         self._copied: torch.cuda.Event | None = None
         self._rows: list[list[float]] | None = None
 
-    def flag(self, flag: Flag) -> Tensor:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": self._read(), "_table": None, "_copied": None}
+
+    def lie_in(self, memory: Tensor) -> None:
+        """Take the start of a flat tensor, which a kernel has filled in, for the table."""
+        self._table = memory.as_strided((len(self._ranks), _COLUMNS), (_COLUMNS, 1))
+
+    def flag(self, flag: Flag | Measure) -> Tensor:
         """This rank's 0-dim cell, which can serve as a `found_inf`."""
-        return self._own_row[flag]
+        return self._whole()[self.place[0], flag]
 
     def raise_if(self, flag: Flag, condition: Tensor) -> None:
         cell = self.flag(flag)
         cell.masked_fill_(condition.reshape(()).to(cell.device), 1.0)
 
     def share(self) -> None:
-        """The step's one collective."""
+        """The step's one collective. Other ranks' rows are zero, so a sum gathers them."""
         if self.distributed:
-            dist.all_reduce(self._table, dist.ReduceOp.MAX, self._group)
+            dist.all_reduce(self._whole(), dist.ReduceOp.SUM, self._group)
 
     def decide_on_device(self) -> Decision:
-        """Decide without waiting, and start the copy that a later `decide()` will read."""
+        """Decide without waiting."""
         decision = Decision.from_flags(self._table.any(0).unbind())
+        self.start_reading()
+        return decision
+
+    def start_reading(self) -> None:
+        """Start the copy that a later `decide()` will read."""
         if self._table.is_cuda:
             stream = torch.cuda.current_stream(self._table.device)
             on_host = torch.empty_like(self._table, device="cpu", pin_memory=True)
             self._table = on_host.copy_(self._table, non_blocking=True)
             self._copied = stream.record_event()
-        return decision
 
     def decide(self) -> Decision:
         """Decide on the host, which waits for the checks."""
-        return Decision.from_flags([any(column) for column in zip(*self._read(), strict=True)])
+        if self._decision is None:
+            raised = list(map(any, zip(*self._read(), strict=True)))
+            is_plain = not any(raised[: Flag.HEADROOM] + raised[Flag.STATE : len(Flag)])
+            self._decision = _GO_AHEAD if is_plain else Decision.from_flags(raised)
+        return self._decision
+
+    def cause(self) -> str | None:
+        """Why the step is skipped. Of several findings, the one that tends to explain the rest."""
+        if not self.decide().skip:
+            return None
+        if self.decide().routine:
+            return "overflow"
+        return next((cause for flag, cause in _CAUSES.items() if self.ranks_with(flag)), None)
+
+    def largest(self, measure: Measure) -> float:
+        return max(row[measure] for row in self._read())
 
     def ranks_with(self, flag: Flag) -> list[int]:
         return [rank for rank, row in zip(self._ranks, self._read(), strict=True) if row[flag]]
@@ -102,9 +168,17 @@ class Verdict:
             return " on all ranks"
         return f" on rank{'s' * (len(ranks) > 1)} {listing([str(rank) for rank in ranks])}"
 
+    def _whole(self) -> Tensor:
+        if self._table is None:
+            shape = len(self._ranks), _COLUMNS
+            self._table = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        return self._table
+
     def _read(self) -> list[list[float]]:
         if self._rows is None:
             if self._copied is not None:
                 self._copied.synchronize()
-            self._rows = self._table.tolist()
+            self._rows = self._whole().tolist()
+        if len(self._rows[0]) < _COLUMNS:  # an earlier release pickled it
+            self._rows = [row + [0.0] * (_COLUMNS - len(row)) for row in self._rows]
         return self._rows

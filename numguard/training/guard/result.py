@@ -1,0 +1,88 @@
+"""What a guarded step was asked to do, and what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from numguard.ops.finite.containers import named_leaves
+from numguard.ops.finite.report import FiniteReport
+from numguard.training.guard.verdict import Verdict
+
+Terms = list[tuple[str, Any]]
+
+
+def loss_terms(loss: Any) -> Terms:
+    """The tensors and numbers in `loss`, with their names."""
+    if isinstance(loss, Tensor):
+        return [("loss", loss)]
+    return [] if loss is None else named_leaves({"loss": loss})
+
+
+def copied(terms: Terms, remark: str = "") -> Terms:
+    """For a later step, by when the caller may have changed the tensors."""
+    return [
+        (name + remark, term.detach().clone() if isinstance(term, Tensor) else term)
+        for name, term in terms
+    ]
+
+
+class Request(NamedTuple):
+    """The arguments of one call of `StepGuard.step`."""
+
+    stepping: list[int]  # the places of the optimizers
+    loss: Any
+    terms: Terms
+    clip: Callable[[], object] | None
+    step_kwargs: dict[str, Any]
+
+
+class StepResult:
+    """What `StepGuard.step` did. Reading `skipped`, `cause` or the report waits for a GPU.
+
+    Attributes:
+        step: the number of this step, from 1.
+        report: this rank's findings in the loss, the buffers and the gradients.
+        grad_norm: with `max_grad_norm`, the norm before clipping; meaningless if skipped.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = StepGuard(model, optimizer)
+        >>> (loss := model(torch.tensor([1.0, torch.nan]))).backward()
+        >>> result = guard.step(loss)
+        >>> result.step, result.cause, result.report.bad[0].name
+        (1, 'loss', 'loss')
+    """
+
+    _is_held_back = False
+
+    def __init__(
+        self, step: int, verdict: Verdict, report: FiniteReport, grad_norm: Tensor | None
+    ) -> None:
+        self.step = step
+        self.report = report
+        self.grad_norm = grad_norm
+        self._verdict = verdict
+
+    @classmethod
+    def unchecked(cls, step: int, verdict: Verdict, is_held_back: bool = False) -> StepResult:
+        """For a call that leaves its step to a later one."""
+        result = cls(step, verdict, FiniteReport(0, []), None)
+        result._is_held_back = is_held_back
+        return result
+
+    @property
+    def skipped(self) -> bool:
+        """The same on every rank."""
+        return self._is_held_back or self._verdict.decide().skip
+
+    @property
+    def cause(self) -> str | None:
+        """Why the step was skipped, such as "loss", or None. The same on every rank."""
+        return "held_back" if self._is_held_back else self._verdict.cause()
+
+    def __repr__(self) -> str:
+        return f"StepResult(step={self.step}, skipped={self.skipped})"

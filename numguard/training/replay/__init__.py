@@ -1,0 +1,1 @@
+"""Running a bad step again under `trace`, to name its line."""

@@ -1,0 +1,75 @@
+"""Batches and generators' states as what `torch.load(weights_only=True)` reads, and back."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numguard._core.arrays import dense_values
+from numguard._torch.for_ops import is_dtensor
+from numguard.training.replay.items import is_record
+
+_KIND = "numguard_kind"
+_DEEPEST = 32
+
+
+def stored(value: Any, depth: int = _DEEPEST) -> Any:
+    """A copy on the host. What has no such form is kept as the name of its class."""
+
+    def members(items: Any) -> dict[Any, Any]:
+        return {_key(key): stored(each, depth - 1) for key, each in items}
+
+    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+        return value
+    if isinstance(value, Tensor):
+        plain = (dense_values(value) if is_dtensor(value) else value).detach()
+        if type(plain) is not Tensor:
+            plain = plain.as_subclass(Tensor)
+        return plain.to("cpu", copy=True).requires_grad_(value.requires_grad)
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        contents = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        layout = {"dtype": np.lib.format.dtype_to_descr(value.dtype), "shape": value.shape}
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {_KIND: kind, "bytes": contents, **layout}
+    if depth and isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {_KIND: "named_tuple", "fields": members(zip(value._fields, value, strict=True))}
+    if depth and isinstance(value, (list, tuple)):
+        listed = [stored(each, depth - 1) for each in value]
+        return listed if isinstance(value, list) else tuple(listed)
+    if depth and isinstance(value, Mapping):
+        return members(value.items())
+    if depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+        return {_KIND: "record", "fields": members(fields)}
+    if depth and is_record(value):
+        return {_KIND: "record", "fields": members(vars(value).items())}
+    return f"<{type(value).__name__}, which could not be stored>"
+
+
+def loaded(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(loaded, value))
+    if not isinstance(value, dict):
+        return value
+    kind = value.get(_KIND)
+    if kind in ("array", "scalar"):
+        dtype = np.lib.format.descr_to_dtype(value["dtype"])
+        array = np.frombuffer(bytearray(value["bytes"].numpy()), dtype).reshape(value["shape"])
+        return array if kind == "array" else array[()]
+    if kind == "named_tuple":
+        fields = loaded(value["fields"])
+        return collections.namedtuple("Batch", fields, rename=True)(*fields.values())
+    if kind == "record":
+        return types.SimpleNamespace(**loaded(value["fields"]))
+    return {key: loaded(each) for key, each in value.items()}
+
+
+def _key(key: Any) -> Any:
+    return key if key is None or type(key) in (bool, int, float, str, bytes) else str(key)

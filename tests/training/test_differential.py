@@ -1,0 +1,125 @@
+"""Over random training programs, a guard is never worse than none."""
+
+import ast
+import math
+import random
+import re
+
+import pytest
+
+from numguard import NumguardError
+from tests.training.programs import Program, Run, make_batches, with_nan
+from tests.training.runs import assert_identical
+
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"),
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_healthy_run_is_the_plain_one_bit_for_bit(seed):
+    program = Program.draw(seed)
+    batches = make_batches(program)
+    plain = Run(program, "plain").train(batches).state()
+    for way, watches in (("guarded", False), ("guarded", True), ("protected", seed % 2)):
+        run = Run(program, way, watches).train(batches)
+        assert run.guard.skipped_steps == 0
+        assert_identical(run.state(), plain)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_watching_a_poisoned_run_changes_nothing(seed):
+    way = "protected" if seed % 3 == 0 else "guarded"
+    program = Program.draw(100 + seed)
+    batches = make_batches(program)
+    batches = with_nan(batches, *random.Random(seed).sample(range(len(batches)), 2))
+    guarded = Run(program, way).train(batches)
+    expected = guarded.state(), guarded.guard.state_dict()
+    watched = Run(program, way, watches=True).train(batches)
+    assert_identical((watched.state(), watched.guard.state_dict()), expected)
+    assert watched.is_finite() and watched.guard.incidents
+    assert all(each.reproduced and each.origin.phase == "input" for each in watched.guard.incidents)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_transient_fault_leaves_no_trace(seed):
+    program = Program.draw(200 + seed)
+    batches = make_batches(program)
+    healthy = Run(program, "guarded").train(batches)
+    expected = healthy.state(), healthy.guard.state_dict()
+    faults = set(random.Random(seed).sample(range(len(batches)), 1))
+
+    def spoil(index, loss):
+        return loss * math.nan if index in faults and not faults.remove(index) else loss
+
+    watched = Run(program, "guarded", watches=True).train(batches, spoil)
+    assert [each.reproduced for each in watched.guard.incidents] == [False]
+    ours = watched.state(), watched.guard.state_dict()
+    assert_identical(ours, expected)
+
+
+def steps_taken(run):
+    """Plain torch skips each optimizer by itself, and a guard all together."""
+    return min(
+        int(optimizer.state.get(each, {}).get("step", 0))
+        for optimizer in run.optimizers
+        for each in optimizer.param_groups[0]["params"]
+        if each.requires_grad
+    )
+
+
+def degenerate_point(run):
+    run.model.points.data[7] = 0
+    return lambda index, loss: loss + run.model.points.abs().sqrt().sum()
+
+
+def infinite_constant(run):
+    return lambda index, loss: loss + math.inf
+
+
+def unused_infinity(run):
+    def spoil(index, loss):
+        run.model.average.fill_(math.inf if index else 0)
+        return loss
+
+    return spoil
+
+
+def high_scale(run):
+    run.scaler.load_state_dict({**run.scaler.state_dict(), "scale": 2.0**24})
+    return lambda index, loss: loss
+
+
+def resting_optimizer(run):
+    run.model.head.requires_grad_(False)
+    return lambda index, loss: loss
+
+
+@pytest.mark.parametrize(
+    "trouble", [degenerate_point, infinite_constant, unused_infinity, high_scale, resting_optimizer]
+)
+@pytest.mark.parametrize("seed", range(6))
+def test_what_plain_torch_finishes_is_not_stalled_without_naming_an_option(seed, trouble):
+    fixed = {"steps": 40, "micro_batches": 1, "writes_buffers": False, "optimizers": "together"}
+    fixed["algorithm"] = 1 + seed % 2  # these count their steps
+    scales = {high_scale: {"scale": 4.0}, resting_optimizer: {"scale": None}}
+    program = Program.draw(300 + seed, **fixed, **scales.get(trouble, {}))
+    batches = make_batches(program)
+    plain = Run(program, "plain")
+    plain.train(batches, trouble(plain))
+    options = {}
+    for _ in range(2):  # the second time, with what the error said to pass
+        guarded = Run(program, "guarded", **options)
+        try:
+            guarded.train(batches, trouble(guarded))
+        except NumguardError as error:
+            name, value = re.search(r"pass (\w+)=(\[.*?\]|\w+)", str(error)).groups()
+            options = {name: ast.literal_eval(value)}
+        else:
+            break
+    assert guarded.guard.steps == 40 and guarded.is_finite()
+    if (
+        plain.is_finite()
+    ):  # after a guard's two further skips, other batches meet the scale's growth
+        assert steps_taken(guarded) >= 0.85 * steps_taken(plain)

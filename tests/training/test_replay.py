@@ -1,0 +1,344 @@
+"""`watch` runs a skipped step again under `trace`, and otherwise changes nothing."""
+
+import gc
+import linecache
+import math
+import pickle
+import random
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import numguard
+from numguard.training.replay import replayer
+from tests.training.runs import assert_identical, kind, make_batch, make_guard, snapshot
+
+pytestmark = pytest.mark.usefixtures("on_device")
+
+
+@pytest.fixture(params=[{}, {"fused": True, "defer": True}], ids=["host", "deferred"])
+def guard(request):
+    return make_guard(**request.param)
+
+
+def learn(guard, index, depth=1.0, model=None):
+    guard.model.zero_grad()
+    outputs = (model or guard.model)(make_batch(index)[0])
+    loss = (outputs / depth).square().mean()  # origin
+    loss.backward()
+    return guard.step(loss)
+
+
+def state(guard):
+    return snapshot(guard.model, guard.optimizers[0])
+
+
+def is_traced():
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def assert_named(incident, step, op="div"):
+    origin = incident.origin
+    assert (incident.step, incident.reproduced, origin.op, origin.step) == (
+        step,
+        True,
+        op,
+        step - 1,
+    )
+    assert linecache.getline(origin.filename, origin.lineno).rstrip().endswith("# origin")
+
+
+def twin_of(guard):
+    return make_guard(fused=guard._defer or None, defer=guard._defer)
+
+
+@pytest.mark.parametrize("backend", [numguard.build_info()["cpu_isa"], "cuda"])
+def test_a_fault_at_step_5000_is_named_with_no_step_before_it_traced(guard, caplog):
+    traced = []
+    for step in guard.watch(range(1, 5003)):
+        if is_traced():
+            traced.append((step, guard.replaying))
+        learn(guard, step % 8, depth=float(step != 5000))
+    assert traced == [(5000, True)] and not guard.replaying
+    assert_named(*guard.incidents, 5000)
+    assert (guard.steps, guard.skipped_steps, guard.incidents[0].cause) == (5002, 1, "loss")
+    assert guard.incidents[0].report.bad[0].name == "loss"
+    assert "step 5000 went bad again" in caplog.text and "# origin" in caplog.text
+
+
+@pytest.mark.parametrize("items", [list, iter, lambda steps: (each for each in steps)])
+@pytest.mark.parametrize("bad", [0, 3, 4])
+def test_the_first_and_the_last_step_are_replayed_too(guard, bad, items):
+    new = [
+        step
+        for step in guard.watch(items(range(5)))
+        if learn(guard, step, float(step != bad)).step and not guard.replaying
+    ]
+    assert new == [0, 1, 2, 3, 4] and guard.steps == 5
+    assert_named(*guard.incidents, bad + 1)
+
+
+class Sampler:
+    def __init__(self):
+        self.generator = torch.Generator(kind()).manual_seed(5)
+
+
+def test_every_generator_draws_again_what_it_drew(guard):
+    def train(guard, loop):
+        random.seed(1), np.random.seed(2), torch.manual_seed(3)
+        own, sampler, draws = np.random.default_rng(4), Sampler(), []
+        for step in guard.watch(range(6)) if loop == "watched" else range(6):
+            drawn = [random.random(), np.random.randn(), torch.rand(()).item(), own.random()]
+            draws.append((step, *drawn, torch.rand((), generator=sampler.generator).item()))
+            learn(guard, step, float(step != 2))
+        return draws
+
+    watched = train(guard, "watched")
+    assert len(watched) > 6 and list(dict.fromkeys(watched)) == train(twin_of(guard), "plain")
+
+
+def test_a_transient_fault_is_told_apart_and_loses_no_step(guard, caplog):
+    healthy, glitches = twin_of(guard), [0.0]
+    for step in guard.watch(range(6)):
+        learn(guard, step, glitches.pop() if step == 2 and glitches else 1.0)
+    for step in range(6):
+        learn(healthy, step)
+    assert_identical(state(guard), state(healthy))
+    assert [(each.step, each.reproduced, each.origin) for each in guard.incidents] == [
+        (3, False, None)
+    ]
+    assert (guard.steps, guard.skipped_steps, guard.metrics()["recovered_steps"]) == (6, 0, 1)
+    assert "step 3 was clean when replayed" in caplog.text
+
+
+@pytest.mark.parametrize("when", ["always", "if taken", "unless replaying"])
+@pytest.mark.parametrize("is_transient", [False, True])
+@pytest.mark.parametrize(
+    "rate", [lambda: 0.01, lambda: torch.tensor(0.01)], ids=["float", "tensor"]
+)
+def test_a_scheduler_moves_once_for_each_step(guard, when, is_transient, rate):
+    def train(guard, items, depths):
+        guard.optimizers[0].param_groups[0]["lr"] = rate()
+        scheduler = torch.optim.lr_scheduler.StepLR(guard.optimizers[0], 2, 0.5)
+        for step in items:
+            result = learn(guard, step, depths(step))
+            moves = {"always": True, "unless replaying": not guard.replaying}
+            if not result.skipped if when == "if taken" else moves[when]:
+                scheduler.step()
+        return state(guard), scheduler.last_epoch
+
+    if rate().__class__ is torch.Tensor and kind() == "cuda" and not guard._defer:
+        pytest.skip("a default Adam refuses a rate on the GPU")
+    glitches = [0.0] * (1 if is_transient else 2)
+    ours = train(
+        guard, guard.watch(range(8)), lambda at: glitches.pop() if at == 3 and glitches else 1
+    )
+    assert_identical(ours, train(twin_of(guard), range(8), lambda at: is_transient or at != 3))
+
+
+def test_all_items_of_an_accumulation_are_replayed(guard):
+    def train(guard, items):
+        losses = []
+        for index in items:
+            outputs = guard.model(make_batch(index)[0])
+            losses.append((outputs / float(index != 7)).square().mean())  # origin
+            losses[-1].backward()
+            if index % 3 == 2:
+                guard.step(losses)
+                guard.model.zero_grad()
+                losses = []
+        return state(guard), [each.grad for each in guard.model.parameters()]
+
+    assert_identical(train(guard, guard.watch(range(11))), train(twin_of(guard), range(11)))
+    assert_named(*guard.incidents, 3)
+
+
+def test_a_step_whose_gradients_began_in_an_earlier_loop_is_not_replayed(guard):
+    for epoch in (range(3), range(3, 8)):
+        for index in guard.watch(epoch):
+            loss = (guard.model(make_batch(index)[0]) / float(index != 2)).mean()
+            loss.backward()
+            if index % 2:
+                guard.step(loss)
+                guard.model.zero_grad()
+    (incident,) = guard.incidents
+    assert incident.reproduced is None and "earlier loop" in incident.note and guard.steps == 4
+
+
+class Batch:
+    def __init__(self, depth):
+        self.depths = [depth]
+
+    def to(self, device):
+        return self
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda depth: {"depth": depth}, lambda item: item.pop("depth")),
+        (lambda depth: (0, [{"depth": depth}]), lambda item: item[1].pop().pop("depth")),
+        (Batch, lambda item: vars(item).pop("depths").pop()),
+    ],
+)
+def test_containers_that_the_loop_empties_are_filled_again(guard, pack, unpack):
+    for item in guard.watch([pack(torch.tensor(depth)) for depth in (1.0, 1.0, 0.0, 1.0, 1.0)]):
+        learn(guard, 0, unpack(item))
+    assert_named(*guard.incidents, 3)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_a_batch_that_was_changed_in_place_is_reported_and_not_replayed(guard, make, caplog):
+    seen = 0
+    for depth in guard.watch([make([each]) for each in (2.0, 2.0, 1.0, 2.0, 2.0)]):
+        depth -= 1  # a replay would make it -1, and so be clean
+        seen += 1
+        learn(guard, 0, float(depth[0]))
+    assert [(each.step, each.reproduced) for each in guard.incidents] == [(3, None)]
+    assert (seen, guard.steps, guard.skipped_steps) == (5, 5, 1)
+    assert "changed in place" in caplog.text
+
+
+def test_replays_become_rare(guard):
+    for step in guard.watch(range(70), limit=2):
+        learn(guard, step % 4, float(step % 2 == 0))
+    assert [each.step // 2 for each in guard.incidents] == [1, 2, 8, 32]
+    for _ in guard.watch(range(3), limit=0):
+        learn(guard, 0, 0.0)
+    assert len(guard.incidents) == 4
+
+
+def test_a_routine_overflow_is_not_replayed():
+    scaler = torch.amp.GradScaler(kind(), 2.0**127)
+    guard = make_guard(scaler=scaler)
+    for step in guard.watch(range(3)):
+        guard.model.zero_grad()
+        loss = guard.model(make_batch(step)[0]).square().sum() * 1000
+        scaler.scale(loss).backward()
+        assert guard.step(loss).cause == "overflow"
+    assert not guard.incidents and guard.steps == 3
+
+
+@pytest.mark.parametrize("is_transient", [False, True])
+def test_a_spike_is_replayed_against_the_same_limit(is_transient):
+    guard, glitches = make_guard(spikes=6.0), [1e-4] * (2 - is_transient)
+    for step in guard.watch(range(25)):
+        learn(guard, 0, glitches.pop() if step == 22 and glitches else 1.0)
+    assert [(each.cause, each.reproduced) for each in guard.incidents] == [
+        ("spike", not is_transient)
+    ]
+    assert len(guard.state_dict()["history"]["levels"]["loss of 0"]) == 25
+
+
+def test_a_fault_of_backward_and_one_outside_the_graph_are_named(guard):
+    for step in guard.watch(range(6)):
+        guard.model.zero_grad()
+        outputs = guard.model(make_batch(step)[0])
+        loss = (outputs * (step != 1)).square().sum().sqrt()  # origin
+        loss.backward()
+        psnr = torch.tensor(float(step != 4)).log()  # origin
+        guard.step({"loss": loss, "psnr": psnr})
+    assert_named(guard.incidents[0], 2, "sqrt")
+    assert_named(guard.incidents[1], 5, "log")
+
+
+@pytest.mark.parametrize("passes", range(3, 8))
+@pytest.mark.parametrize("leave", ["break", "raise"])
+def test_leaving_the_loop_at_any_point_ends_the_trace_and_loses_no_step(guard, passes, leave):
+    def train():
+        for count, step in enumerate(guard.watch(range(9))):
+            if count == passes:
+                if leave == "raise":
+                    raise KeyError("the loop's own")
+                break
+            learn(guard, step, float(step != 2))
+            seen.add(step)
+
+    seen, plain = set(), twin_of(guard)
+    if leave == "raise":
+        with pytest.raises(KeyError, match="loop's own"):
+            train()
+    else:
+        train()
+    assert not is_traced() and not guard.replaying
+    for step in sorted(seen):
+        learn(plain, step, float(step != 2))
+    assert (guard.steps, guard.skipped_steps) == (len(seen), 1)
+    assert_identical(list(guard.model.parameters()), list(plain.model.parameters()))
+
+
+def test_a_loop_that_counts_outside_still_gets_the_line(guard):
+    for count, index in enumerate(guard.watch(range(8))):
+        loss = (guard.model(make_batch(index)[0]) / float(index != 3)).mean()  # origin
+        loss.backward()
+        if count % 2:
+            guard.step(loss)
+            guard.model.zero_grad()
+    assert_named(*guard.incidents, 2)
+    assert guard.steps == 4
+
+
+def test_a_compiled_model_is_replayed_eagerly_and_stays_compiled(guard):
+    calls = []
+
+    def backend(graph, inputs):
+        return lambda *args: calls.append(guard.replaying and is_traced()) or graph(*args)
+
+    class Scaled(nn.Module):
+        def forward(self, inputs, depth):
+            return guard.model(inputs) / depth  # origin
+
+    torch.compiler.reset()
+    compiled = torch.compile(Scaled(), backend=backend)
+    for step in guard.watch(range(6)):
+        guard.model.zero_grad()
+        loss = compiled(make_batch(step)[0], torch.tensor(float(step != 2))).mean()
+        loss.backward()
+        guard.step(loss)
+    assert_named(*guard.incidents, 3)
+    assert len(calls) >= 6 and not any(calls)
+
+
+def test_only_the_latest_batches_are_kept(guard, monkeypatch):
+    monkeypatch.setattr(replayer, "MOST_ITEMS", 4)
+    alive = weakref.WeakSet()
+
+    def batches():
+        for _ in range(30):
+            alive.add(item := Batch(1.0))
+            yield item
+
+    for count, _ in enumerate(guard.watch(batches())):
+        if count < 10:
+            learn(guard, 0)
+        assert len(alive) <= (3 if count < 10 else 6)
+    del _
+    assert not alive
+
+
+def test_a_watched_guard_can_be_pickled_and_is_freed():
+    guard = make_guard()
+    for step in guard.watch(range(3)):
+        learn(guard, step, float(step != 1))
+    assert pickle.loads(pickle.dumps(guard)).incidents[0].origin.op == "div"
+    reference = weakref.ref(guard)
+    del guard
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"items": 5}, TypeError, "loop over, not int"),
+        ({"items": [], "limit": -1}, ValueError, "0 or more"),
+        ({"items": [], "limit": math.inf}, TypeError, "whole number"),
+        ({"items": [], "dump": __file__}, NotADirectoryError, "is a file"),
+    ],
+)
+def test_mistakes_are_refused_at_once(arguments, error, message):
+    with pytest.raises(error, match=message):
+        make_guard().watch(**arguments)

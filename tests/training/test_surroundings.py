@@ -1,0 +1,44 @@
+"""`StepGuard` under anomaly mode and graph capture."""
+
+import pytest
+import torch
+
+from numguard import NumguardWarning, StepGuard
+from tests.training.runs import backward, guarded_step, make_guard, make_model
+
+
+@pytest.mark.parametrize("built_inside", [False, True])
+def test_anomaly_mode_is_warned_of_once(built_inside):
+    guard = make_guard()
+    with pytest.warns(NumguardWarning) as caught, torch.autograd.set_detect_anomaly(True):
+        guard = make_guard() if built_inside else guard
+        assert len(caught) == built_inside
+        for index in range(2):
+            guarded_step(guard, index)
+    (warning,) = caught
+    assert "anomaly mode" in str(warning.message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_anomaly_mode_that_does_not_raise_is_fine():
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        assert guarded_step(make_guard(), 0, "input").skipped
+
+
+def test_capture_is_refused_before_anything_changes(monkeypatch):
+    guard = make_guard()
+    loss = backward(guard.model, 0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match=r"cannot capture StepGuard\.step"):
+        guard.step(loss)
+    assert guard.steps == 0 and not guard.optimizers[0].state
+
+
+def test_a_guard_works_on_after_a_refused_capture(cuda_device):
+    model = make_model().to(cuda_device)
+    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True))
+    guarded_step(guard, 0)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capture"):
+        guard.step(torch.zeros((), device=cuda_device))
+    assert guarded_step(guard, 1, "loss").skipped
