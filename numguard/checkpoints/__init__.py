@@ -2,5 +2,6 @@
 
 from numguard.checkpoints.file_check import check_file
 from numguard.checkpoints.findings import FileReport, Finding
+from numguard.checkpoints.folder_check import FolderReport, check_folder
 
-__all__ = ["FileReport", "Finding", "check_file"]
+__all__ = ["FileReport", "Finding", "FolderReport", "check_file", "check_folder"]

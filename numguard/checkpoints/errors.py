@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from numguard.errors import NumguardError
 
 # A pickled module takes three levels for each level of submodules.
@@ -16,6 +19,10 @@ class ForeignFileError(UnreadableError):
     """The file is no checkpoint at all, which in a folder is no cause for complaint."""
 
 
+class MissingContentError(ForeignFileError):
+    """The file is empty, packed or a pointer, so only its name says what it should hold."""
+
+
 class NestedTooDeeplyError(UnreadableError):
     def __init__(self, message: str = f"nested more than {MAX_DEPTH} levels deep") -> None:
         super().__init__(message)
@@ -23,3 +30,14 @@ class NestedTooDeeplyError(UnreadableError):
 
 # What ordinary code raises when a file gives it a value of the wrong type, size or count.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Turns what a file can make a reader raise into an `UnreadableError`."""
+    try:
+        yield
+    except RecursionError as error:
+        raise NestedTooDeeplyError from error
+    except MALFORMED as error:
+        raise UnreadableError("damaged: its records do not fit together") from error

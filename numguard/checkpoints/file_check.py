@@ -2,57 +2,103 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from numguard.checkpoints import optimizers, values
-from numguard.checkpoints.errors import ForeignFileError, UnreadableError
+from numguard.checkpoints.errors import ForeignFileError, MissingContentError, UnreadableError
 from numguard.checkpoints.findings import FileReport, Finding
+from numguard.checkpoints.readers import distributed
 from numguard.checkpoints.readers.formats import read_checkpoint
 from numguard.checkpoints.stored import StoredTensor
 from numguard.checkpoints.tree import Node, Place, walk
 from numguard.ops.finite.report import BadTensor
 from numguard.optimizer_state.names import NamePatterns, listing
 
+Progress = Callable[[int, int], None]
+
 # A record of the best or extreme value so far starts at infinity. Lightning's callbacks and
 # quantization's observers keep theirs in tensors.
 _RUNNING_EXTREME = re.compile(r"(^|[._])(best|worst|kth|min|max)(_[^.]*)?$")
+
+
+@dataclass
+class Examined:
+    """A file's report, and the shapes in it, by which it is compared with the files beside it."""
+
+    report: FileReport
+    outline: optimizers.Outline = field(default_factory=optimizers.Outline)
+    lacks_content: bool = False
 
 
 def check_file(
     path: str | os.PathLike[str],
     *,
     ignore: str | Iterable[str] = (),
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> FileReport:
-    """Check one file. If it cannot be read, the report's `error` says why.
+    """Scan a saved file for NaN, infinities and optimizer state that does not fit its weights.
 
     Args:
+        path: a torch, safetensors, NumPy or PLY file, or a torch.distributed.checkpoint folder.
         ignore: names, prefixes or `*` patterns. A fault that matches one becomes a note.
         progress: called as the scan goes with the bytes done and the bytes in all.
+
+    Returns:
+        A `FileReport`. If the file cannot be read, its `error` says why; nothing is raised.
+
+    Example:
+        >>> torch.save({"w": torch.tensor([1.0, torch.nan])}, "last.pt")
+        >>> report = check_file("last.pt")
+        >>> report.status, report.faults[0].name
+        ('faults', 'w')
     """
-    ignored = NamePatterns(ignore)
-    report = FileReport(os.fspath(path))
+    return examine(os.fspath(path), NamePatterns(ignore), progress).report
+
+
+def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Examined:
+    report = FileReport(path)
+    examined = Examined(report)
     try:
-        # Opening a pipe could wait for ever.
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ForeignFileError("not a regular file")
-        with open(path, "rb") as file:
-            report.format, root = read_checkpoint(file)
-            _sort_findings(report, _findings(list(walk(root)), report, progress), ignored)
+        with _opened(path) as (report.format, root):
+            places = list(walk(root))
+            add_findings(report, _findings(places, examined, progress), ignore)
+            unread = (place for place in places if _is_unread(place.value))
+            report.unread = sum(place.name not in ignore for place in unread)
     except UnreadableError as error:
         report.error, report.foreign = str(error), isinstance(error, ForeignFileError)
+        examined.lacks_content = isinstance(error, MissingContentError)
     except OSError as error:
         report.error = error.strerror or str(error)
     except MemoryError:
         report.error = "it needs more memory than there is"
-    return report
+    return examined
 
 
-def _sort_findings(report: FileReport, findings: Iterable[Finding], ignore: NamePatterns) -> None:
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[tuple[str, Any]]:
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode) and distributed.own_files(os.listdir(path)):
+        yield distributed.FORMAT, distributed.read_folder(path)
+    elif stat.S_ISREG(mode):
+        with open(path, "rb") as file:
+            yield read_checkpoint(file)
+    else:
+        raise ForeignFileError("not a regular file")  # opening a pipe could wait for ever
+
+
+def _is_unread(value: Any) -> bool:
+    if isinstance(value, StoredTensor):
+        return values.overlaps_absurdly(value)
+    return isinstance(value, Node) and bool(value.unchecked) and value.shape is not None
+
+
+def add_findings(report: FileReport, findings: Iterable[Finding], ignore: NamePatterns) -> None:
     for finding in findings:
         if finding.kind not in ("nonfinite", "optimizer_mismatch"):
             report.notes.append(finding)
@@ -64,8 +110,9 @@ def _sort_findings(report: FileReport, findings: Iterable[Finding], ignore: Name
 
 
 def _findings(
-    places: list[Place], report: FileReport, progress: Callable[[int, int], None] | None
+    places: list[Place], examined: Examined, progress: Progress | None
 ) -> Iterator[Finding]:
+    report = examined.report
     stored = [place.value for place in places if isinstance(place.value, StoredTensor)]
     report.tensors = len(stored)
     scannable = [each for each in dict.fromkeys(stored) if not values.overlaps_absurdly(each)]
@@ -89,7 +136,8 @@ def _findings(
             yield Finding("unchecked", place.name, "not checked: a vast view that overlaps itself")
         elif isinstance(value, StoredTensor):
             yield from _judge(place, counts[value], owners)
-    yield from optimizers.check_optimizers(saved_optimizers, places)
+    findings, examined.outline = optimizers.check_optimizers(saved_optimizers, places)
+    yield from findings
     yield from _placeholder_note(places)
 
 

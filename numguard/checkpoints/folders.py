@@ -1,4 +1,4 @@
-"""Turns the paths on a command line into the files to check."""
+"""Lists the files under a folder."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-_CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ckpt|safetensors|npy|npz)(\.tar)?$", re.IGNORECASE)
+from numguard.checkpoints import file_names
+from numguard.checkpoints.readers import distributed
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,13 @@ class Target:
     must_be_checkpoint: bool = True
     error: str | None = None
 
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
 
-def find_targets(path: str) -> list[Target]:
-    """`path` itself, or every file under it, with `epoch2` before `epoch10`."""
-    return list(_files_under(path)) if os.path.isdir(path) else [Target(path)]
 
-
-def _files_under(top: str) -> Iterator[Target]:
+def files_under(top: str) -> Iterator[Target]:
+    """With `epoch2` before `epoch10`. A torch.distributed.checkpoint folder counts as one file."""
     visited = set()
     pending = [top]
     while pending:
@@ -37,16 +38,19 @@ def _files_under(top: str) -> Iterator[Target]:
         except OSError as error:
             yield Target(folder, error=error.strerror or str(error))
             continue
+        if shards := distributed.own_files(names):
+            yield Target(folder)
         subfolders = []
-        for name in names:
+        for name in (name for name in names if name not in shards):
             path = os.path.join(folder, name)
             if not os.path.isdir(path):
-                yield Target(path, must_be_checkpoint=bool(_CHECKPOINT_NAME.search(name)))
+                yield Target(path, must_be_checkpoint=file_names.promises_checkpoint(name))
             elif name.startswith("."):
                 yield Target(path, must_be_checkpoint=False, error="a hidden folder")
             else:
                 subfolders.append(path)
-        pending.extend(reversed(subfolders))
+        # A link such as `latest` goes last, so that what it points to keeps its own name.
+        pending += sorted(subfolders, key=os.path.islink)[::-1]
 
 
 def _in_natural_order(names: Iterable[str]) -> list[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from numguard.checkpoints.errors import MALFORMED
@@ -20,6 +20,16 @@ from numguard.optimizer_state.weights_fit import WeightsFit, compare_with_weight
 Weights = dict[str, Any]
 
 _NAME_OF_A_WEIGHT = re.compile(r"(weight|bias)$|(model|net|state_dict|weights)\.")
+NO_WEIGHTS = "there are no weights in this file to compare it with"
+
+
+@dataclass
+class Outline:
+    """What is kept of a file once it is closed: shapes in place of its tensors."""
+
+    models: dict[str, Weights] = field(default_factory=dict)
+    # By name, the state of each optimizer whose weights are not in the file.
+    lone_optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass
@@ -78,18 +88,43 @@ def state_owners(optimizers: list[SavedOptimizer]) -> dict[int, str | None]:
     return owners
 
 
-def check_optimizers(optimizers: list[SavedOptimizer], places: list[Place]) -> Iterator[Finding]:
-    models = _find_models(places, optimizers) if optimizers else {}
+def check_optimizers(
+    optimizers: list[SavedOptimizer], places: list[Place]
+) -> tuple[list[Finding], Outline]:
+    outline, findings = Outline(_find_models(places, optimizers)), []
     for optimizer in optimizers:
-        try:
-            fit = _best_fit(optimizer, models)
-        except OptimizerStateError as error:
-            fit = WeightsFit(notes=[f"cannot be verified: {error}"])
-        except MALFORMED:
-            fit = WeightsFit(notes=["cannot be verified: its param_groups are not torch's"])
-        name = optimizer.place.name
-        yield from (Finding("optimizer_mismatch", name, fault) for fault in fit.faults)
-        yield from (Finding("optimizer_unverified", name, note) for note in fit.notes)
+        name, state = optimizer.place.name, optimizer.state_dict
+        if optimizer.parameters is not None:
+            found = list(_judged(name, compare_with_weights, state, optimizer.parameters))
+        else:
+            found = list(_judged(name, _best_fit, state, outline.models))
+        if [finding.message for finding in found] == [NO_WEIGHTS]:
+            entries = {key: _shapes_only(entry) for key, entry in state["state"].items()}
+            outline.lone_optimizers[name] = state | {"state": entries}
+        findings += found
+    return findings, outline
+
+
+def check_apart(name: str, state: dict[str, Any], models: dict[str, Weights]) -> list[Finding]:
+    """For an optimizer whose weights are in other files."""
+    return list(_judged(name, _best_fit, state, models, True))
+
+
+def _judged(name: str, compare: Callable[..., WeightsFit], *arguments: Any) -> Iterator[Finding]:
+    try:
+        fit = compare(*arguments)
+    except OptimizerStateError as error:
+        fit = WeightsFit(notes=[f"cannot be verified: {error}"])
+    except MALFORMED:
+        fit = WeightsFit(notes=["cannot be verified: its param_groups are not torch's"])
+    yield from (Finding("optimizer_mismatch", name, fault) for fault in fit.faults)
+    yield from (Finding("optimizer_unverified", name, note) for note in fit.notes)
+
+
+def _shapes_only(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return None
+    return {key: Node(shape=shape_of(value)) for key, value in entry.items()}
 
 
 def _find_models(places: list[Place], optimizers: list[SavedOptimizer]) -> dict[str, Weights]:
@@ -102,28 +137,29 @@ def _find_models(places: list[Place], optimizers: list[SavedOptimizer]) -> dict[
     }
     models: defaultdict[str, Weights] = defaultdict(dict)
     for place in places:
-        if place.parent is None or shape_of(place.value) is None:
+        if (shape := shape_of(place.value)) is None:
+            continue
+        if place.parent is None:
+            models[place.name][place.name] = Node(shape=shape)
             continue
         around = list(place.parent.lineage())
         is_part_of_tensor = any(shape_of(outer.value) is not None for outer in around)
         if not is_part_of_tensor and optimizer_places.isdisjoint(around):
             holder = next((outer for outer in reversed(around) if outer in modules), place.parent)
-            models[holder.name][place.name_within(holder)] = place.value
+            models[holder.name][place.name_within(holder)] = Node(shape=shape)
     return models
 
 
-def _best_fit(optimizer: SavedOptimizer, models: dict[str, Weights]) -> WeightsFit:
+def _best_fit(state: dict[str, Any], models: dict[str, Weights], apart: bool = False) -> WeightsFit:
     """A file does not say which of its models an optimizer trains, and it may train several."""
-    if optimizer.parameters is not None:
-        return compare_with_weights(optimizer.state_dict, optimizer.parameters)
-    saved = [each for each in read_saved_parameters(optimizer.state_dict) if each.entry]
+    saved = [each for each in read_saved_parameters(state) if each.entry]
     everything = {
         f"{holder}.{name}": weight
         for holder, weights in models.items()
         for name, weight in weights.items()
     }
     if saved and not _has_weights(everything, saved):
-        return WeightsFit(notes=["there are no weights in this file to compare it with"])
+        return WeightsFit(notes=[NO_WEIGHTS])
     # Weights that share a name with the state decide: shapes alone would excuse a mix-up.
     names = {without_wrappers(each.name) for each in saved if each.name}
     merged = {name: weight for weights in models.values() for name, weight in weights.items()}
@@ -132,7 +168,7 @@ def _best_fit(optimizer: SavedOptimizer, models: dict[str, Weights]) -> WeightsF
         for weights in (*models.values(), merged)
         if not names.isdisjoint(map(without_wrappers, weights))
     ]
-    fits = [compare_with_weights(optimizer.state_dict, each) for each in candidates or [everything]]
+    fits = [compare_with_weights(state, each, apart) for each in candidates or [everything]]
     return min(fits, key=lambda fit: (len(fit.faults), len(fit.notes)))
 
 

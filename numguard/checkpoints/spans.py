@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from numguard.checkpoints.errors import UnreadableError
 
@@ -67,6 +68,16 @@ def file_span(file: BinaryIO) -> Span:
     return Span(fetch, 0, os.fstat(file.fileno()).st_size)
 
 
+def path_span(path: str) -> Span:
+    """A file that is open only during a fetch, since a checkpoint may have thousands."""
+
+    def fetch(start: int, size: int) -> memoryview:
+        with open(path, "rb") as file:
+            return file_span(file).fetch(start, size)
+
+    return Span(fetch, 0, os.path.getsize(path))
+
+
 def _map_window(file: BinaryIO, start: int, size: int) -> memoryview:
     lead = start % mmap.ALLOCATIONGRANULARITY
     window = mmap.mmap(file.fileno(), lead + size, offset=start - lead, access=mmap.ACCESS_COPY)
@@ -78,3 +89,30 @@ def memory_span(data: bytes | bytearray) -> Span:
     return Span(
         lambda start, size: memoryview(bytearray(whole[start : start + size])), 0, len(data)
     )
+
+
+class SpanFile(io.RawIOBase):
+    """A span as a file, for a library that wants one."""
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._span.size)[whence]
+        if position < 0:
+            raise OSError("cut off or damaged: it points to before its start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._span.after(min(self._position, self._span.size)).head(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -112,6 +113,21 @@ class StoredTensor:
         if self.conjugated:
             tensor = tensor.conj_physical()
         return tensor.neg() if self.negated else tensor
+
+
+@dataclass(frozen=True)
+class ChunkedTensor(StoredTensor):
+    """A tensor that several ranks saved, each a box of it. `span` gives only their total size."""
+
+    chunks: tuple[tuple[tuple[int, ...], StoredTensor], ...] = ()
+
+    def without_repeats(self) -> StoredTensor:
+        return self
+
+    def pieces(self) -> Iterator[tuple[tuple[int, ...], StoredTensor]]:
+        for start, chunk in self.chunks:
+            for corner, piece in chunk.pieces():
+                yield tuple(map(operator.add, start, corner)), piece
 
 
 def checked_sizes(sizes: Sequence[int]) -> tuple[int, ...]:

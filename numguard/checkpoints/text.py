@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from numguard.checkpoints import file_names
 from numguard.checkpoints.findings import FileReport, Finding
+from numguard.checkpoints.folder_check import FolderReport
+from numguard.checkpoints.runs import Checkpoint
+from numguard.optimizer_state.names import listing
 
 _LONGEST_TEXT = 500
 _WIDEST_COLUMN = 60
+_MOST_FILES = 3
 
 
 def printable(text: str, limit: int = _LONGEST_TEXT) -> str:
@@ -34,13 +40,61 @@ def error_line(report: FileReport) -> str:
     return f"{printable(report.path)}: unreadable: {printable(report.error or '')}"
 
 
+def unread_line(report: FileReport) -> str:
+    return f"{printable(report.path)}: not all values were read; --ignore excuses them by name"
+
+
 def report_lines(report: FileReport, most: int | None) -> Iterator[str]:
     """A heading, then at most `most` faults and as many notes."""
-    verdict = _counted(len(report.faults), "fault") if report.faults else "clean"
-    scanned = f"{_counted(report.tensors, 'tensor')}, {size_text(report.bytes_scanned)} scanned"
-    yield f"{printable(report.path)}: {verdict} ({report.format}, {scanned})"
+    if report.format == "shard-index":
+        yield f"{printable(report.path)}: clean (every tensor is in its shard)"
+        return
+    yield f"{printable(report.path)}: {_verdict([report])} ({report.format}, {_scanned([report])})"
     yield from _table("fault", report.faults, most)
     yield from _table("note", report.notes, most)
+
+
+def checkpoint_lines(checkpoint: Checkpoint) -> Iterator[str]:
+    """A heading, and the first fault of each of its first few files that have any."""
+    files = [each for each in checkpoint.files if not each.skipped]
+    verdict = "unreadable" if checkpoint.status == "unreadable" else _verdict(files)
+    if checkpoint.status == "unfinished":
+        verdict = f"unfinished: it lacks {listing(checkpoint.lacks)}"
+    sizes = f"{_counted(len(files), 'file')}, {_scanned(files)}"
+    yield f"{printable(checkpoint.path)}: {verdict} ({sizes})"
+    for file in [each for each in files if each.faults or each.unread][:_MOST_FILES]:
+        unchecked = (note for note in file.notes if note.kind == "unchecked")
+        first = file.faults[0] if file.faults else next(unchecked)
+        more = f"; and {len(file.faults) - 1:,} more" if len(file.faults) > 1 else ""
+        cells = "   ".join(map(printable, _cells(first)))
+        yield f"  {printable(os.path.basename(file.path))}: {cells}{more}"
+
+
+def _verdict(reports: Sequence[FileReport]) -> str:
+    if faults := sum(len(each.faults) for each in reports):
+        return _counted(faults, "fault")
+    unread = sum(each.unread for each in reports)
+    return f"incomplete: {_counted(unread, 'tensor')} could not be read" if unread else "clean"
+
+
+def _scanned(reports: Sequence[FileReport]) -> str:
+    tensors = _counted(sum(each.tensors for each in reports), "tensor")
+    return f"{tensors}, {size_text(sum(each.bytes_scanned for each in reports))} scanned"
+
+
+def passed_over_lines(reports: Sequence[FileReport]) -> Iterator[str]:
+    """Names the skipped files that a user could take to have been checked."""
+    for report in (each for each in reports if each.skipped):
+        if report.format == "shard-index":
+            yield f"{printable(report.path)}: skipped: {printable(report.error or '')}"
+        elif file_names.is_other_weights(os.path.basename(report.path)):
+            yield f"{printable(report.path)}: skipped: numguard does not read this format"
+
+
+def newest_line(folder: FolderReport) -> str:
+    if folder.newest_sound is None:
+        return f"no sound checkpoint in {printable(folder.path)}"
+    return f"newest sound checkpoint: {printable(folder.newest_sound)}"
 
 
 def _table(label: str, findings: Sequence[Finding], most: int | None) -> Iterator[str]:
@@ -63,7 +117,8 @@ def _cells(finding: Finding) -> list[str]:
 
 def summary_line(reports: Sequence[FileReport]) -> str:
     counts = Counter(report.status for report in reports)
-    labels = {"clean": "clean", "faults": "with faults", "unreadable": "unreadable"}
+    labels = {"clean": "clean", "faults": "with faults"}
+    labels |= {status: status for status in ("incomplete", "unreadable")}
     parts = [f"{counts[status]:,} {label}" for status, label in labels.items() if counts[status]]
     line = f"{_counted(len(reports) - counts['skipped'], 'file')}: {', '.join(parts)}"
     return (

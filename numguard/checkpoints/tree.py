@@ -30,6 +30,11 @@ class Node:
     kind: str | None = None  # the class or function that was not loaded
     unchecked: str | None = None  # why its values cannot be checked
 
+    @staticmethod
+    def of_trailing(size: int) -> Node:
+        """Bytes in no known format, which might hold anything."""
+        return Node(shape=(size,), unchecked=f"{size:,} bytes follow the last record")
+
     def fields(self) -> dict[Any, Any]:
         """Its entries and attributes that have a string or an integer for a key."""
         inlined = [value for key, value in self.children if key is INLINE]

@@ -7,13 +7,15 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import TextIO
 
-from numguard.checkpoints import FileReport, check_file, text
+from numguard.checkpoints import FileReport, FolderReport, check_file, text
 from numguard.checkpoints.findings import EXIT_CODES
-from numguard.checkpoints.folders import find_targets
+from numguard.checkpoints.folder_check import FolderCheck
 from numguard.checkpoints.progress import Progress
+from numguard.checkpoints.runs import Checkpoint
+from numguard.optimizer_state.names import NamePatterns
 
 SUMMARY = "scan checkpoints for NaN, infinities and optimizer state that does not fit"
 
@@ -21,32 +23,38 @@ _MOST_LINES = 30
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_intermixed_args(argv)
-    reports = []
-    for report in _check_paths(options):
-        reports.append(report)
-        if not options.json:
-            _print_report(report, None if options.all else _MOST_LINES)
+    options = _parse(argv)
+    command = _Command(options)
+    for path in dict.fromkeys(options.paths):
+        command.check(path)
+    reports = command.reports
     exit_code = max(EXIT_CODES[report.status] for report in reports)
     if options.json:
         files = [report.to_json() for report in reports]
-        _print(json.dumps({"exit_code": exit_code, "files": files}, indent=2), sys.stdout)
-    elif len(reports) > 1 and any(report.error is None for report in reports):
-        _print(text.summary_line(reports), sys.stdout)
+        document = {"exit_code": exit_code, "files": files}
+        if command.folders:
+            document["folders"] = [each.report.to_json() for each in command.folders.values()]
+        _print([json.dumps(document, indent=2)], sys.stdout)
+        return exit_code
+    _print(text.passed_over_lines(reports), sys.stdout)
+    if len(reports) > 1 and any(report.error is None for report in reports):
+        _print([text.summary_line(reports)], sys.stdout)
+    runs: list[FolderReport] = [each.report for each in command.folders.values() if each.is_run]
+    _print(map(text.newest_line, runs), sys.stdout)
     return exit_code
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="numguard check",
         description=f"{SUMMARY[0].upper()}{SUMMARY[1:]}. No code from a file is ever run.",
-        epilog="Exit code: 0 clean, 1 faults, 2 unreadable; the highest of all files.",
+        epilog="Exit code: 0 read and clean, 1 faults, 2 missing or unreadable; the highest wins.",
     )
     parser.add_argument(
         "paths",
-        nargs="+",
+        nargs="*",
         metavar="FILE",
-        help="a torch, Lightning, safetensors or NumPy file, or a folder of them",
+        help="a torch, Lightning, safetensors, NumPy or PLY file, or a folder of checkpoints",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document instead")
     parser.add_argument(
@@ -56,50 +64,77 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="make a note of faults whose name matches, such as 'history.*'; may be repeated",
     )
-    parser.add_argument(
-        "--all", action="store_true", help=f"list more than {_MOST_LINES} faults or notes a file"
-    )
+    parser.add_argument("--all", action="store_true", help="list every file, fault and note")
     parser.add_argument("--no-progress", action="store_true", help="do not show progress")
-    return parser
+    # With options and files intermixed, argparse loses what follows `--`.
+    end = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_intermixed_args(argv[:end])
+    options.paths += argv[end + 1 :]
+    if not options.paths:
+        parser.error("the following arguments are required: FILE")
+    return options
 
 
-def _check_paths(options: argparse.Namespace) -> Iterator[FileReport]:
-    groups = {path: find_targets(path) for path in options.paths}
-    files = sum(map(len, groups.values()))
-    progress = Progress(sys.stderr)
-    number = 0
-    for path, targets in groups.items():
-        found_checkpoint = False
-        for target in targets:
-            number += 1
-            if target.error is not None:
-                report = FileReport(target.path, error=target.error, foreign=True)
-            else:
-                update = functools.partial(progress.update, target.path, number, files)
-                report = check_file(
-                    target.path,
-                    ignore=options.ignore,
-                    progress=None if options.no_progress else update,
-                )
-                progress.clear()
-            report.skipped = report.foreign and not target.must_be_checkpoint
-            found_checkpoint |= not report.skipped
-            yield report
-        if not found_checkpoint:
-            yield FileReport(path, error="there is no checkpoint in this folder")
+class _Command:
+    """Prints as it goes, since a folder can take minutes."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.reports: list[FileReport] = []
+        self._options = options
+        self._progress = Progress(sys.stderr)
+        ignore = NamePatterns(options.ignore)
+        self.folders = {
+            path: FolderCheck(path, ignore) for path in options.paths if os.path.isdir(path)
+        }
+        files: list[str] = []
+        for path in options.paths:
+            folder = self.folders.get(path)
+            files += [each.path for each in folder.targets] if folder else [path]
+        self._numbers = {path: number for number, path in enumerate(dict.fromkeys(files), 1)}
+
+    def check(self, path: str) -> None:
+        if folder := self.folders.get(path):
+            for checkpoint in folder.each_checkpoint(self._update):
+                self._show_checkpoint(checkpoint, folder.is_run and not self._options.all)
+            self.reports += folder.report.files
+            return
+        update = functools.partial(self._update, path)
+        self.reports.append(check_file(path, ignore=self._options.ignore, progress=update))
+        self._show(self.reports[-1])
+
+    def _update(self, path: str, done: int, total: int) -> None:
+        if not self._options.no_progress:
+            self._progress.update(path, self._numbers[path], len(self._numbers), done, total)
+
+    def _show_checkpoint(self, checkpoint: Checkpoint, in_short: bool) -> None:
+        for report in checkpoint.files:
+            if not in_short or report.status == "unreadable":
+                self._show(report)
+        self._progress.clear()
+        is_dull = checkpoint.status == "skipped" or (
+            checkpoint.status == "clean" and checkpoint.is_data
+        )
+        if (in_short or checkpoint.status == "unfinished") and not (is_dull or self._options.json):
+            _print(text.checkpoint_lines(checkpoint), sys.stdout)
+
+    def _show(self, report: FileReport) -> None:
+        self._progress.clear()
+        if self._options.json or report.status == "skipped":
+            return
+        if report.status == "unreadable":
+            _print([text.error_line(report)], sys.stderr)
+            return
+        _print(text.report_lines(report, None if self._options.all else _MOST_LINES), sys.stdout)
+        if report.status == "incomplete":
+            _print([text.unread_line(report)], sys.stderr)
 
 
-def _print_report(report: FileReport, most: int | None) -> None:
-    if report.status == "unreadable":
-        _print(text.error_line(report), sys.stderr)
-    elif report.status != "skipped":
-        _print("\n".join(text.report_lines(report, most)), sys.stdout)
-
-
-def _print(lines: str, stream: TextIO) -> None:
+def _print(lines: Iterable[str], stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
+    whole = "".join(f"{line}\n" for line in lines)
     try:
-        print(lines.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        stream.write(whole.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough; the exit code must still be the verdict.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

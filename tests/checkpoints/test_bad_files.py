@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from numguard import optimizer_state_dict
 from numguard.checkpoints import check_file
 from tests.checkpoints.samples import (
     faults,
@@ -26,8 +27,8 @@ from tests.checkpoints.samples import (
 
 def training_state():
     model = network(2)
-    optimizer = stepped(torch.optim.Adam(model[0].named_parameters()))
-    return {"model": model[0].state_dict(), "optimizer": optimizer.state_dict(), "a": np.ones(2)}
+    state = optimizer_state_dict(model[0], stepped(torch.optim.Adam(model[0].parameters())))
+    return {"model": model[0].state_dict(), "optimizer": state, "a": np.ones(2)}
 
 
 WRITERS = {

@@ -132,8 +132,17 @@ def test_a_folder(tmp_path, save, command):
         ("run/poses.npy", "clean"),
         ("run/best/pytorch_model.bin", "faults"),
     ]
-    summary = command("run")[1].splitlines()[-1]
-    assert summary == "4 files: 3 clean, 1 with faults; 2 skipped as not checkpoints"
+    assert command("run")[1].splitlines()[-2:] == [
+        "4 files: 3 clean, 1 with faults; 2 skipped as not checkpoints",
+        "newest sound checkpoint: run/epoch10.pt",
+    ]
+
+
+def test_a_name_that_starts_with_a_dash(save, command):
+    save(spoiled(), "-dash.pt")
+    save(torch.ones(1), "--json")
+    code, out, _ = command("--all", "--", "-dash.pt", "--json")
+    assert code == 1 and "-dash.pt: 1 fault" in out and "--json: clean" in out
 
 
 def test_broken_checkpoints_in_a_folder_are_not_skipped(tmp_path, save, command):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from numguard._torch.versions import dtype_named
 from numguard.checkpoints import check_file
 from tests.checkpoints.samples import INF, NAN, faults, network, note_kinds, rewrite_zip, spoiled
 
@@ -27,7 +28,7 @@ FLOATS = [
     torch.float8_e5m2,
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
-    torch.float8_e8m0fnu,
+    *filter(None, [dtype_named("float8_e8m0fnu")]),
 ]
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -67,7 +68,8 @@ def test_every_float_dtype(check, dtype):
 
 def test_integers_with_the_bits_of_a_nan_are_not_scanned(check):
     bits = torch.full((4,), -1, dtype=torch.int32)
-    report = check([bits, bits.clone().view(torch.uint32), bits > 0, torch.empty(0, 3)])
+    unsigned = torch.uint32 if torch.__version__ >= "2.5" else torch.uint8  # what it can save
+    report = check([bits, bits.clone().view(unsigned), bits > 0, torch.empty(0, 3)])
     assert (report.status, report.tensors, report.bytes_scanned) == ("clean", 4, 0)
 
 

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import functools
 import zipfile
-from typing import IO, BinaryIO
+from typing import IO
 
 from numguard.checkpoints.errors import MALFORMED, UnreadableError
-from numguard.checkpoints.spans import Span
+from numguard.checkpoints.spans import Span, SpanFile
 
 _LOCAL_HEADER_BYTES = 30
+_END_RECORD_BYTES = 22
 _ENCRYPTED = 1
+_SEVERAL = "several archives in one file; if it is a distributed checkpoint's, check its folder"
 
 
-def zip_members(file: BinaryIO, whole: Span) -> dict[str, Span]:
+def zip_members(whole: Span) -> dict[str, Span]:
     try:
-        archive = zipfile.ZipFile(file)
+        archive = zipfile.ZipFile(SpanFile(whole))
     except (zipfile.BadZipFile, NotImplementedError, *MALFORMED) as error:
+        if _ends_archive(whole, comment=b""):  # a recent zipfile refuses these itself
+            raise UnreadableError(f"damaged, or {_SEVERAL}") from error
         raise UnreadableError(
             "cut off or damaged: the index at the end of its zip archive is missing or broken"
         ) from error
     entries = archive.infolist()
     if min((entry.header_offset for entry in entries), default=0) > 0:
         # zipfile would show only the last archive, and the rest would pass as clean.
-        raise UnreadableError(
-            "several archives in one file; if it is a torch.distributed.checkpoint shard, "
-            "convert its folder with dcp_to_torch_save first"
-        )
+        raise UnreadableError(_SEVERAL)
+    if not _ends_archive(whole, archive.comment):
+        raise UnreadableError("damaged: more data follows its zip archive")
 
     # Members are read in turn, so one decompressor at a time is enough.
     @functools.lru_cache(maxsize=1)
@@ -52,3 +55,8 @@ def zip_members(file: BinaryIO, whole: Span) -> dict[str, Span]:
         return member.part(_LOCAL_HEADER_BYTES + name_and_extra, entry.file_size)
 
     return {entry.filename: locate(entry) for entry in entries if entry.filename[-1:] != "/"}
+
+
+def _ends_archive(whole: Span, comment: bytes) -> bool:
+    start = max(whole.size - _END_RECORD_BYTES - len(comment), 0)
+    return whole.after(start).head(4) == b"PK\x05\x06"

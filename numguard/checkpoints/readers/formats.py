@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from typing import Any, BinaryIO
 
-from numguard.checkpoints.errors import (
-    MALFORMED,
-    ForeignFileError,
-    NestedTooDeeplyError,
-    UnreadableError,
-)
-from numguard.checkpoints.readers import numpy_files, safetensors_files, torch_files
+from numguard.checkpoints.errors import ForeignFileError, MissingContentError, reading
+from numguard.checkpoints.readers import numpy_files, ply_files, safetensors_files, torch_files
 from numguard.checkpoints.readers.archives import zip_members
 from numguard.checkpoints.readers.opcodes import parse_pickle
 from numguard.checkpoints.spans import Span, file_span
-from numguard.checkpoints.tree import walk
+from numguard.checkpoints.tree import Node, walk
 from numguard.optimizer_state.shapes import shape_of
 
+_HEAD_BYTES = 512
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
 # What turns up under a checkpoint's name, by its first bytes in lower case.
-_LOOKALIKES = {
+_STAND_INS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
     b"<!doctype html": "a web page; the download probably failed",
     b"<html": "a web page; the download probably failed",
     b"\x1f\x8b": "gzip data; unpack it first",
+    b"bzh": "bzip2 data; unpack it first",
+    b"\xfd7zxz": "xz data; unpack it first",
+    b"(\xb5/\xfd": "Zstandard data; unpack it first",
+    b'\x04"m\x18': "LZ4 data; unpack it first",
+    b"7z\xbc\xaf": "a 7z archive; unpack it first",
+}
+_OTHER_FORMATS = {
     b"\x89hdf": "an HDF5 file, which numguard does not read",
     b"gguf": "a GGUF file, which numguard does not read",
 }
@@ -32,56 +35,71 @@ _LOOKALIKES = {
 
 def read_checkpoint(file: BinaryIO) -> tuple[str, Any]:
     """The name of the format, and the content as a graph whose tensors are still in `file`."""
-    try:
+    with reading():
         return _read(file, file_span(file))
-    except RecursionError as error:
-        raise NestedTooDeeplyError from error
-    except MALFORMED as error:
-        raise UnreadableError("damaged: its records do not fit together") from error
 
 
 def _read(file: BinaryIO, whole: Span) -> tuple[str, Any]:
-    head = whole.head(512)
+    head = whole.head(_HEAD_BYTES)
     if head.startswith(numpy_files.NPY_MAGIC):
         return "npy", numpy_files.read_npy(whole)
     # A safetensors file opens with a length, which can look like the start of a zip or a pickle.
     if safetensors_files.is_safetensors(head):
         return "safetensors", safetensors_files.read_safetensors(whole)
     if head.startswith(b"PK\x03\x04"):
-        return _read_zip(zip_members(file, whole))
+        return read_zip(whole)
     if torch_files.is_legacy(head):
-        return "torch-legacy", torch_files.read_legacy(whole)
+        return "torch-legacy", _one_or_all(_read_pickles(whole))
     if head.startswith(_PICKLE_STARTS):
-        return "pickle", _read_pickles(whole)
+        roots = _read_pickles(whole)
+        if all(shape_of(place.value) is None for place in walk(roots)):
+            raise ForeignFileError("not a checkpoint: a pickle with no tensor or array in it")
+        return "pickle", _one_or_all(roots)
+    if ply_files.is_ply(head):
+        return "ply", ply_files.read_ply(file, whole)
     if head[257:262] == b"ustar":
         return "torch-tar", torch_files.read_tar(file, whole)
-    raise ForeignFileError(f"not a checkpoint: {_describe_foreign(head)}")
+    raise _refusal(head)
 
 
-def _read_zip(members: dict[str, Span]) -> tuple[str, Any]:
+def read_zip(whole: Span) -> tuple[str, Any]:
+    members = zip_members(whole)
     folder = torch_files.torch_zip_folder(members)
     if folder is not None:
         return "torch-zip", torch_files.read_zip(members, folder)
     if any(name.endswith(".npy") for name in members):
         return "npz", numpy_files.read_npz(members)
-    raise ForeignFileError("not a checkpoint: a zip archive from neither torch.save nor np.savez")
+    raise MissingContentError(
+        "not a checkpoint: a zip archive from neither torch.save nor np.savez; unpack it first"
+    )
 
 
-def _read_pickles(span: Span) -> Any:
-    roots = []
-    while span.size:
-        pickle = parse_pickle(span)
-        roots.append(torch_files.rebuild_pickle(pickle))
-        span = pickle.rest
-    if all(shape_of(place.value) is None for place in walk(roots)):
-        raise ForeignFileError("not a checkpoint: a pickle with no tensor or array in it")
+def _read_pickles(span: Span) -> list[Any]:
+    """All that `pickle.dump` and the legacy `torch.save` wrote into one open file, in turn."""
+    roots: list[Any] = []
+    while head := span.head(_HEAD_BYTES):
+        if torch_files.is_legacy(head):
+            root, span = torch_files.read_legacy(span)
+        elif head.startswith(_PICKLE_STARTS):
+            pickle = parse_pickle(span)
+            root, span = torch_files.rebuild_pickle(pickle), pickle.rest
+        else:
+            return [*roots, Node.of_trailing(span.size)]
+        roots.append(root)
+    return roots
+
+
+def _one_or_all(roots: list[Any]) -> Any:
     return roots[0] if len(roots) == 1 else roots
 
 
-def _describe_foreign(head: bytes) -> str:
+def _refusal(head: bytes) -> ForeignFileError:
     if not head:
-        return "the file is empty"
-    for start, description in _LOOKALIKES.items():
-        if head.lstrip().lower().startswith(start):
-            return description
-    return f"no torch, safetensors or NumPy file starts with {head[:8]!r}"
+        return MissingContentError("not a checkpoint: the file is empty")
+    for error, known in (MissingContentError, _STAND_INS), (ForeignFileError, _OTHER_FORMATS):
+        for start, description in known.items():
+            if head.lstrip().lower().startswith(start):
+                return error(f"not a checkpoint: {description}")
+    return ForeignFileError(
+        f"not a checkpoint: no torch, safetensors, NumPy or PLY file starts with {head[:8]!r}"
+    )

@@ -30,7 +30,7 @@ def read_npy(span: Span) -> Any:
         array, span = _read_array(span)
         arrays.append(array)
     if span.size:
-        arrays.append(Node(unchecked=f"{span.size:,} bytes follow the last array"))
+        arrays.append(Node.of_trailing(span.size))
     return arrays[0] if len(arrays) == 1 else arrays
 
 

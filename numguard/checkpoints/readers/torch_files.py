@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from numguard.checkpoints.errors import ForeignFileError, UnreadableError
+from numguard.checkpoints.errors import MissingContentError, UnreadableError
 from numguard.checkpoints.readers import numpy_objects, torch_objects
 from numguard.checkpoints.readers.opcodes import Pickle, parse_pickle
 from numguard.checkpoints.readers.rebuild import Rebuilder, from_arguments
@@ -58,11 +58,15 @@ def read_zip(members: dict[str, Span], folder: str) -> Any:
 
 def is_legacy(head: bytes) -> bool:
     """The file opens with a pickled number, in binary or (protocols 0 and 1) in decimal."""
-    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32] or b"%d" % _LEGACY_MAGIC in head[:32]
+    opening = head.partition(b".")[0][:32]  # a short pickle may have come before it
+    return _LEGACY_MAGIC.to_bytes(10, "little") in opening or b"%d" % _LEGACY_MAGIC in opening
 
 
-def read_legacy(span: Span) -> Any:
-    """Three pickles of preamble, the object, the storages' keys, then each storage in turn."""
+def read_legacy(span: Span) -> tuple[Any, Span]:
+    """The object, and what follows it in the file.
+
+    There are three pickles of preamble, the object, the storages' keys, then each storage in turn.
+    """
     for _ in range(3):
         span = parse_pickle(span).rest
     pickle = parse_pickle(span)
@@ -81,7 +85,7 @@ def read_legacy(span: Span) -> Any:
         _tag, _class, key, _device, _length, view = target
         return storages[key] if view is None else _storage_view(storages[key], *view[1:])
 
-    return rebuild_pickle(pickle, follow)
+    return rebuild_pickle(pickle, follow), rest
 
 
 def _counted_storage(span: Span, element: Element) -> tuple[StoredTensor, Span]:
@@ -133,7 +137,7 @@ def _tar_members(file: BinaryIO, whole: Span) -> dict[str, Span]:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for entry in archive:
                 if entry.name not in {*needed, "sys_info"}:
-                    raise ForeignFileError("not a checkpoint: a tar archive; unpack it first")
+                    raise MissingContentError("not a checkpoint: a tar archive; unpack it first")
                 members[entry.name] = whole.part(entry.offset_data, entry.size)
     except tarfile.TarError as error:
         raise UnreadableError(f"cut off or damaged: its tar archive has {error}") from error
@@ -146,5 +150,7 @@ _BUILDERS = {
     **torch_objects.BUILDERS,
     **numpy_objects.BUILDERS,
     # Outside `torch.save`, a storage pickles itself as a whole legacy file.
-    "torch.storage._load_from_bytes": from_arguments(lambda data: read_legacy(memory_span(data))),
+    "torch.storage._load_from_bytes": from_arguments(
+        lambda data: read_legacy(memory_span(data))[0]
+    ),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from numguard._torch.versions import dtype_named
 from numguard.checkpoints.errors import UnreadableError
 from numguard.checkpoints.readers.opcodes import Symbol
 from numguard.checkpoints.readers.rebuild import Builder, from_arguments, with_attributes
@@ -72,9 +73,8 @@ def tensor(
 
 def _tensor_with_dtype(data: StoredTensor, *args: Any) -> StoredTensor | Node:
     offset, shape, strides, requires_grad, hooks, dtype_name, *metadata = args
-    # `vars`, because `getattr` on torch can import a submodule.
-    dtype = vars(torch).get(dtype_name.name.removeprefix("torch."))
-    if not isinstance(dtype, torch.dtype):
+    dtype = dtype_named(dtype_name.name.removeprefix("torch."))
+    if dtype is None:
         return Node(shape=checked_sizes(shape), unchecked=f"this torch has no {dtype_name.name}")
     typed = replace(data, element=Element.of_torch(dtype, data.element.byte_order))
     return tensor(typed, offset, shape, strides, requires_grad, hooks, *metadata)
