@@ -21,8 +21,17 @@ from numguard.ledger import events, strict
 from numguard.ops.finite.check import all_finite, check_finite_
 from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import BadTensor, FiniteReport
+from numguard.ops.geometry.colmap import colmap_camera
 from numguard.ops.geometry.grid_sample import safe_grid_sample
 from numguard.ops.geometry.project import safe_project
+from numguard.ops.geometry.rotation import (
+    safe_axis_angle_to_matrix,
+    safe_matrix_to_axis_angle,
+    safe_matrix_to_quaternion,
+    safe_quaternion_to_matrix,
+    safe_rotation_angle,
+)
+from numguard.ops.geometry.unproject import safe_unproject
 from numguard.ops.index.access import (
     safe_gather,
     safe_index,
@@ -34,30 +43,39 @@ from numguard.ops.index.bounds import check_index
 from numguard.ops.index.coordinates import CoordinateMap, sparse_add
 from numguard.ops.index.sparse import check_sparse
 from numguard.ops.index.to_index import to_index
+from numguard.ops.linalg.cholesky import safe_cholesky
+from numguard.ops.linalg.decompositions import safe_eigh, safe_svd
+from numguard.ops.linalg.systems import safe_inv, safe_solve
 from numguard.ops.math.div import safe_div
 from numguard.ops.math.norm import safe_norm, safe_normalize
 from numguard.ops.math.singular import (
     safe_acos,
     safe_asin,
     safe_atan2,
+    safe_exp,
     safe_log,
+    safe_logit,
     safe_pow,
     safe_sqrt,
 )
 from numguard.ops.math.softmax import safe_softmax
+from numguard.ops.math.statistics import safe_logsumexp, safe_std, safe_var
 
 if TYPE_CHECKING:
     from numguard.tracing import Origin, Trace, trace
     from numguard.training import (
         CheckedDataset,
+        Incident,
         LoadReport,
         MissingGrad,
         StepGuard,
         StepResult,
         check_optimizer_state,
+        load_incident,
         load_optimizer_state,
         missing_grads,
         optimizer_state_dict,
+        protect,
         remap_optimizer_rows,
     )
 
@@ -70,6 +88,7 @@ __all__ = [
     "CheckedDataset",
     "CoordinateMap",
     "FiniteReport",
+    "Incident",
     "IndexOutOfBoundsError",
     "LoadReport",
     "MissingGrad",
@@ -91,29 +110,48 @@ __all__ = [
     "check_optimizer_state",
     "check_sparse",
     "clip_grad_norm_",
+    "colmap_camera",
     "events",
+    "load_incident",
     "load_optimizer_state",
     "missing_grads",
     "optimizer_state_dict",
+    "protect",
     "raise_deferred",
     "remap_optimizer_rows",
     "safe_acos",
     "safe_asin",
     "safe_atan2",
+    "safe_axis_angle_to_matrix",
+    "safe_cholesky",
     "safe_div",
+    "safe_eigh",
+    "safe_exp",
     "safe_gather",
     "safe_grid_sample",
     "safe_index",
     "safe_index_add_",
     "safe_index_select",
+    "safe_inv",
     "safe_log",
+    "safe_logit",
+    "safe_logsumexp",
+    "safe_matrix_to_axis_angle",
+    "safe_matrix_to_quaternion",
     "safe_norm",
     "safe_normalize",
     "safe_pow",
     "safe_project",
+    "safe_quaternion_to_matrix",
+    "safe_rotation_angle",
     "safe_scatter_",
     "safe_softmax",
+    "safe_solve",
     "safe_sqrt",
+    "safe_std",
+    "safe_svd",
+    "safe_unproject",
+    "safe_var",
     "sparse_add",
     "strict",
     "to_index",

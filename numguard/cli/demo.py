@@ -8,14 +8,18 @@ from numguard.cli.demos import (
     mesh_projection,
     missing_gradients,
     nerf_origin,
+    rare_fault,
     reordered_resume,
     speed,
+    stale_index,
 )
 
 SUMMARY = "run real failures in plain torch and with numguard, then time the kernels"
 DEMOS = {
     "projection": mesh_projection,
     "origin": nerf_origin,
+    "index": stale_index,
+    "survive": rare_fault,
     "gradients": missing_gradients,
     "resume": reordered_resume,
     "speed": speed,

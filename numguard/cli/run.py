@@ -3,142 +3,186 @@
 from __future__ import annotations
 
 import argparse
-import builtins
-import importlib.machinery
+import atexit
+import multiprocessing
 import os
-import pkgutil
-import runpy
+import shutil
+import signal
 import sys
-import time
-import types
-from collections.abc import Callable
+import tempfile
+from pathlib import Path
 
-from numguard.tracing import Origin, Trace, terminal
+from numguard.cli.running import children, closing, program
+from numguard.cli.running.process import STOP_SIGNAL, Options, Stop, outcomes_of_children
+from numguard.tracing.discoveries import Ignored
+from numguard.tracing.settings import DEFAULT_MEMORY_LIMIT
 
-SUMMARY = "run a script, and name the line behind the first NaN or inf that does harm"
+SUMMARY = "run a script, and name the line behind the first NaN, inf or bad index that does harm"
 
-# A launcher kills every rank when one exits, so a rank that only received the bad value lets the
-# rank that made it report first.
-_SECONDS_FOR_OTHER_RANKS = 10
-
-
-class _Stop(SystemExit):
-    """Unwinds the script past its `except Exception` clauses."""
+_TAKING_A_VALUE = ("--ignore", "--start", "--json", "--memory-limit")
+_INTERRUPTED = 130
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     own, target, arguments = _split(argv)
-    as_module = parser.parse_args(own).as_module
+    given = parser.parse_args(own)
     if target is None:
         parser.error("name a script, or a module after -m")
+    if given.fast and given.start:
+        parser.error("--fast finds the step by itself, so it takes no --start")
     try:
-        program = _module(target, arguments) if as_module else _script(target, arguments)
+        Ignored(given.ignore)
+        json_path = given.json and _writable(given.json)
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        script = (program.module if given.as_module else program.script)(target, arguments)
     except OSError as error:
         print(f"numguard run: can't open file {target!r}: {error.strerror}", file=sys.stderr)
         return 2
+    folder = Path(tempfile.mkdtemp(prefix="numguard-run-"))
+    settings = given.keep_going, tuple(given.ignore), given.start, given.outputs
+    run = _Run(
+        Options(folder, os.getpid(), *settings, given.memory_limit * 2**20, given.fast), json_path
+    )
+    # After the script's threads and its own exit handlers, so that the closing line is the last.
+    atexit.register(run.conclude)
+    signal.signal(STOP_SIGNAL, run.stop_if_a_child_has)
+    first = children.begin(run.options)
+    run.status = program.exit_status(lambda: first.run(script))
+    if os.getpid() != first.pid:  # a child of `os.fork`, which has a trace of its own
+        children.current.run(lambda: None)
+    if children.current.outcome().is_bad:
+        run.status = run.status or 1
+    return run.status
 
-    def stop(origin: Origin) -> None:
-        if origin is traced.harm:
-            _print(origin)
-        raise _Stop(1)
 
-    traced = Trace(None, stop)
-    status = _exit_status(program, traced)
-    if traced.harm is None:
-        for origin in traced.swallowed:
-            _print(origin, "a guard swallowed this value: ")
-        return status
-    if traced.harm.cause == "rank" and "TORCHELASTIC_RUN_ID" in os.environ:
-        time.sleep(_SECONDS_FOR_OTHER_RANKS)
-    return 1
+class _Run:
+    """The first process's view of the whole."""
+
+    def __init__(self, options: Options, json_path: Path | None) -> None:
+        self.options, self._json_path = options, json_path
+        self.status: int | None = None  # once the script has ended
+
+    def stop_if_a_child_has(self, *_: object) -> None:
+        if os.getpid() != self.options.first_pid or not self._is_stopped():
+            return
+        self._end_children()
+        if self.status is None and not children.current.is_stopping:
+            children.current.is_stopping = True
+            raise Stop
+
+    def conclude(self) -> None:
+        if os.getpid() != self.options.first_pid:
+            return
+        if self._is_stopped():
+            self._end_children()
+        for child in multiprocessing.active_children() if self.status is not None else ():
+            if not child.daemon:
+                child.join()
+        signal.signal(STOP_SIGNAL, signal.SIG_IGN)
+        outcomes = [children.current.outcome(), *outcomes_of_children(self.options.folder)]
+        shutil.rmtree(self.options.folder, ignore_errors=True)
+        whole = closing.together(outcomes)
+        processes = 1 + sum(each.ops > 0 for each in outcomes[1:])
+        harmful = {each.line for each in whole.harms}
+        whole.escapes = [each for each in whole.escapes if each.line not in harmful]
+        for origin in whole.escapes:
+            closing.report(origin, "this value escaped: ")
+        for origin in whole.swallowed if not whole.harms else ():
+            closing.report(origin, "a guard swallowed this value: ")
+        status = _INTERRUPTED if self.status is None else self.status or int(whole.is_bad)
+        if self._json_path is not None:
+            try:
+                closing.write_json(self._json_path, whole, processes, status)
+            except OSError as error:
+                whole.unseen.append(f"could not write {self._json_path}: {error.strerror}")
+                status = status or 2
+        closing.say(closing.closing_line(whole, processes))
+        if self.status is not None and status != self.status:
+            atexit.unregister(self.conclude)
+            atexit._run_exitfuncs()
+            os._exit(status)  # an exit handler has no other way to change the status
+
+    def _is_stopped(self) -> bool:
+        outcomes = outcomes_of_children(self.options.folder)
+        return children.current.is_stopping or any(each.stops_the_run for each in outcomes)
+
+    def _end_children(self) -> None:
+        """A daemon is left to its owner: a pool hangs if a worker dies holding its lock."""
+        for child in multiprocessing.active_children():
+            if not child.daemon:
+                child.terminate()
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="numguard run",
-        usage="%(prog)s [-h] (script.py | -m module) [argument ...]",
+        usage="%(prog)s [option ...] (script.py | -m module) [argument ...]",
         description=f"{SUMMARY.capitalize().replace('nan', 'NaN')}.",
-        epilog="The exit status is 1 at the first harm, and otherwise the script's own. For "
+        epilog="The exit status is the script's own, but 1 in place of 0 if there was harm. For "
         "several processes: torchrun --nproc-per-node 2 -m numguard run script.py",
+        allow_abbrev=False,
     )
-    parser.add_argument(
-        "-m", dest="as_module", action="store_true", help="run a module, as `python -m` does"
+    add = parser.add_argument
+    add("-m", dest="as_module", action="store_true", help="run a module, as `python -m` does")
+    add(
+        "--fast", action="store_true", help="run untraced, and trace a replay of the first bad step"
+    )
+    add("--keep-going", action="store_true", help="report each line that does harm, and run on")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="excuse the values made in a module or at file.py:LINE; * is a wildcard",
+    )
+    add(
+        "--start",
+        type=_count,
+        default=0,
+        metavar="STEP",
+        help="run this many optimizer steps untraced first",
+    )
+    add("--outputs", action="store_true", help="a value that leaves torch, as by item(), is harm")
+    add("--json", metavar="FILE", help="also write the findings to this file")
+    add(
+        "--memory-limit",
+        type=_count,
+        default=DEFAULT_MEMORY_LIMIT // 2**20,
+        metavar="MIB",
+        help="how much to spend on the operands of ops (default: %(default)s)",
     )
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def _writable(name: str) -> Path:
+    """Checked now and not after hours of running, and safe from the script's `chdir`."""
+    path = Path(name).absolute()
+    if int(os.environ.get("RANK") or 0) > 0 and "TORCHELASTIC_RUN_ID" in os.environ:
+        path = path.with_suffix(f".rank{os.environ['RANK']}{path.suffix}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"--json: cannot write a file at {name!r}")
+    if not path.parent.is_dir():
+        raise ValueError(f"--json: {str(path.parent)!r} is not a folder")
+    return path
 
 
 def _split(argv: list[str]) -> tuple[list[str], str | None, list[str]]:
     """Our options, the target, and the rest untouched: argparse would drop a `--` from it."""
     for place, word in enumerate(argv):
+        previous = argv[place - 1] if place else ""
+        if previous in _TAKING_A_VALUE:
+            continue
         if word.startswith("-m") and len(word) > 2:
             return [*argv[:place], "-m"], word[2:], argv[place + 1 :]
-        if not word.startswith("-") or argv[place - 1 : place] == ["--"]:
+        if not word.startswith("-") or previous == "--":
             return [each for each in argv[:place] if each != "--"], word, argv[place + 1 :]
     return argv, None, []
-
-
-def _script(path: str, arguments: list[str]) -> Callable[[], None]:
-    filename = os.path.abspath(path)
-    if pkgutil.get_importer(filename) is not None:  # a folder or zip file with a __main__.py
-        _become_main([path, *arguments], filename, always_on_path=True)
-        return lambda: _run_as_main("__main__", set_argv=False)
-    with open(path, "rb") as file:
-        source = file.read()
-    namespace = _become_main([path, *arguments], os.path.dirname(os.path.realpath(path)))
-    loader = importlib.machinery.SourceFileLoader("__main__", filename)
-    namespace.update(__file__=filename, __cached__=None, __loader__=loader)
-    # The script must not inherit this file's `from __future__` import.
-    return lambda: exec(compile(source, filename, "exec", dont_inherit=True), namespace)
-
-
-def _module(name: str, arguments: list[str]) -> Callable[[], None]:
-    _become_main(["-m", *arguments], os.getcwd())
-    return lambda: _run_as_main(name, set_argv=True)
-
-
-def _run_as_main(name: str, *, set_argv: bool) -> None:
-    # What the interpreter itself calls. `run_module` would take `__main__` away again before
-    # threads and exit handlers have finished with it.
-    runpy._run_module_as_main(name, set_argv)  # type: ignore[attr-defined]
-
-
-def _become_main(
-    argv: list[str], folder: str, *, always_on_path: bool = False
-) -> dict[str, object]:
-    """Set the interpreter up as it would be for the target. Returns the target's globals."""
-    sys.argv = argv
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = folder
-    elif always_on_path:
-        sys.path.insert(0, folder)
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(module).update(__builtins__=builtins, __annotations__={})
-    return vars(module)
-
-
-def _exit_status(program: Callable[[], None], traced: Trace) -> int:
-    try:
-        with traced:
-            program()
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return request.code or 0
-        print(request.code, file=sys.stderr)
-        return 1
-    except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
-    return 0
-
-
-def _print(origin: Origin, lead: str = "") -> None:
-    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    text = origin.format(color=terminal.wants_color(sys.stderr))
-    sys.stdout.flush()
-    # One write, so that the reports of several ranks do not interleave.
-    sys.stderr.write(f"\nnumguard{rank}: {lead}{text}\n")
-    sys.stderr.flush()

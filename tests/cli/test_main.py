@@ -15,6 +15,20 @@ def test_the_projection_demo_dies_plain_and_converges_guarded(capsys):
     assert all(words in printed for words in ("targets.mesh", "dataset[17]", "[4794]", "straddles"))
 
 
+def test_the_survival_demo_converges_and_names_the_line(capsys):
+    assert main(["demo", "survive"]) == 0
+    plain, guarded = capsys.readouterr().out.split("guard.step(loss)")
+    assert "the last loss is nan" in plain and "is 0.0000, with 1 of 1000 steps" in guarded
+    assert "step 731 went bad again" in guarded and "directions = rays / rays.norm" in guarded
+
+
+def test_the_index_demo_names_the_value_the_bound_the_module_and_the_line(capsys):
+    assert main(["demo", "index"]) == 0
+    plain, traced = capsys.readouterr().out.split("numguard run add_twice.py:")
+    assert "IndexError" in plain and "index 3 at position [0]" in traced and "size 3" in traced
+    assert "module    Union" in traced and "features[rows[len(a[0]) :]] += b[1]" in traced
+
+
 def test_the_speed_table_has_a_ratio_for_each_op(capsys):
     main(["demo", "speed"])
     assert len(re.findall(r"\d\.\d\dx ", capsys.readouterr().out)) == 9

@@ -1,7 +1,4 @@
-import os
-import subprocess
-import sys
-import textwrap
+import json
 
 import pytest
 
@@ -22,25 +19,7 @@ DESCRIBE_ITSELF = """
     atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Local()))), sys.argv))
     sys.exit(7)
 """
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Writes files into a new folder, and runs Python there."""
-
-    def launch(*arguments, files=None):
-        for name, text in (files or {}).items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(textwrap.dedent(text))
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        environment.pop("FORCE_COLOR", None)
-        command = [sys.executable, *arguments]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
-        )
-
-    return launch
+IN_A_MODULE = "import torch\ntorch.nn.Linear(2, 2)(torch.ones(3))"
 
 
 @pytest.mark.parametrize("target", [["app/tool.py"], ["-m", "app.tool"], ["app"]])
@@ -55,12 +34,14 @@ def test_behaves_as_python_does(python, target):
 
 
 @pytest.mark.parametrize(
-    "source", ["def f():\n    raise KeyError(1)\nf()", "exit('no data')", "x = ("]
+    "source", ["def f():\n    raise KeyError(1)\nf()", "exit('no data')", "x = (", IN_A_MODULE]
 )
 def test_fails_as_python_does(python, source):
     expected = python("script.py", files={"script.py": source})
     result = python(*NUMGUARD_RUN, "script.py")
-    assert (result.returncode, result.stderr) == (1, expected.stderr)
+    *printed, closing = result.stderr.splitlines(keepends=True)
+    assert (result.returncode, "".join(printed)) == (1, expected.stderr)
+    assert closing.startswith("numguard: found no harm; traced ")
 
 
 def test_stops_at_the_first_harm_even_if_the_script_catches_errors(python):
@@ -86,7 +67,7 @@ def test_exits_1_even_if_the_script_swallows_the_stop(python):
     script = """
         import torch
         try:
-            torch.zeros(1).log().long()
+            torch.zeros(1, requires_grad=True).log().backward()
         except BaseException:
             print("went on")
     """
@@ -172,12 +153,102 @@ def test_under_torchrun(python):
     assert "numguard (rank 1): sqrt made +inf in the backward pass" in result.stderr
 
 
+FAULTS_AT_TWO_STEPS = """
+    import atexit, os, sys, torch
+    os.chdir(os.sep)
+    atexit.register(print, "goodbye", file=sys.stderr)
+    model = torch.compile(torch.nn.Linear(2, 2), backend="eager")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    for step in range(6):
+        x = torch.ones(2) / (step != 2)
+        x = x * torch.tensor(float(step != 4)).log()
+        model(x).sum().backward()
+        optimizer.zero_grad()
+        optimizer.step()
+    print("finished")
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "harms", "finishes", "words"),
+    [
+        ([], [("div", 2)], False, "found harm from div at train.py:8; traced"),
+        (["--keep-going"], [("div", 2), ("log", 4)], True, "from 2 lines, first from div"),
+        (["--ignore", "train.py:8"], [("log", 4)], False, "compiled code ran eagerly"),
+        (["--ignore=train.py:8", "--ignore", "*:9"], [], True, "and 6 optimizer steps"),
+        (["--start", "3"], [("log", 4)], False, "the first 3 steps ran untraced"),
+        (["--start", "9"], [], True, "--start 9 was never reached in 6 optimizer steps"),
+    ],
+)
+def test_options(run_script, tmp_path, options, harms, finishes, words):
+    result = run_script(FAULTS_AT_TWO_STEPS, "--json", "found.json", *options)
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert [(each["op"], each["step"]) for each in found["harms"]] == harms
+    assert result.returncode == found["exit_status"] == int(bool(harms))
+    assert ("finished" in result.stdout) == finishes
+    assert all(result.stderr.count(each["report"]) == 1 for each in found["harms"])
+    assert result.stderr.endswith(f"numguard: {found['summary']}\n") and words in found["summary"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["found.json", "train.py"]
+
+
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--outputs"], 1)])
+def test_an_escape_is_listed_and_changes_the_status_only_if_asked(run_script, options, status):
+    script = """
+        import torch
+        best = torch.tensor(torch.inf).item()
+        disparity = torch.zeros(2) / torch.zeros(2)
+        disparity.numpy()
+    """
+    result = run_script(script, *options)
+    assert result.returncode == status and result.stderr.count("made") == 1
+    assert "disparity = torch.zeros(2) / torch.zeros(2)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(3)", 3),
+        ("sys.exit('NaN')", 1),
+        ("raise ValueError", 1),
+        ("raise OSError(5, 'NaN')", 1),
+    ],
+)
+def test_a_script_that_stops_itself_gains_the_origin(run_script, ending, status):
+    script = f"""
+        import math, sys, torch
+        loss = torch.zeros(1).log().sum()
+        if not math.isfinite(loss.item()):
+            {ending}
+    """
+    result = run_script(script)
+    assert result.returncode == status and result.stderr.count("log made -inf") == 1
+    assert "found harm from log at train.py:3" in result.stderr.splitlines()[-1]
+
+
+def test_an_interrupted_run_still_closes(run_script):
+    result = run_script("import sys\nsys.stderr = sys.stdout\nraise KeyboardInterrupt")
+    assert result.returncode != 0 and result.stderr.startswith("numguard: found no harm")
+
+
 def test_missing_script(capsys, tmp_path):
     assert run.main([str(tmp_path / "absent.py")]) == 2
     assert "absent.py': No such file" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("argv", [[], ["-m"], ["--fast", "script.py"]])
+@pytest.mark.parametrize(
+    "argv",
+    [
+        [],
+        ["-m"],
+        ["--unknown", "script.py"],
+        ["--start", "-1", "script.py"],
+        ["--start", "soon", "script.py"],
+        ["--start", "3"],
+        ["--ignore", "train.py:ten", "script.py"],
+        ["--json", "no/such/folder.json", "script.py"],
+        ["--json", ".", "script.py"],
+    ],
+)
 def test_bad_usage(capsys, argv):
     with pytest.raises(SystemExit) as caught:
         run.main(argv)

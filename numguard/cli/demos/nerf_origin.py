@@ -65,4 +65,5 @@ def _train_step(model: nn.Module, points: Tensor, colours: Tensor) -> None:
 
 def _last_frame(warning: str) -> str:
     """The forward line at which anomaly mode points."""
-    return re.findall(r'  File ".*\n.*', warning)[-1]
+    frames = re.findall(r'  File ".*\n.*', warning)
+    return next(frame for frame in reversed(frames) if __file__ in frame)

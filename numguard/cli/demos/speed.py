@@ -9,6 +9,7 @@ import torch
 
 import numguard
 from numguard.timing import compare, format_seconds
+from numguard.typing import OnBadRead
 
 TITLE = "Speed on this machine"
 
@@ -30,7 +31,9 @@ def run() -> None:
         torch.randint(200_000, (200_000,), device=device),
     )
     few, few_rows, logits = a[:8] + 1, index[:8], torch.randn(16384, 256, device=device)
-    mode = "defer" if device.type == "cuda" else "raise"  # like the plain op, neither waits
+    mode: OnBadRead = (
+        "defer" if device.type == "cuda" else "raise"
+    )  # like the plain op, neither waits
     jobs: list[tuple[str, Callable[[], object], str, Callable[[], object]]] = [
         (
             "check_finite_, 160 tensors",

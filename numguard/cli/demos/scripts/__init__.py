@@ -1,0 +1,1 @@
+"""Scripts that know nothing of numguard, for the demo to run."""

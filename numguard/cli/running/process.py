@@ -1,0 +1,182 @@
+"""One process of a run: its trace, and what it tells the first process.
+
+Each keeps its `Outcome` in a file of the run's folder. A child that meets harm also signals the
+first process, which may be waiting for a result that will now never come.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from numguard._torch import seams
+from numguard.cli.running.closing import Outcome, report, write_whole
+from numguard.cli.running.fast import FastRun
+from numguard.tracing import Origin, Trace
+from numguard.tracing.failures import origin_of
+from numguard.tracing.origin import counted
+
+# Ignored by default, and used by no trainer or scheduler.
+STOP_SIGNAL = signal.SIGURG
+# A launcher kills every rank when one exits, so a rank that only received the bad value lets the
+# rank that made it report first.
+_SECONDS_FOR_OTHER_RANKS = 10
+
+
+class Options(NamedTuple):
+    folder: Path
+    first_pid: int
+    keep_going: bool
+    ignore: tuple[str, ...]
+    start: int
+    outputs: bool
+    memory_limit: int
+    fast: bool
+
+
+class Stop(SystemExit):
+    """Unwinds the script past its `except Exception` clauses."""
+
+    def __init__(self, origin: Origin | None = None) -> None:
+        super().__init__(1)
+        self.origin = origin
+
+
+class TracedProcess:
+    def __init__(self, options: Options) -> None:
+        self.options, self.pid = options, os.getpid()
+        self.unfollowed: list[str] = []
+        self.is_stopping = False
+        self._trace: Trace | None = None
+        self._fast: FastRun | None = None
+        self._steps_before = 0
+        self._is_over = False
+        self._reported: set[object] = set()
+        self._stack = contextlib.ExitStack()
+
+    def begin(self) -> None:
+        if self.options.fast:
+            self._fast = FastRun(self._begin_tracing, self._give_up)
+        elif self.options.start == 0:
+            self._begin_tracing(0)
+        else:
+            # It stays, since torch may be going through its hooks when it has done its job.
+            register_optimizer_step_post_hook(torch.compiler.disable(self._count_step))
+
+    def run(self, program: Callable[[], Any]) -> None:
+        """Runs it to the end of the trace that has begun."""
+        try:
+            program()
+            is_own = self._fast is not None and self.pid == os.getpid()
+            if is_own and self._fast and self._fast.end_script(self.pid == self.options.first_pid):
+                program()
+        except BaseException as error:
+            is_failure = not isinstance(error, SystemExit) or bool(error.code)
+            if self._fast is not None and self.pid == os.getpid():
+                self._fast.end_early(is_failure)
+            self._end(error)
+            origin = origin_of(error)
+            if origin is not None and isinstance(error, SystemExit) and not isinstance(error, Stop):
+                self._report(origin)  # any other error prints its own
+            raise
+        else:
+            self._end(None)
+        finally:
+            if self.pid == os.getpid():
+                self._leave_outcome()
+
+    def outcome(self) -> Outcome:
+        unseen = [f"could not follow {each}" for each in self.unfollowed]
+        finding = self._fast.finding if self._fast is not None else ""
+        if self._fast is not None and (self._fast.good_steps or self.pid == self.options.first_pid):
+            unseen += self._fast.unseen()
+        if self._trace is None and self._fast is not None:
+            return Outcome(unseen=unseen, stops_the_run=self.is_stopping, bad_step=finding)
+        if self._trace is None:
+            steps = counted(self._steps_before, "optimizer step")
+            late = f"--start {self.options.start} was never reached in {steps}"
+            is_idle = self.pid != self.options.first_pid and not self._steps_before
+            return Outcome(unseen=unseen if is_idle else [late, *unseen])
+        if self.options.start:
+            unseen.append(f"the first {counted(self.options.start, 'step')} ran untraced")
+        traced = self._trace
+        harms = list(map(self._dated, traced.harms))
+        found = harms, traced.escapes, traced.swallowed, traced.unseen + unseen
+        return Outcome(*found, traced.ops, traced.steps, self.is_stopping, finding)
+
+    def _count_step(self, *_: Any) -> None:
+        is_waiting = self._trace is None and not self._is_over and self.pid == os.getpid()
+        if is_waiting and not seams.in_inner_step():
+            self._steps_before += 1
+            if self._steps_before == self.options.start:
+                self._begin_tracing(self._steps_before)
+
+    def _begin_tracing(self, first_step: int) -> None:
+        options = self.options
+        traced = Trace(
+            None,
+            self._on_harm,
+            memory_limit=options.memory_limit,
+            ignore=options.ignore,
+            outputs=options.outputs,
+            first_step=first_step,
+        )
+        self._trace = self._stack.enter_context(traced)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._is_over = True
+        if self._fast is not None:
+            self._fast.pause()
+        self._stack.__exit__(None if error is None else type(error), error, None)
+
+    def _on_harm(self, origin: Origin) -> None:
+        is_news = self._report(origin)
+        if self.options.keep_going:
+            if is_news:
+                self._leave_outcome()
+            return
+        is_one_of_many = "TORCHELASTIC_RUN_ID" in os.environ or self.pid != self.options.first_pid
+        if is_news and origin.cause == "rank" and is_one_of_many:
+            time.sleep(_SECONDS_FOR_OTHER_RANKS)
+        self._stop(origin, is_news)
+
+    def _give_up(self) -> None:
+        if not self.options.keep_going:
+            self._stop(None, True)
+
+    def _stop(self, origin: Origin | None, is_news: bool) -> None:
+        self.is_stopping = True
+        if is_news and self.pid != self.options.first_pid:
+            self._leave_outcome()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.options.first_pid, STOP_SIGNAL)
+        raise Stop(origin)
+
+    def _report(self, origin: Origin) -> bool:
+        if origin.line in self._reported or (self.is_stopping and self._reported):
+            return False
+        self._reported.add(origin.line)
+        report(self._dated(origin))
+        return True
+
+    def _dated(self, origin: Origin) -> Origin:
+        return origin if self._fast is None or self.options.keep_going else self._fast.dated(origin)
+
+    def _leave_outcome(self) -> None:
+        if self.pid != self.options.first_pid:
+            with contextlib.suppress(FileNotFoundError):  # the run is over
+                write_whole(self.options.folder / f"{self.pid}.done", pickle.dumps(self.outcome()))
+
+
+def outcomes_of_children(folder: Path) -> list[Outcome]:
+    files = sorted(folder.glob("*.done"), key=lambda path: path.stat().st_mtime_ns)
+    return [pickle.loads(path.read_bytes()) for path in files]

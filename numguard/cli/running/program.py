@@ -1,0 +1,87 @@
+"""Running a script or a module as the interpreter would."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Callable
+
+from numguard.tracing.stacks import is_numguards
+
+_TRACING_FOLDERS = ("cli", "running", "tracing", "_torch")
+
+
+def script(path: str, arguments: list[str]) -> Callable[[], None]:
+    filename = os.path.abspath(path)
+    if pkgutil.get_importer(filename) is not None:  # a folder or zip file with a __main__.py
+        _become_main([path, *arguments], filename, always_on_path=True)
+        return lambda: _run_as_main("__main__", set_argv=False)
+    with open(path, "rb") as file:
+        source = file.read()
+    namespace = _become_main([path, *arguments], os.path.dirname(os.path.realpath(path)))
+    loader = importlib.machinery.SourceFileLoader("__main__", filename)
+    namespace.update(__file__=filename, __cached__=None, __loader__=loader)
+    # The script must not inherit this file's `from __future__` import.
+    return lambda: exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+
+
+def module(name: str, arguments: list[str]) -> Callable[[], None]:
+    _become_main(["-m", *arguments], os.getcwd())
+    return lambda: _run_as_main(name, set_argv=True)
+
+
+def _run_as_main(name: str, *, set_argv: bool) -> None:
+    # What the interpreter itself calls. `run_module` would take `__main__` away again before
+    # threads and exit handlers have finished with it.
+    runpy._run_module_as_main(name, set_argv)  # type: ignore[attr-defined]
+
+
+def _become_main(
+    argv: list[str], folder: str, *, always_on_path: bool = False
+) -> dict[str, object]:
+    """Set the interpreter up as it would be for the target. Returns the target's globals."""
+    sys.argv = argv
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = folder
+    elif always_on_path:
+        sys.path.insert(0, folder)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    return vars(module)
+
+
+def exit_status(program: Callable[[], None]) -> int:
+    """Runs it, and prints what the interpreter would if it fails."""
+    try:
+        program()
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = _without_ours(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if sys.version_info < (3, 11):
+            sys.stderr.writelines(f"{note}\n" for note in getattr(error, "__notes__", ()))
+        return 1
+    return 0
+
+
+def _without_ours(frames: types.TracebackType | None) -> types.TracebackType | None:
+    """Leaves out the frames that only tracing puts on the stack."""
+    kept = []
+    while frames is not None:
+        filename = frames.tb_frame.f_code.co_filename
+        folder = os.path.basename(os.path.dirname(filename))
+        if not (is_numguards(filename) and folder in _TRACING_FOLDERS):
+            kept.append(frames)
+        frames = frames.tb_next
+    for each in reversed(kept):
+        frames = types.TracebackType(frames, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return frames
