@@ -45,6 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
+    parser.add_argument("--without", action="append", choices=SUITES, default=[])
     parser.add_argument("--match", default="", help="only cases whose name contains this")
     parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each case")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -54,7 +55,7 @@ def main() -> None:
         parser.error("torch sees no GPU")
 
     results: dict[str, Any] = {"environment": environment(arguments.device), "suites": {}}
-    for suite in arguments.suite or SUITES:
+    for suite in (each for each in arguments.suite or SUITES if each not in arguments.without):
         torch.manual_seed(0)
         module = importlib.import_module(f"benchmarks.suites.{suite}")
         seconds = arguments.seconds * getattr(module, "PATIENCE", 1)

@@ -170,11 +170,11 @@ def describe_time(row: dict[str, Any]) -> str:
     return f"{format_seconds(median)} ±{(high - low) / 2 / median:.0%}"
 
 
-def describe_peers(row: dict[str, Any]) -> str:
+def describe_peers(row: dict[str, Any], aims: bool = True) -> str:
     cells = []
     for peer, result in row["peers"].items():
         note = ""
-        if result["target"] is not None:
+        if aims and result["target"] is not None:
             missed = ", missed" if result["ratio"] < result["target"] else ""
             note = f" (target {result['target']:g}{missed})"
         cells.append(f"{result['ratio']:.3g}x {peer}{note}")

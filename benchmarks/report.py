@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,40 @@ RESULTS, PAGE, CHART = (
     ROOT / "docs/speed.svg",
 )
 MARKER = "<!-- Everything below is written by `python -m benchmarks.report`. -->\n"
+SUMMARY_MARKER = "<!-- This table is written by `python -m benchmarks.report`. -->\n"
+# The first table's rows: what a user wants to do, in place of what, and the case and peer for it.
+DECISIONS = [
+    ("Guard every training step", "no guard", "step: ResNet-18, batch 8x3x96x96", "unguarded"),
+    ("Trace a failing run", "no trace", "trace: transformer 4x256, 8x128 tokens", "untraced"),
+    ("Trace a tiny model", "anomaly mode", "trace: transformer 2x64, 8x32 tokens", "anomaly mode"),
+    (
+        "Check all gradients",
+        "a loop of `isfinite`",
+        "check_finite_, 160 tensors, 25M in all",
+        "isfinite loop",
+    ),
+    ("Divide large tensors", "`a / b`", "safe_div, 4M", "unguarded"),
+    ("Divide 8 numbers", "`a / b`", "safe_div, 8 elements", "unguarded"),
+    (
+        "Project points, with backward",
+        "the formula",
+        "safe_project, 1M, forward and backward",
+        "unguarded",
+    ),
+    (
+        "Make rotations, with backward",
+        "the formula",
+        "safe_axis_angle_to_matrix, 1M, forward and backward",
+        "unguarded",
+    ),
+    (
+        "Invert small matrices, with backward",
+        "`linalg.inv`",
+        "safe_inv, 1,000,000 of 3 x 3, forward and backward",
+        "torch",
+    ),
+    ("Read rows by index", "`index_select`", "safe_index_select, 200,000 rows of 32", "unchecked"),
+]
 # The chart's bars: a case, and the peer that it is held against.
 HEADLINES = [
     ("check_finite_, 160 tensors, 25M in all", "isfinite loop"),
@@ -22,6 +57,8 @@ HEADLINES = [
     ("safe_project, 1M points", "unguarded"),
     ("safe_project, 1M points", "compile"),
     ("safe_project, 1M, pose and lens, forward and backward", "unguarded"),
+    ("safe_axis_angle_to_matrix, 1M, forward and backward", "unguarded"),
+    ("safe_svd, 1,000,000 of 3 x 3, forward and backward", "torch"),
     ("safe_div, 4M", "hand-guarded"),
     ("safe_div, 4M", "unguarded"),
     ("safe_softmax, (16384, 256), forward and backward", "unguarded"),
@@ -50,16 +87,32 @@ def tables(name: str, results: dict[str, Any]) -> list[str]:
         for row in (each for both in rows for each in eager_and_replayed(both)):
             rate = row["bytes_per_second"]
             rates = f"{rate / 1e9:.3g} | {rate / ceiling:.0%}" if rate >= 1e8 else " | "
-            lines.append(
-                f"| {row['name']} | {describe_time(row)} | {rates} | {describe_peers(row)} |"
-            )
+            peers = describe_peers(row, aims=False)
+            lines.append(f"| {row['name']} | {describe_time(row)} | {rates} | {peers} |")
+    return lines
+
+
+def summary(results: Iterable[dict[str, Any]]) -> list[str]:
+    rows = {
+        row["name"]: row for each in results for suite in each["suites"].values() for row in suite
+    }
+    lines = ["| To | In place of | Speed |", "|---|---|--:|"]
+    for task, instead, case, peer in DECISIONS:
+        lines.append(f"| {task} | {instead} | {rows[case]['peers'][peer]['ratio']:.2g}x |")
     return lines
 
 
 def page() -> str:
-    lines = [PAGE.read_text().split(MARKER)[0] + MARKER.rstrip()]
-    for path in sorted(RESULTS.glob("*.json")):
-        lines += tables(path.name, json.loads(path.read_text()))
+    stored = {path.name: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    opening, rest = PAGE.read_text().split(MARKER)[0].split(SUMMARY_MARKER)
+    on_cpu = (each for each in stored.values() if not each["environment"]["gpu"])
+    lines = [
+        opening + SUMMARY_MARKER,
+        *summary(on_cpu),
+        rest[rest.index("\n## ") :] + MARKER.rstrip(),
+    ]
+    for name, results in stored.items():
+        lines += tables(name, results)
     return "\n".join(lines) + "\n"
 
 
@@ -69,7 +122,7 @@ def draw_chart(results: dict[str, Any]) -> None:
 
     rows = {row["name"]: row for suite in results["suites"].values() for row in suite}
     ratios = [rows[case]["peers"][peer]["ratio"] for case, peer in HEADLINES]
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    figure = Figure(figsize=(9, 5.4), layout="constrained")
     axes = figure.subplots()
     labels = [f"{case}\nagainst {peer}" for case, peer in HEADLINES]
     bars = axes.barh(

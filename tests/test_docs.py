@@ -1,5 +1,6 @@
 """The docs' code runs, their links lead somewhere, and the examples do what they say."""
 
+import doctest
 import re
 import runpy
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import numguard
 from benchmarks import report
@@ -29,11 +32,66 @@ def test_code_samples_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_readme_shows_real_output():
+    text = (ROOT / "README.md").read_text()
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    session = "".join(re.findall(r"^```pycon\n(.*?)^```", text, re.S | re.M))
+    example = doctest.DocTestParser().get_doctest(session, {}, "README", None, None)
+    assert tuple(doctest.DocTestRunner(optionflags=flags).run(example)) == (0, 8)
+    command, shown = re.search(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M).groups()
+    result = subprocess.run(
+        [sys.executable, "-m", *command.split()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert doctest.OutputChecker().check_output(shown, result.stderr, flags), result.stderr
+
+
+def trained_once():
+    model = torch.nn.Module()
+    model.fc = torch.nn.Linear(3, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.fc(torch.ones(3)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def test_the_checkpoints_page_shows_real_output(tmp_path):
+    for step in (500, 1000):
+        model, optimizer = trained_once()
+        if step == 1000:
+            model.fc.weight.data[1, 2] = torch.nan
+        folder = tmp_path / f"run/checkpoint-{step}"
+        folder.mkdir(parents=True)
+        save_file(model.state_dict(), folder / "model.safetensors")
+        torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+        (folder / "config.json").write_text("{}")
+    model.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+    optimizer.state[model.fc.weight]["exp_avg"][1] = torch.inf
+    named = numguard.optimizer_state_dict(model, optimizer)
+    state = {"model": model.state_dict(), "optimizer": named}
+    torch.save(state, tmp_path / "epoch10.pt")
+
+    text = (ROOT / "docs/checkpoints.md").read_text()
+    samples = re.findall(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M)
+    assert len(samples) == 2
+    for command, shown in samples:
+        result = subprocess.run(
+            [sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert result.stdout == shown
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", prose):
+        assert anchor in anchors_of(page.parent / target if target else page)
 
 
 def test_every_public_name_is_documented():
@@ -47,8 +105,8 @@ def test_the_published_tables_are_the_stored_results():
 
 def test_bundle_adjustment_converges_only_with_numguard():
     example = runpy.run_path(ROOT / "examples/bundle_adjustment.py")
-    error, invalid = example["adjust"](example["guarded"])
-    assert error < 0.1 and invalid == 0
+    pixels, degrees = example["adjust"](example["guarded"])
+    assert pixels < 0.1 and degrees < 0.05
     assert not example["adjust"](example["plain"])[0] < 1000
 
 
@@ -58,3 +116,11 @@ def test_sparse_voxels(capsys):
     printed = capsys.readouterr().out
     assert "2 tensors are finite" in printed
     assert re.search("ValueError: .*stale", printed) and "IndexOutOfBoundsError: " in printed
+
+
+def test_splats_are_fitted_once_the_collapsed_one_is_pruned(capsys):
+    fit = runpy.run_path(ROOT / "examples/splats.py")["fit"]
+    loss, count = fit(guarded=True)
+    assert loss < 0.005 and count == 59
+    assert capsys.readouterr().out == "step 25: pruning splat [7]\n"
+    assert not fit(guarded=False)[0] < 1000

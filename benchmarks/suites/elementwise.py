@@ -30,6 +30,8 @@ OPS: dict[str, tuple[int, Any, Any, Any]] = {
     "safe_div": (2, numguard.safe_div, torch.div, lambda a, b: b != 0),
     "safe_sqrt": (1, numguard.safe_sqrt, torch.sqrt, lambda x: x > 0),
     "safe_log": (1, numguard.safe_log, torch.log, lambda x: x > 0),
+    "safe_exp": (1, numguard.safe_exp, torch.exp, lambda x: x < 88),
+    "safe_logit": (1, numguard.safe_logit, torch.logit, lambda x: (x > 0) & (x < 1)),
     "safe_acos": (1, numguard.safe_acos, torch.acos, lambda x: x.abs() < 1),
     "safe_asin": (1, numguard.safe_asin, torch.asin, lambda x: x.abs() < 1),
     "safe_atan2": (2, numguard.safe_atan2, torch.atan2, lambda y, x: (x != 0) | (y != 0)),
@@ -85,6 +87,13 @@ def cases(device: torch.device) -> Iterator[Case]:
             {peer: with_backward(function) for peer, function in functions.items()},
             partial(needing_gradients, make),
             targets,
+        )
+    for op in ("safe_exp", "safe_logit"):
+        yield on_inputs(
+            f"{op}, {size}, forward and backward",
+            {peer: with_backward(function) for peer, function in _functions(op, False).items()},
+            partial(needing_gradients, partial(draw, 1)),
+            aim(unguarded=0.9),
         )
     variants: dict[str, Callable[[], list[Tensor]]] = {
         f"{size} float16": lambda: draw(2, dtype=torch.float16),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import numguard
 from benchmarks.harness import Case, compiled, rotating
+from numguard.typing import OnNonFinite
 
 M = 2**20
 
@@ -31,7 +32,7 @@ def _case(
 
     peers: dict[str, Callable[[Any], object]] = {"isfinite loop": _loop, "AMP kernel": amp, **extra}
     # Like its peers, it leaves the verdict on the device.
-    mode = "report" if device.type == "cuda" or "half bad" in name else "raise"
+    mode: OnNonFinite = "report" if device.type == "cuda" or "half bad" in name else "raise"
     return Case(
         f"check_finite_, {name}",
         lambda: numguard.check_finite_(inputs(), on_bad=mode),
@@ -99,7 +100,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     )
     listed = [torch.randn(1024, device=device) for _ in range(1000)]
     named = {f"layers.{place}.weight": each for place, each in enumerate(listed)}
-    mode = "report" if gpu else "raise"
+    mode: OnNonFinite = "report" if gpu else "raise"
     yield Case(
         "check_finite_, 1,000 tensors of 1,024 in a dict",
         lambda: numguard.check_finite_(named, on_bad=mode),

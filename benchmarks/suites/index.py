@@ -12,6 +12,7 @@ from torch import Tensor, where
 
 import numguard
 from benchmarks.harness import Case, compiled, on_inputs
+from numguard.typing import OnBadRead, OnBadWrite, Reduction
 
 
 def _clamp_and_mask(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -58,7 +59,8 @@ def neighbours(count: int, device: torch.device) -> Case:
 def cases(device: torch.device) -> Iterator[Case]:
     on_cpu = device.type == "cpu"
     # On the CPU, the default mode. On a GPU that one waits, which the unchecked op does not.
-    read, write = ("raise", "raise") if on_cpu else ("fill", "drop")
+    read: OnBadRead = "raise" if on_cpu else "fill"
+    write: OnBadWrite = "raise" if on_cpu else "drop"
 
     def draw(
         count: int,
@@ -76,7 +78,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     def functions(ours: Any, plain: Any) -> dict[str, Any]:
         return {"numguard": ours, "unchecked": plain, "clamp and mask": _clamp_and_mask(plain)}
 
-    def select(mode: str = read) -> dict[str, Any]:
+    def select(mode: OnBadRead = read) -> dict[str, Any]:
         found = functions(
             lambda x, i: numguard.safe_index_select(x, 0, i, on_bad=mode),
             lambda x, i: x.index_select(0, i),
@@ -109,7 +111,7 @@ def cases(device: torch.device) -> Iterator[Case]:
         "safe_index_select, 2M rows of 32", select(), partial(draw, 2_000_000, 32), level
     )
 
-    def scatter(reduce: str | None) -> dict[str, Any]:
+    def scatter(reduce: Reduction | None) -> dict[str, Any]:
         return functions(
             lambda x, i, s: numguard.safe_scatter_(x, 0, i, s, reduce=reduce, on_bad=write),
             lambda x, i, s: (

@@ -1,4 +1,4 @@
-"""Norms, softmax and grid sampling."""
+"""Norms, softmax, statistics and grid sampling."""
 
 from __future__ import annotations
 
@@ -35,17 +35,34 @@ def cases(device: torch.device) -> Iterator[Case]:
         return [(torch.rand(shape, device=device) * 0.9 + 0.05).to(dtype)]
 
     shape: tuple[int, ...]
-    norms = {"numguard": numguard.safe_norm, "unguarded": lambda x: x.norm(dim=-1)}
+    norms: dict[str, Any] = {"numguard": numguard.safe_norm, "unguarded": lambda x: x.norm(dim=-1)}
     for shape in ((8, 3), vectors, rows, (2**22,)):
         yield on_inputs(f"safe_norm, {shape}", norms, partial(draw, *shape))
     for shape, dim in ((vectors, -1), (rows, -1), (images, 1)):
-        units = {
+        units: dict[str, Any] = {
             "numguard": partial(numguard.safe_normalize, dim=dim),
             "F.normalize": partial(functional.normalize, dim=dim),
         }
         name = f"safe_normalize, {shape}" + (", dim=1" if dim == 1 else "")
         fused = compiled(lambda x, dim=dim: functional.normalize(x, dim=dim))
         yield on_inputs(name, units | {"compile": fused}, partial(draw, *shape))
+    units = {
+        "numguard": numguard.safe_normalize,
+        "F.normalize": partial(functional.normalize, dim=-1),
+    }
+    units["compile"] = compiled(lambda x: functional.normalize(x, dim=-1))
+    yield on_inputs(
+        f"safe_normalize, {vectors}, forward and backward",
+        {peer: with_backward(function) for peer, function in units.items()},
+        partial(needing_gradients, partial(draw, *vectors)),
+        {"compile": 1},
+    )
+
+    for op in ("logsumexp", "var", "std"):
+        ours, theirs = getattr(numguard, f"safe_{op}"), getattr(torch, op)
+        pair = {"numguard": partial(ours, dim=1), "unguarded": partial(theirs, dim=1)}
+        for shape in (vectors, rows):
+            yield from _both_ways(f"safe_{op}, {shape}", pair, partial(draw, *shape), unguarded=0.9)
 
     softmaxes = {
         "numguard": lambda x: numguard.safe_softmax(x, 1),

@@ -1,9 +1,10 @@
-"""A healthy training step under `trace`, against the same step untraced."""
+"""A healthy training step under `trace`, against the same step untraced and under anomaly mode."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 import numguard
 from benchmarks.harness import Case
+from numguard._torch.for_tracing import DispatchMode
 
 PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
 
-_TARGET = 1 / 1.25
+_TARGET, _TARGET_FOR_TINY_OPS = 0.87, 0.5  # 1.15 and 2 times the untraced step
 
 
 class Nerf(nn.Module):
@@ -59,6 +61,13 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
+class _IdleMode(DispatchMode):
+    """What torch charges for showing each op to Python, whatever is then done with it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 def cases(device: torch.device) -> Iterator[Case]:
     torch.manual_seed(0)
     nerf = Nerf().to(device)
@@ -81,7 +90,7 @@ def _transformer_case(
 
     case = _case(f"transformer {layers}x{width}, {batch}x{length} tokens", model, loss)
     if width < 128:  # here to show the fixed cost of an op, which no arithmetic hides at this size
-        case.targets.clear()
+        case.targets["untraced"] = _TARGET_FOR_TINY_OPS
     return case
 
 
@@ -98,4 +107,17 @@ def _case(name: str, model: nn.Module, loss: Callable[[], Tensor]) -> Case:
         with numguard.trace(model):
             step()
 
-    return Case(f"trace: {name}", traced_step, {"untraced": step}, targets={"untraced": _TARGET})
+    def anomaly_step() -> None:
+        with torch.autograd.set_detect_anomaly(True):
+            step()
+
+    def idle_step() -> None:
+        with _IdleMode():
+            step()
+
+    peers: dict[str, Callable[[], object]] = {
+        "untraced": step,
+        "anomaly mode": anomaly_step,
+        "idle mode": idle_step,
+    }
+    return Case(f"trace: {name}", traced_step, peers, 0, {"untraced": _TARGET, "anomaly mode": 1})

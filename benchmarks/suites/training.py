@@ -1,19 +1,22 @@
-"""A whole training step with `StepGuard`, beside the same step without it."""
+"""A training step with `StepGuard`, `watch` or `run --fast`, and what each costs by itself."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Case
+from numguard.cli.running.fast import FastRun
 from numguard.training import StepGuard
 
 PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
 
 _CLASSES = 1000
-_TARGETS = {"unguarded": 0.98}
+_TARGETS, _ADDED = {"unguarded": 0.98}, {"guarded": 0.99}
 
 
 class Residual(nn.Module):
@@ -50,6 +53,20 @@ def resnet18() -> nn.Module:
     )
 
 
+def tiny_resnet50() -> nn.Module:
+    """ResNet-50's 161 parameters, 159 buffers and tree of modules, with two channels throughout."""
+
+    def block(is_first: bool) -> nn.Module:
+        layers = (
+            layer for _ in range(3) for layer in (nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2))
+        )
+        return nn.Sequential(*layers, nn.ReLU(), *[_convolution(2, 2, 1, 1)] * is_first)
+
+    stages = (nn.Sequential(*(block(at == 0) for at in range(count))) for count in (3, 4, 6, 3))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
+    return nn.Sequential(_convolution(2, 2, 1, 1), nn.ReLU(), *stages, *head)
+
+
 def transformer() -> nn.Module:
     """3.7 million parameters in 51 tensors: four layers of width 256."""
     layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(4))
@@ -67,6 +84,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     ):
         label = f"{name}, batch {'x'.join(map(str, inputs.shape))}"
         yield from _cases(label, build().to(device), inputs, targets)
+    yield from _host_cases(device)
 
 
 def _cases(label: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Iterator[Case]:
@@ -87,7 +105,61 @@ def _cases(label: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Ite
 
     yield Case(f"step: {label}", lambda: train(guard.step), {"unguarded": unguarded}, 0, _TARGETS)
 
+    watched = guard.watch(itertools.repeat((inputs, targets)))
+    peers: dict[str, Callable[[], object]] = {"guarded": lambda: train(other_guard.step)}
+    other_guard = StepGuard(model, optimizer)
+    yield Case(
+        f"step in watch: {label}", lambda: (next(watched), train(guard.step)), peers, 0, _ADDED
+    )
+
+    fast = FastRun(lambda _: None, lambda: None)
+    batches = iter(torch.utils.data.DataLoader(range(10**9), batch_size=None))  # type: ignore[arg-type]
+
+    def under_fast(is_on: bool) -> Tensor:
+        fast.pause(not is_on)
+        next(batches)
+        return unguarded() if is_on else train(guard.step)
+
+    peers = {"guarded": lambda: under_fast(False)}
+    yield Case(f"step under --fast: {label}", lambda: under_fast(True), peers, 0, _ADDED)
+    fast.close()
+
     # A whole step varies by more than the guard costs. This leaves out forward and backward, so
     # the difference between the two times is that cost, with little noise.
     loss = unguarded()
     yield Case(f"optimizer only: {label}", lambda: guard.step(loss), {"unguarded": optimizer.step})
+
+
+def _host_cases(device: torch.device) -> Iterator[Case]:
+    """What the guard adds to a deferred step, beside the optimizer's own part of it."""
+    everything = {"max_grad_norm": 1e9, "spikes": 6.0, "scaler": True}
+    for label, options, watches in (
+        ("", {}, False),
+        (", clipping", {"max_grad_norm": 1e9}, False),
+        (", clipping, spikes and a scaler", everything, False),
+        (", in watch", {}, True),
+    ):
+        yield _host_case(f"guard alone: 161 tiny tensors{label}", device, options, watches)
+
+
+def _host_case(name: str, device: torch.device, options: dict[str, Any], watches: bool) -> Case:
+    model, images = tiny_resnet50().to(device), torch.randn(4, 2, 2, 2, device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    scaler = torch.amp.GradScaler(
+        device.type, 1.0, growth_interval=10**9, enabled="scaler" in options
+    )
+    loss = model(images).sum()
+    scaler.scale(loss).backward()
+    step = optimizer.step
+    step()
+    vars(optimizer)["step"] = lambda: None
+    guard = StepGuard(model, optimizer, defer=True, **{**options, "scaler": scaler})
+    items = itertools.repeat(images)
+    batches = guard.watch(items) if watches else items
+
+    def guarded() -> None:
+        next(batches)
+        guard._begin_step()  # as the model's call would
+        guard.step(loss)
+
+    return Case(name, guarded, {"fused AdamW": step})
