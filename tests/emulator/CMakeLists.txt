@@ -5,9 +5,6 @@ project(numguard_emulator LANGUAGES CXX)
 
 option(SANITIZE "Build with AddressSanitizer" OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1")
-if(SANITIZE)
-  add_compile_options(-fsanitize=address)
-endif()
 include(../../csrc/targets.cmake)
 target_compile_definitions(host PRIVATE NG_WITH_CUDA NG_GPU_IS_HOST "NG_CUDA_ARCHS=\"emulated\"")
 # The portable code, which Arm gets, at the width of AVX-512: so both run on any machine.
@@ -15,7 +12,7 @@ numguard_add_isa(baseline 64 -Wno-maybe-uninitialized)
 
 add_library(fibers OBJECT fibers.cpp)
 target_include_directories(fibers PRIVATE include)
-target_compile_options(fibers PRIVATE -O2 -fno-sanitize=address)
+target_compile_options(fibers PRIVATE -O2)
 
 function(add_kernels name source)
   set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
@@ -24,12 +21,16 @@ function(add_kernels name source)
   target_compile_options(${name} PRIVATE ${NUMGUARD_CXX_FLAGS} -Wno-maybe-uninitialized)
 endfunction()
 
-# The sanitized build runs the indexing tests. These files have no part in them, and instrumenting
-# them takes ten minutes, so it waits for NUMGUARD_SANITIZE_ALL=1 in a fresh build folder.
-if(SANITIZE AND NOT "$ENV{NUMGUARD_SANITIZE_ALL}")
-  file(GLOB arithmetic "${CSRC}/cuda/*.cu" "${CSRC}/cpu/isa/*.cpp")
-  list(FILTER arithmetic INCLUDE REGEX "/(cameras|elementwise|fixed|project|rows)\\.c[a-z]+$")
-  set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
+if(SANITIZE)
+  file(GLOB instrumented "${CSRC}/cuda/*.cu" "${CSRC}/cpu/isa/*.cpp")
+  # This build runs the indexing tests. These files have no part in them, and instrumenting them
+  # takes ten minutes, so it waits for NUMGUARD_SANITIZE_ALL=1 in a fresh build folder. They keep the
+  # plain build's very flags, so that a compiler cache can serve them.
+  if(NOT "$ENV{NUMGUARD_SANITIZE_ALL}")
+    list(FILTER instrumented EXCLUDE REGEX "/(cameras|elementwise|fixed|project|rows)\\.c[a-z]+$")
+  endif()
+  set_source_files_properties(${instrumented} PROPERTIES COMPILE_OPTIONS -fsanitize=address)
+  target_compile_options(host PRIVATE -fsanitize=address)
 endif()
 
 function(add_emulator name scan)
