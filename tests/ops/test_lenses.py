@@ -20,6 +20,7 @@ from tests.ops.support import (
 from tests.ops.test_project import cameras, cloud, each_form
 
 DOUBLE = torch.float64
+BEST_ISA = ng.build_info()["cpu_isa"]
 OPENCV = [0.1, -0.02, 0.003, -0.002, 0.01, 0.05, 0.01, 0.002, 2e-3, -1e-3, 3e-3, 1e-3, 0.04, -0.06]
 FISH = [0.02, -0.003, 4e-4, 1e-5]
 LENSES = {
@@ -149,7 +150,9 @@ def test_the_two_undo_each_other_and_so_do_their_gradients(device, lens, dtype, 
 
 
 @each_lens
-def test_derivatives_on_and_around_the_axis(device, lens):
+def test_derivatives_on_and_around_the_axis(device, backend, lens):
+    # The formula's share takes minutes, and is the same code on each of the CPU's back ends.
+    kernels_only = backend not in ("reference", BEST_ISA, "cuda")
     parts, rest = camera_of(lens, device, DOUBLE, 1)
     parts["pose"] = leaf(torch.eye(4)[None], device, DOUBLE)
     points = torch.tensor([[[0, 0, 2], [1e-9, 0, 1], [1e-4, -1e-4, 3], [0.3, 0.2, 2], [1, -1, 2]]])
@@ -166,7 +169,7 @@ def test_derivatives_on_and_around_the_axis(device, lens):
             count = len(given) - len(parts)
             return op(*given[:count], **dict(zip(parts, given[count:], strict=True)), **rest)
 
-        check_derivatives(function, [*inputs, *parts.values()])
+        check_derivatives(function, [*inputs, *parts.values()], kernels_only=kernels_only)
     assert ng.events() == {}
 
 
