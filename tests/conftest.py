@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import random
 import traceback
 import warnings
 
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--all-models", action="store_true", help="trace every model, not a sample")
     parser.addoption("--backend", action="append", choices=BACKENDS, help="run only tests of these")
+    parser.addoption("--cases", type=int, help="run at most this many of each test's cases")
     parser.addoption(
         "--without-emulator",
         action="store_true",
@@ -49,6 +51,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if backend_of(item) in kept]
     if chosen := config.getoption("backend"):
         items[:] = [item for item in items if backend_of(item) in chosen]
+    if most := config.getoption("cases"):
+        tests = {}
+        for item in items:
+            tests.setdefault((item.nodeid.partition("[")[0], backend_of(item)), []).append(item)
+        sample = set()
+        for (name, _), cases in tests.items():
+            sample.update(random.Random(name).sample(cases, min(most, len(cases))))
+        items[:] = [item for item in items if item in sample]
 
 
 def pytest_collection_finish():

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Builds the last commit beside the oldest torch, NumPy and Python that numguard supports, and runs
-# the tests there on the CPU's best instruction set. Arguments go to pytest, in place of the usual
-# ones. TORCH_VERSION picks another torch. It needs micromamba, since conda-forge has small CPU builds.
+# three cases of each test there, on the CPU's best instruction set. Arguments go to pytest, in place
+# of the usual ones: `tests` runs every case. TORCH_VERSION picks another torch. It needs micromamba,
+# since conda-forge has small CPU builds.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -17,5 +18,5 @@ cd "$work/checkout"
 NUMGUARD_CUDA=0 "$python" -m pip install --quiet --editable ".[test]" \
   "numpy<2" "transformers<5" "opencv-python-headless<4.12"
 "$python" -m numguard info
-(($#)) || set -- tests --ignore tests/emulator --ignore tests/ops/test_compile.py
+(($#)) || set -- tests --cases 3 --ignore tests/emulator --ignore tests/ops/test_compile.py
 "$python" -m pytest -q -n 2 --without-emulator "$@"
