@@ -61,12 +61,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in sample]
 
 
-def pytest_collection_finish():
-    """The test items and the imported libraries live to the end: no collection need walk them."""
-    gc.collect()
-    gc.freeze()
-
-
 def gpu(config):
     if not torch.cuda.is_available():
         (pytest.fail if config.getoption("require_gpu") else pytest.skip)("needs a GPU")
