@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Builds the last commit beside the oldest torch, NumPy and Python that numguard supports, and runs
-# three cases of each test there, on the CPU's best instruction set. Arguments go to pytest, in place
-# of the usual ones: `tests` runs every case. TORCH_VERSION picks another torch. It needs micromamba,
-# since conda-forge has small CPU builds.
+# three cases of most tests there, on the CPU's best instruction set. Arguments go to pytest, in place
+# of the usual ones. TORCH_VERSION picks another torch. It needs micromamba, since conda-forge has
+# small CPU builds.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
