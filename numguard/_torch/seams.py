@@ -1,7 +1,8 @@
 """The places in torch where a trace sees what a dispatch mode does not.
 
 Each function is a context that sends some calls of all threads through `around(run, ...)`, where
-`run()` does what torch would have done.
+`run()` does what torch would have done. Each has a trial of its effect in trials.py, and looks up
+torch's private names only when it is called, so that a name that has gone costs only its seam.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
@@ -28,7 +28,7 @@ from numguard._torch.for_tracing import DispatchMode, innermost_mode
 Around = Callable[..., Any]
 Seam = contextlib.AbstractContextManager[Any]
 
-worker_loop = worker._worker_loop
+worker_loop: Any = getattr(worker, "_worker_loop", None)
 _MISSING = object()
 _registered_with_higher_order_ops: set[tuple[Any, type]] = set()
 
@@ -147,17 +147,43 @@ def running_module() -> nn.Module | None:
     return next((frame.f_locals["self"] for frame in calls), None)
 
 
-def custom_functions(forward: Around, backward: Around) -> Seam:
-    """`forward(run, cls, *args)` and `backward(run, node, *gradients)` of `autograd.Function`s."""
+def function_forwards(around: Around) -> Seam:
+    """`around(run, node, *inputs)`, for the `forward` of each `autograd.Function`.
 
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return forward(partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs), cls, *args)
+    `apply` cannot be replaced: it is C code, and programs bind it at import. But it always makes a
+    node and then asks the class for `forward`, so the answer to that one question is wrapped.
+    """
+    applying = threading.local()
 
-    # Below `Function.apply`, so that it also serves one that was bound at import.
+    def note_node(node: Any) -> None:
+        applying.call = node, torch.is_grad_enabled()
+
+    def look_up(cls: type, name: str) -> Any:
+        found = type.__getattribute__(cls, name)
+        call = vars(applying).pop("call", None) if name == "forward" else None
+        return found if call is None else functools.wraps(found)(partial(forward, found, *call))
+
+    def forward(own: Any, node: Any, had_grad: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """`around` sees the grad mode of the caller, which `apply` has switched off by now."""
+
+        def run() -> Any:
+            with torch.no_grad():
+                return own(*args, **kwargs)
+
+        with torch.set_grad_enabled(had_grad):
+            return around(run, node, *args, *kwargs.values())
+
     return together(
-        replaced(_SingleLevelFunction, "apply", classmethod(apply)),
-        wrapped(BackwardCFunction, "apply", backward),
+        replaced(torch.autograd.function.BackwardCFunction, "__init__", note_node),
+        replaced(type(torch.autograd.Function), "__getattribute__", look_up),
     )
+
+
+def function_backwards(around: Around) -> Seam:
+    """`around(run, node, *gradients)`, for the `backward` of each `autograd.Function`."""
+    node = torch.autograd.function.BackwardCFunction
+    entries = ["apply", *vars(node).keys() & {"apply_boxed"}]
+    return together(*(wrapped(node, name, around) for name in entries))
 
 
 def function_of(node: Any) -> type:
@@ -325,25 +351,25 @@ class _HooksAndOurs(MutableMapping[int, Any]):
         return len(self._theirs)
 
 
-# They last, since the handle of a hook that is registered during a trace refers to them weakly.
-_assignment_hooks = [
-    _HooksAndOurs(nn.modules.module, f"_global_{kind}_registration_hooks")
-    for kind in ("parameter", "buffer", "module")
-]
-_step_hooks = [
-    _HooksAndOurs(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks")
-    for when in ("pre", "post")
-]
-_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+# Each lasts, since the handle of a hook that is registered during a trace refers to it weakly.
+_global_hooks = functools.cache(_HooksAndOurs)
 
 
 def assignments(note: Callable[[nn.Module, str, Any], None]) -> Seam:
     """For each parameter, buffer and submodule that a module is given."""
-    return together(*(hooks.holding(note) for hooks in _assignment_hooks))
+    names = (f"_global_{kind}_registration_hooks" for kind in ("parameter", "buffer", "module"))
+    return together(*(_global_hooks(nn.modules.module, name).holding(note) for name in names))
 
 
 def optimizer_steps(before: Callable[..., None], after: Callable[..., None]) -> Seam:
-    return together(*map(_HooksAndOurs.holding, _step_hooks, (before, after)))
+    module = sys.modules["torch.optim.optimizer"]
+    return together(
+        _global_hooks(module, "_global_optimizer_pre_hooks").holding(before),
+        _global_hooks(module, "_global_optimizer_post_hooks").holding(after),
+    )
+
+
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_optimizer_step(code: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from numguard.errors import NumguardError
 
-OLDEST = (2, 4)
+OLDEST, NEWEST_TESTED = (2, 4), (2, 14)
 _major, _minor = map(int, re.findall(r"\d+", torch.__version__)[:2])
 VERSION = _major, _minor
 
@@ -50,6 +50,8 @@ ATTENTION_SPARES_MASKED_ROWS = VERSION >= (2, 5)
 MODES_SEE_HIGHER_ORDER_OPS = VERSION >= (2, 9)
 # Before torch 2.6 `as_subclass` fails under any mode.
 MODES_ALLOW_AS_SUBCLASS = VERSION >= (2, 6)
+# Before torch 2.14 the CPU's `repeat_interleave` refuses these, as CUDA's does.
+NARROW_REPEATS = (torch.int8, torch.int16, torch.uint8) if VERSION >= (2, 14) else ()
 
 
 def dtype_named(name: str) -> torch.dtype | None:

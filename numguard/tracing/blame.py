@@ -10,6 +10,7 @@ from torch import Tensor
 
 from numguard._core.messages import dtype_name, unravel
 from numguard._torch import for_tracing as internals
+from numguard._torch import trials
 from numguard.reference.finite import is_mask
 from numguard.tracing import hints
 from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at
@@ -54,6 +55,7 @@ def blame_op(
     context = event.context
     if cause in ("input", "rank"):
         context = context._replace(phase="input")
+    cause, context = _unless_unseen(cause, context)
     written = event.outputs[output]
     operands = list(_operands_at(event, written.shape, position))
     notes = [("operands", text) for _, text in operands[:_MOST_OPERANDS]]
@@ -90,7 +92,7 @@ def blame_input(
     if there is None:
         geometry, there = source.geometry, position
     cause: Cause = "constant" if masks and kind_of(value) != "NaN" else "input"
-    context = reader._replace(phase="input", op="input")
+    cause, context = _unless_unseen(cause, reader._replace(phase="input", op="input"))
     if notes or context.site.module is None:  # a weight, or perhaps a sample before it is collated
         context = context._replace(batch_size=None)
     step = step_at(models, context, value)
@@ -110,6 +112,8 @@ def origin_at(
 ) -> Origin:
     index = unravel(position, geometry.shape)
     is_batch = len(index) > 1 and geometry.shape[0] == context.batch_size
+    if cause == "unseen":
+        notes = [*notes, *(("unseen", each) for each in trials.blind_spots())]
     return Origin(
         op=step.op,
         phase=step.phase,
@@ -130,6 +134,13 @@ def origin_at(
         optimizer=context.site.optimizer,
         batch_row=index[0] if is_batch and not context.site.optimizer else None,
     )
+
+
+def _unless_unseen(cause: Cause, context: Context) -> tuple[Cause, Context]:
+    """That no op wrote a value proves nothing while a dead seam hides some of what writes."""
+    if cause in ("input", "uninitialised") and any(each.hides_writes for each in trials.failed()):
+        return "unseen", context._replace(phase="input", op="unseen")
+    return cause, context
 
 
 def _cause(event: Event, output: int, position: int) -> Cause:

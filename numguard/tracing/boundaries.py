@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from numguard._torch import for_tracing as internals
-from numguard._torch import seams
+from numguard._torch import seams, trials
 from numguard.tracing import loading
 from numguard.tracing.elements import tensors_within
 from numguard.tracing.events import Operand
@@ -104,17 +104,16 @@ def _note_other_thread() -> None:
 
 
 @_for_each_trace
-def _around_forward(recorder: Recorder, run: Run, function: type, *args: Any) -> Any:
-    call = FunctionCall(function.__name__, recorder.sites.moment(), tensors_in(args))
-    with recorder.sites.making_a_node():
-        result = _run_function(recorder, run, call)
-    with internals.unobserved():
-        node = next(filter(None, (each.grad_fn for each in tensors_in(result))), None)
-        if internals.is_python_node(node):
+def _around_forward(recorder: Recorder, run: Run, node: Any, *args: Any) -> Any:
+    recorder.sites.note_new_nodes()  # this one belongs to the caller's line, and not to an op
+    name, moment = seams.function_of(node).__name__, recorder.sites.moment()
+    result = _run_function(recorder, run, call := FunctionCall(name, moment, tensors_in(args)))
+    if moment.is_grad_enabled and any(each.requires_grad for each in call.inputs):
 
-            def remember(seen: Seen) -> None:
-                _bad_inputs.setdefault(node, []).append((recorder, seen.operand, seen.reader))
+        def remember(seen: Seen) -> None:
+            _bad_inputs.setdefault(node, []).append((recorder, seen.operand, seen.reader))
 
+        with internals.unobserved():
             recorder.scanner.look(call.inputs, remember, first=True)
     return result
 
@@ -230,22 +229,25 @@ def _around_capture_end(run: Run, *_: Any) -> Any:
             recorder.pause(False)
 
 
+# Each seam, and what it is to call.
+CALLS: dict[Callable[..., seams.Seam], tuple[Any, ...]] = {
+    seams.compiled_calls: (_note_compiled,),
+    seams.scripted_calls: (_around_scripted,),
+    seams.backward_passes: (_around_backward,),
+    seams.module_calls: (_around_module,),
+    seams.function_forwards: (_around_forward,),
+    seams.function_backwards: (_around_custom_backward,),
+    seams.ways_out: (_around_way_out,),
+    seams.subclass_constructors: (_around_constructor,),
+    seams.higher_order_ops: (),
+    seams.assignments: (_note_assignment,),
+    seams.optimizer_steps: (_before_step, _after_step),
+    seams.exports: (_around_export,),
+    seams.graph_captures: (_around_capture_begin, _around_capture_end),
+    seams.one_hot_whole: (),
+    seams.fetches: (loading.around_fetch,),
+    seams.batches: (loading.around_batch,),
+}
 held = seams.Shared(
-    lambda: seams.together(
-        seams.compiled_calls(_note_compiled),
-        seams.scripted_calls(_around_scripted),
-        seams.backward_passes(_around_backward),
-        seams.module_calls(_around_module),
-        seams.custom_functions(_around_forward, _around_custom_backward),
-        seams.ways_out(_around_way_out),
-        seams.subclass_constructors(_around_constructor),
-        seams.higher_order_ops(),
-        seams.assignments(_note_assignment),
-        seams.optimizer_steps(_before_step, _after_step),
-        seams.exports(_around_export),
-        seams.graph_captures(_around_capture_begin, _around_capture_end),
-        seams.one_hot_whole(),
-        seams.fetches(loading.around_fetch),
-        seams.batches(loading.around_batch),
-    )
+    lambda: seams.together(*(trials.if_alive(seam, *calls) for seam, calls in CALLS.items()))
 )

@@ -17,8 +17,9 @@ from numguard.tracing.terminal import wants_color
 
 Phase = Literal["forward", "backward", "input"]
 Cause = Literal[
-    "singular", "overflow", "constant", "mask", "uninitialised", "input", "rank", "index", "refused"
-]
+    "singular", "overflow", "constant", "mask", "uninitialised", "input", "rank", "index",
+    "refused", "unseen",
+]  # fmt: skip
 Paint = Callable[[str, str], str]
 
 _RED, _BOLD, _DIM, _GREEN, _YELLOW = "1;31", "1", "2", "32", "33"
@@ -202,6 +203,8 @@ def _headline(origin: Origin) -> str:
     value = number(origin.value)
     if origin.cause == "rank":
         return f"{value} came from another rank, through {origin.op}"
+    if origin.cause == "unseen":
+        return f"{value} has no known origin: the trace cannot see all that may have written it"
     if origin.phase == "input":
         return f"{value} came in with the data: no traced op computed it"
     if origin.cause == "uninitialised":

@@ -66,7 +66,8 @@ class Fetch:
         if rows is None or not set(stacked := rows[:, 0].tolist()) <= set(bad_rows):
             return Summary(None, dict(self._lineages(recorder, field, values, 0, bad_rows)))
         found = (self._lineages(recorder, field, values[row], row, [row]) for row in stacked)
-        groups = torch.arange(len(values)).view(-1, *[1] * (values.ndim - 1)).expand(values.shape)
+        numbers = torch.arange(len(values), device=values.device)
+        groups = numbers.view(-1, *[1] * (values.ndim - 1)).expand(values.shape)
         return Summary(groups, {key: each for row in found for key, each in row})
 
     def _read(self, index: Any) -> Any:
@@ -84,7 +85,9 @@ class Fetch:
         assert operand is not None
         for kind, position in first_of_each_kind(values).items():
             origin = recorder.genealogist.lineage(operand, position, reader).origin
-            if origin.cause in ("input", "constant") and (faults := self._suspects(rows, kind)):
+            if origin.cause in ("input", "constant", "unseen") and (
+                faults := self._suspects(rows, kind)
+            ):
                 origin = _made_by_numpy(origin, faults)
             if rows:
                 origin = origin.noted("sample", self._describe(rows, field))

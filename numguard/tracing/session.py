@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from numguard import ledger
 from numguard._torch import for_tracing as internals
-from numguard._torch import seams
+from numguard._torch import seams, trials
 from numguard.errors import NonFiniteError
 from numguard.tracing import boundaries, terminal
 from numguard.tracing.discoveries import Findings, Ignored
@@ -67,6 +68,8 @@ def trace(
     if memory_limit < 0:
         raise ValueError(f"trace: memory_limit must be a number of bytes, not {memory_limit}")
     is_scaling = scaler is not None and scaler.is_enabled()
+    for loss in trials.blind_spots():
+        ledger.warn(f"trace: {loss}")
     on_harm = _raise_error if raise_on_harm else None
     return Trace(models, on_harm, is_scaling, memory_limit, ignore=ignore, outputs=outputs)
 
@@ -148,7 +151,7 @@ class Trace:
     @property
     def unseen(self) -> list[str]:
         """What ran in the block that the trace could not see, in words."""
-        return list(self._findings.unseen)
+        return [*trials.blind_spots(), *self._findings.unseen]
 
     @property
     def ops(self) -> int:
@@ -229,6 +232,6 @@ def _start_traced_workers(run: Callable[[], None], *_: Any) -> None:
 
 
 _traced_loop = seams.Shared(
-    lambda: seams.loader_workers(functools.partial(loader_worker, mailbox.open()))
+    lambda: trials.if_alive(seams.loader_workers, functools.partial(loader_worker, mailbox.open()))
 )
-traced_workers = seams.Shared(lambda: seams.worker_starts(_start_traced_workers))
+traced_workers = seams.Shared(lambda: trials.if_alive(seams.worker_starts, _start_traced_workers))

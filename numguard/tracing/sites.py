@@ -125,16 +125,6 @@ class Sites:
             for _ in range(end - self.next_node):
                 self._remember(place)
 
-    @contextlib.contextmanager
-    def making_a_node(self) -> Iterator[None]:
-        """Around a custom function, whose node belongs to its caller's line and not to an op."""
-        self.note_new_nodes()
-        self._remember(self._place_of_new_node())
-        try:
-            yield
-        finally:
-            self.next_node = min(self.next_node, internals.next_node_number())
-
     def note_write_to_view(self, op: str) -> None:
         """Autograd is about to wrap this op's node in a `CopySlices`, which hides its name."""
         self._remember((self._site_of(self.next_node - 1) or Site())._replace(op=op))

@@ -72,7 +72,7 @@ def test_a_trace_leaves_torch_as_it_found_it():
 
     owners = [
         *(torch.Tensor, nn.Module, nn.modules.module, torch.autograd, torch.cuda.CUDAGraph),
-        *(torch.autograd.function._SingleLevelFunction, torch.autograd.function.BackwardCFunction),
+        *(type(torch.autograd.Function), torch.autograd.function.BackwardCFunction),
         *(torch._C.ScriptFunction, torch._C.ScriptMethod, torch._dynamo.eval_frame),
         *(dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter),
         *(_utils.fetch._MapDatasetFetcher, torch.jit, torch.export),

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from numguard._torch import for_training as internals
-from numguard._torch import seams
+from numguard._torch import seams, trials
 from numguard.cli.running.batches import Batch, RecentBatches
 from numguard.ops.finite.check import all_finite
 from numguard.optimizer_state.parameters import parameters_of
@@ -62,8 +62,10 @@ class FastRun:
         self._at_start = self._generators.save()
         self._at_last_step: States | None = None
         self._seams = contextlib.ExitStack()
-        self._seams.enter_context(seams.backward_passes(_uncompiled(self._backward)))
-        self._seams.enter_context(seams.batches(_uncompiled(self._next_batch)))
+        self._seams.enter_context(
+            trials.if_alive(seams.backward_passes, _uncompiled(self._backward))
+        )
+        self._seams.enter_context(trials.if_alive(seams.batches, _uncompiled(self._next_batch)))
         self._seams.enter_context(seams.wrapped(GradScaler, "step", _uncompiled(self._scaler_step)))
         self._seams.enter_context(seams.wrapped(GradScaler, "scale", _uncompiled(self._scale)))
         for register, hook in (

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from numguard._torch import seams
+from numguard._torch import seams, trials
 from numguard.cli.running.closing import Outcome, report, write_whole
 from numguard.cli.running.fast import FastRun
 from numguard.tracing import Origin, Trace
@@ -64,6 +64,7 @@ class TracedProcess:
         self._stack = contextlib.ExitStack()
 
     def begin(self) -> None:
+        trials.failed()  # now, so that no hook of ours takes a trial's step for the script's
         if self.options.fast:
             self._fast = FastRun(self._begin_tracing, self._give_up)
         elif self.options.start == 0:
@@ -95,7 +96,7 @@ class TracedProcess:
                 self._leave_outcome()
 
     def outcome(self) -> Outcome:
-        unseen = [f"could not follow {each}" for each in self.unfollowed]
+        unseen = [*trials.blind_spots(), *(f"could not follow {each}" for each in self.unfollowed)]
         finding = self._fast.finding if self._fast is not None else ""
         if self._fast is not None and (self._fast.good_steps or self.pid == self.options.first_pid):
             unseen += self._fast.unseen()

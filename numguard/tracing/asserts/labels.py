@@ -99,7 +99,7 @@ def ctc_loss(
         return ()
 
     def read() -> Tensor:
-        counts = torch.as_tensor(lengths)
+        counts = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
         # A copy to the host must have landed before it is used.
         counts = counts.to(targets.device, non_blocking=counts.is_cpu)
         ends = counts.sum() if targets.ndim == 1 else counts.reshape(len(targets), 1)

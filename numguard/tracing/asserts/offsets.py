@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numguard._torch.for_ops import base_of
-from numguard._torch.versions import dtype_named
+from numguard._torch.versions import NARROW_REPEATS, dtype_named
 from numguard.tracing.asserts.advice import INDEX, ROW
 from numguard.tracing.asserts.demands import (
     INT_OR_LONG,
@@ -101,7 +101,8 @@ def embedding_bag(
 
 
 def repeat_interleave(repeats: Tensor, output_size: int | None = None, **_: Any) -> Demands:
-    if repeats.ndim != 1 or repeats.dtype not in INT_OR_LONG or repeats.numel() == 0:
+    dtypes = (*INT_OR_LONG, *(NARROW_REPEATS if repeats.is_cpu else ()))
+    if repeats.ndim != 1 or repeats.dtype not in dtypes or repeats.numel() == 0:
         return ()
     signs = Condition("repeats", repeats, lambda x: x >= 0, "count {value}{at} is negative")
     if output_size is None:

@@ -83,8 +83,8 @@ RULES = (
     ),
     Rule(
         "rms_norm",
-        "rsqrt",
-        lambda seen: forward(seen) and seen.is_inside("functional.rms_norm"),
+        "rsqrt fused_rms_norm",
+        lambda seen: forward(seen) and singular(seen) and seen.is_inside("functional.rms_norm"),
         "The mean square plus eps is not positive. Give rms_norm a positive eps, such as 1e-6.",
     ),
     Rule(

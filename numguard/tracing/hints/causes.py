@@ -32,6 +32,13 @@ RULES = (
         "earlier. If the value marks missing data, index it out before any arithmetic.",
     ),
     Rule(
+        "unseen",
+        "",
+        lambda seen: seen.cause == "unseen",
+        "Update numguard, or trace beside a torch that it was tested with. Until then, call "
+        "numguard.check_finite_ before and after what the trace cannot see.",
+    ),
+    Rule(
         "rank",
         "",
         lambda seen: seen.cause == "rank",

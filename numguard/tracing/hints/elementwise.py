@@ -182,8 +182,8 @@ RULES = (
         "acos asin",
         at_an_edge,
         "The operand is at or beyond 1 in size. Use numguard.safe_{op}, which takes the value at "
-        "that end. A clamp to [-1, 1] would leave the gradient infinite. For the angle "
-        "between two rotations, use numguard.safe_rotation_angle.",
+        "that end. Before torch 2.14, a clamp to [-1, 1] leaves the gradient infinite. For the "
+        "angle between two rotations, use numguard.safe_rotation_angle.",
     ),
     Rule(
         "acosh",

@@ -69,6 +69,13 @@ RULES = (
         FULL_RANK_ONLY,
     ),
     Rule(
+        "root of a singular matrix",
+        "linalg_matrix_sqrth linalg_polar",
+        lambda seen: backward(seen) and singular(seen),
+        "The matrix is singular, and there {op} has no finite slope. If it is a covariance, or "
+        "should be near a rotation, add a small multiple of the identity.",
+    ),
+    Rule(
         "singular reflector",
         "linalg_householder_product ormqr",
         divides_by_zero,
