@@ -247,7 +247,7 @@ class BufferKeeper:
         """Whether the same tensor has changed its layout, as after `resize_` or lazy creation."""
         if buffer.values is None or buffer.good is None:
             return buffer.live is not None and copyable_values(buffer.live) is not None
-        return buffer.values.shape != buffer.good.shape or buffer.values.dtype != buffer.good.dtype
+        return not buffer.same_layout
 
     def _watch_loading(self, module: nn.Module) -> None:
         if id(module) not in self._hooks and not isinstance(module, torch.jit.ScriptModule):
@@ -285,6 +285,9 @@ class BufferKeeper:
 
     def _restore(self) -> None:
         for buffer in self._buffers.values():
+            # No call of the model marked this step's beginning, or `.data` was assigned.
+            if self._between_steps or not buffer.replaced:
+                buffer.move_like(buffer.values)
             if buffer.same_layout:
                 continue
             # A cache that grew may have its size noted elsewhere in the module, so it stays
@@ -296,9 +299,13 @@ class BufferKeeper:
 
     def _keep_or_restore(self, roll_back: Tensor) -> None:
         for buffer in self._buffers.values():
-            if buffer.good is not None and buffer.values is not None:
-                condition = roll_back.to(buffer.good.device)
-                torch.where(condition, buffer.good, buffer.values, out=buffer.good)
+            good, values = buffer.good, buffer.values
+            if good is None or values is None:
+                continue
+            if good.is_cpu and not roll_back.is_cpu and good.equal(values):
+                good.copy_(values)  # the verdict makes no difference, so nothing waits for it
+            else:
+                torch.where(roll_back.to(good.device), good, values, out=good)
         self._write_back()
 
     def _write_back(self) -> None:

@@ -39,12 +39,20 @@ class Buffer:
             return good is values
         return _layout(good) == _layout(values)
 
+    def move_like(self, values: Tensor | None) -> None:
+        """After `model.to(...)`, the good copy takes the new device and dtype too."""
+        if self.good is not None and values is not None and self.good.shape == values.shape:
+            with torch.inference_mode(False):
+                self.good = self.good.to(values)
+
 
 def take_as_good(buffer: Buffer, tensor: Any, values: Tensor) -> None:
     """Make `values` the good ones, unless they would fail the check. Reads nothing back."""
-    good = buffer.good
     was_lent = tensor is not buffer.live and not buffer.replaced  # as by `functional_call`
-    if was_lent or good is None or _layout(good) != _layout(values):
+    if was_lent:
+        return
+    buffer.move_like(values)
+    if (good := buffer.good) is None or good.shape != values.shape:
         return
     sound = ~values.isnan().any() if buffer.exempt else all_finite(unless_mask(values))
     torch.where(sound, values, good, out=good)

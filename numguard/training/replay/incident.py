@@ -21,7 +21,7 @@ from numguard.optimizer_state.names import comparable_names, listing
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
 from numguard.training.guard.gathered import Model, as_module
 from numguard.training.replay.generators import Generators, States
-from numguard.training.replay.storing import loaded, stored
+from numguard.training.replay.storing import home_of, loaded, sent_home, stored
 
 _KIND = "incident"
 _FIELDS = "step", "cause", "report", "origin", "reproduced", "note", "batches", "generators"
@@ -120,11 +120,19 @@ class StoredIncident:
         Generators(generators).restore(self._generators[0])
 
     def replay(self, model: Model, **generators: Any) -> Iterator[Any]:
-        """`restore`, then yield each of `batches` with the generators as they were for it."""
+        """`restore`, then yield each of `batches` with the generators as they were for it.
+
+        A tensor that was on a GPU comes on the device that `model` now has in that one's place.
+        """
         self.restore(model, **generators)
+        live = _tensors_of(as_module(model))
+        saved_names, live_names = comparable_names(self._tensors, live)
+        now = {live_names[name]: tensor.device for name, tensor in live.items()}
+        moves = {home_of(each): now[saved_names[name]] for name, each in self._tensors.items()}
+        otherwise = next(iter(now.values()), torch.device("cpu"))
         for batch, states in zip(self.batches, self._generators, strict=True):
             Generators(generators).restore(states)
-            yield batch
+            yield sent_home(batch, lambda home: moves.get(home, otherwise))
 
 
 def load_incident(path: str | os.PathLike[str]) -> StoredIncident:

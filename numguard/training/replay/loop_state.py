@@ -108,9 +108,12 @@ def _holds(table: Any, key: str, saved: tuple[Any, Tensor | None]) -> bool:
 
 
 def _put(table: Any, key: str, saved: tuple[Any, Tensor | None]) -> None:
-    value, numbers_then = saved
+    (value, numbers_then), now = saved, table.get(key)
+    are_tensors = numbers_then is not None and isinstance(now, Tensor)
+    if are_tensors and (now.dtype, now.device) != (value.dtype, value.device):
+        value = value.to(now)  # the model has been moved since, and stays so
     table[key] = value
     if numbers_then is not None and value.shape == numbers_then.shape:
         with torch.no_grad():
-            if not torch.equal(value, numbers_then):
+            if not torch.equal(value, numbers_then.to(value)):
                 value.copy_(numbers_then)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from numguard._torch.for_ops import is_dtensor
 from numguard.training.replay.items import is_record
 
 _KIND = "numguard_kind"
+_HOME = "numguard_device"  # an attribute of a copy, which torch saves with it
 _DEEPEST = 32
 
 
@@ -32,7 +33,10 @@ def stored(value: Any, depth: int = _DEEPEST) -> Any:
         plain = (dense_values(value) if is_dtensor(value) else value).detach()
         if type(plain) is not Tensor:
             plain = plain.as_subclass(Tensor)
-        return plain.to("cpu", copy=True).requires_grad_(value.requires_grad)
+        copy = plain.to("cpu", copy=True).requires_grad_(value.requires_grad)
+        if not plain.is_cpu:
+            setattr(copy, _HOME, str(plain.device))
+        return copy
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         contents = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         layout = {"dtype": np.lib.format.dtype_to_descr(value.dtype), "shape": value.shape}
@@ -69,6 +73,24 @@ def loaded(value: Any) -> Any:
     if kind == "record":
         return types.SimpleNamespace(**loaded(value["fields"]))
     return {key: loaded(each) for key, each in value.items()}
+
+
+def home_of(tensor: Tensor) -> str | None:
+    """The device that a stored tensor came from, unless that was the CPU."""
+    return getattr(tensor, _HOME, None)
+
+
+def sent_home(value: Any, device_for: Callable[[str], torch.device]) -> Any:
+    """What `loaded` gave, with each tensor that came from a device on `device_for` that one."""
+    if isinstance(value, Tensor) and (home := home_of(value)):
+        return value.detach().to(device_for(home)).requires_grad_(value.requires_grad)
+    if isinstance(value, (list, tuple)):
+        return getattr(value, "_make", type(value))(sent_home(each, device_for) for each in value)
+    if isinstance(value, dict):
+        return {key: sent_home(each, device_for) for key, each in value.items()}
+    if isinstance(value, types.SimpleNamespace):
+        return types.SimpleNamespace(**sent_home(vars(value), device_for))
+    return value
 
 
 def _key(key: Any) -> Any:
