@@ -51,7 +51,7 @@ def as_tensor(op: str, argument: str, value: Any) -> Tensor:
             raise TypeError(f"{op}: {argument} is a masked array, whose mask would be lost")
         return from_array(value, f"{op}: {argument}")
     if isinstance(value, (int, torch.SymInt)) and -(2**63) <= value < 2**63:
-        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
     if isinstance(value, NUMBERS):
         return number_tensor(value)
     raise TypeError(

@@ -83,7 +83,8 @@ def dense_values(leaf: Leaf, name: object = "") -> Tensor:
             leaf = np.where(np.isfinite(leaf), 0, parts).astype(np.float64)
         return from_array(leaf, name)
     if not isinstance(leaf, Tensor):
-        return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.cdouble)
+        dtype = torch.float64 if isinstance(leaf, float) else torch.cdouble
+        return torch.tensor(leaf, dtype=dtype, device="cpu")
     if internals.is_dtensor(leaf):
         return leaf.to_local()  # type: ignore[attr-defined]
     if leaf.layout is torch.sparse_coo:

@@ -14,7 +14,7 @@ from numguard._core import gateway
 from numguard.errors import NumguardError
 
 _on_host: list[NumguardError] = []
-_own_process = os.getpid()
+_inherited: set[int] = set()  # a forked child must not touch the GPUs that its parent had opened
 
 
 def raise_deferred() -> None:
@@ -70,9 +70,9 @@ def may_be_kept_beyond(device: torch.device) -> bool:
 
 def _gpus() -> list[tuple[gateway.Kernels, int]]:
     kernels = gateway.kernels
-    if kernels is None or os.getpid() != _own_process:  # a child must not touch its parent's GPU
+    if kernels is None:
         return []
-    usable = [index for index, works in list(kernels.gpus.items()) if works]
+    usable = [at for at, works in list(kernels.gpus.items()) if works and at not in _inherited]
     return [(kernels, index) for index in usable if kernels.module.has_deferred(index)]
 
 
@@ -86,4 +86,9 @@ def _print_uncollected() -> None:
         )
 
 
-os.register_at_fork(after_in_child=_on_host.clear)
+def _start_afresh_in_child() -> None:
+    _on_host.clear()
+    _inherited.update(gateway.kernels.gpus if gateway.kernels else ())
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

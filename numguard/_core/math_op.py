@@ -107,13 +107,14 @@ class MathOp(TensorOp):
     def _reference_gradients(
         self, call: Call, gradient: Tensor, inputs: Inputs, functional: bool
     ) -> list[Any]:
-        # Under a transform `wanted` may miss an outer level, so every float input takes part.
-        everything = internals.in_func_transform()
-        places = [
-            place
-            for place, x in enumerate(inputs)
-            if x is not None and (x.is_floating_point() if everything else call.wants(place))
-        ]
+        def takes_part(place: int, x: Tensor) -> bool:
+            if call.wants(place) or not internals.in_func_transform():
+                return call.wants(place)
+            # `wanted` may miss an outer level. But a number's gradient would wait for the GPU.
+            is_number = x.device != gradient.device and not internals.is_tracked(x)
+            return x.is_floating_point() and not is_number
+
+        places = [place for place, x in enumerate(inputs) if x is not None and takes_part(place, x)]
 
         def value(*chosen: Tensor) -> Tensor:
             replaced = dict(zip(places, chosen, strict=True))

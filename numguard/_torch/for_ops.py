@@ -108,6 +108,13 @@ def needs_derivative(tensor: torch.Tensor) -> bool:
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether it requires a gradient at any level of the transforms that wrap it."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """What a view is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from numguard.reasons import NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
-from numguard.reference.outcome import Outcome, Settings, first_reason, fits
+from numguard.reference.outcome import Outcome, Settings, first_reason, fits, moved
 
 
 def div(a: Tensor, b: Tensor, settings: Settings) -> Outcome:
@@ -21,13 +21,15 @@ def rounded(a: Tensor, b: Tensor, mode: str, settings: Settings) -> Outcome:
     """From torch's own operands, since how it rounds depends on their dtypes and devices."""
     dtype = settings.dtype
     a, b = a.to(dtype), b if b.ndim == 0 and b.is_cpu and a.ndim else b.to(dtype)
+    given, device = (a, b), b.device if a.is_cpu else a.device
+    a, b = moved(a, device), moved(b, device)
     near_zero = (
         b.abs() <= settings.eps
         if b.is_floating_point()
         else (b >= -int(settings.eps) * b.is_signed()) & (b <= int(settings.eps))
     )
     if dtype.is_floating_point:
-        value = torch.div(a, b, rounding_mode=mode).to(dtype)
+        value = torch.div(*given, rounding_mode=mode).to(dtype)
         genuine = ~near_zero & value.isfinite()
         other = settings.replacement(value.detach(), ~near_zero)
     else:

@@ -118,11 +118,26 @@ def written(
         flat = flat.scatter(how.dim, place, source)
     elif reduce == "sum":
         flat = flat.scatter_add(how.dim, place, source)
+    elif reduce == "prod" and table.is_complex() and not table.is_cpu:  # which CUDA lacks
+        flat = _multiplied(flat, how.dim, place, source)
     else:
         flat = flat.scatter_reduce(
             how.dim, place, torch.where(moves, source, source.new_zeros(())), reduce
         )
     return flat.narrow(how.dim, 0, size).reshape(table.shape)
+
+
+def _multiplied(table: Tensor, dim: int, place: Tensor, source: Tensor) -> Tensor:
+    """A scattered product, by a scan over the sorted places. The table ends in a spare slice."""
+    place, order = place.movedim(dim, -1).sort(stable=True)
+    table, products, reach = table.movedim(dim, -1), source.movedim(dim, -1).gather(-1, order), 1
+    while reach < place.shape[-1]:
+        is_same, later = place[..., reach:] == place[..., :-reach], products[..., reach:]
+        joined = torch.where(is_same, later * products[..., :-reach], later)
+        products, reach = torch.cat([products[..., :reach], joined], -1), reach * 2
+    is_last = place != torch.cat([place[..., 1:], torch.full_like(place[..., :1], -1)], -1)
+    place = torch.where(is_last, place, table.shape[-1] - 1)
+    return table.scatter(-1, place, table.gather(-1, place) * products).movedim(-1, dim)
 
 
 def read_sparsely(table: Tensor, index: Tensor, how: Addressing, fill: Tensor) -> Tensor:

@@ -58,6 +58,11 @@ def fits(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.isfinite() if limit is None else value.abs() < limit
 
 
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """A 0-dim tensor of the host goes as the argument of a kernel, which does not wait."""
+    return x if x.device == device else x * torch.ones((), dtype=x.dtype, device=device)
+
+
 def nan_unless_finite(x: Tensor) -> Tensor:
     """0 where it is finite. Not a product with 0, which a compiler folds."""
     return x.detach() - x.detach()

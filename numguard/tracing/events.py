@@ -159,6 +159,9 @@ class Event:
             with ledger.muted(), warnings.catch_warnings(), same_randomness(self.operator, tensors):
                 warnings.simplefilter("ignore")
                 args, kwargs = map_call(prepare, self.args, self.kwargs)
+                kwargs.pop("non_blocking", None)  # its result is read at once
+                if "non_blocking" in self.operator.arguments[: len(args)]:
+                    args[self.operator.arguments.index("non_blocking")] = False
                 # Without its kernels, an op of numguard's differentiates with `torch.func`.
                 with as_outside_a_mode() if self.operator.is_guard else _AS_IS:
                     result = internals.with_python_warnings(self.operator.op, args, kwargs)

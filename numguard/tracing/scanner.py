@@ -15,6 +15,7 @@ from torch import Tensor
 
 from numguard._core import gateway
 from numguard._torch import for_tracing as internals
+from numguard.reference.finite import has_floats
 from numguard.tracing.backlog import Backlog
 from numguard.tracing.elements import is_finite, is_plain, numbers_of
 from numguard.tracing.events import Operand
@@ -51,6 +52,8 @@ class Scanner:
         self.ring = gateway.call("Ring", memory_limit)  # None without the extension
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if operator.is_cast and _is_late_download(operator, args, kwargs):
+            return self._run_download(operator, args, kwargs)
         if not operator.writes_in_place:
             result = operator.call(*args, **kwargs)
             self.examine(operator, args, kwargs, result)
@@ -110,6 +113,16 @@ class Scanner:
             for verdict in verdicts:
                 verdict()
         return set(faults)
+
+    def _run_download(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """The host has the numbers only later, so their source is scanned in their place."""
+        result = operator.call(*args, **kwargs)
+        source = args[1] if operator.written else args[0]
+        if has_floats(result):
+            with internals.unobserved():
+                numbers = source.to(result.dtype)
+            self._put_off([numbers], operator, args, kwargs, result, [])
+        return result
 
     def _put_off(self, scanned: list[Tensor], *call: Any) -> bool:
         """`call` is as in an `Entry`, without the moment."""
@@ -214,6 +227,16 @@ class Scanner:
                 else:
                     verdicts.append(functools.partial(call.kwargs["then"], seen))
         return verdicts
+
+
+def _is_late_download(operator: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Whether it copies from a GPU to the host, and does not wait."""
+    given: Any = dict(zip(operator.arguments, args, strict=False), **kwargs)
+    source = given.get("src", args[0])
+    if not (given.get("non_blocking") and is_plain(source) and source.is_cuda):
+        return False
+    target = args[0] if operator.written else given.get("other", given.get("device"))
+    return str(getattr(target, "device", target)).startswith("cpu")
 
 
 def _copies_of(tensors: list[Tensor]) -> list[Tensor] | None:

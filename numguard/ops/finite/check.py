@@ -129,7 +129,9 @@ def all_finite(tensors: Any) -> Tensor:
         if verdict is not None:
             return verdict
     values = [dense_values(leaf).detach() for leaf in Walk(tensors).leaves]
-    return _ALL_FINITE.route(Call((), _LOOK_ONLY.policy), values) if values else torch.tensor(True)
+    if not values:
+        return torch.ones((), dtype=torch.bool)
+    return _ALL_FINITE.route(Call((), _LOOK_ONLY.policy), values)
 
 
 def is_clean(tensor: Tensor) -> bool:

@@ -65,7 +65,7 @@ def clip_grad_norm_(
     gradients = [each.grad for each in listed if each.grad is not None]
     policy = Policy(_OP, _OP, "raise" if error_if_nonfinite else "report")
     if not gradients:
-        return torch.tensor(0.0)
+        return torch.zeros(())
     with torch.no_grad():
         return _CLIP.route(Call((max_norm, order), policy), gradients)
 

@@ -142,8 +142,12 @@ def _image_size(op: str, size: Any) -> list[float] | None:
     if size is None:
         return None
     is_pair = hasattr(size, "__len__") and getattr(size, "ndim", 1) == 1 and len(size) == 2
-    # Reading a number on a GPU would wait.
-    if is_pair and all(getattr(each, "is_cpu", not isinstance(each, str)) for each in size):
+    if is_pair and not all(getattr(each, "is_cpu", True) for each in size):
+        raise ValueError(
+            f"{op}: image_size is on a GPU, where reading it would wait at every call. Read it "
+            "once, with .tolist(), and pass the two numbers"
+        )
+    if is_pair and not any(isinstance(each, str) for each in size):
         width, height = float(size[0]), float(size[1])
         if width > 0 and height > 0:
             return [width, height]

@@ -121,7 +121,7 @@ class _Unproject(CameraOp):
         numpy, depth = arguments.wants_numpy(*inputs), inputs[_DEPTH]
         pixels = self.floats(inputs[0], 2, numpy)
         if isinstance(depth, arguments.NUMBERS):
-            depth = pixels.new_full((), depth)  # type: ignore[arg-type]
+            depth = pixels.new_full((), depth)
         elif depth is not None:
             depth = arguments.as_floats(self.name, "depth", depth, numpy)
             arguments.require_same_device(self.name, pixels=pixels, depth=depth)

@@ -14,7 +14,7 @@ from numguard._core.arguments import FLOATS
 from numguard._core.arrays import torch_dtype
 from numguard._core.math_op import MathOp
 from numguard._core.router import Call, Inputs, Options, Result
-from numguard.reference.outcome import Outcome, Settings, arithmetic_type
+from numguard.reference.outcome import Outcome, Settings, arithmetic_type, moved
 
 
 class ElementwiseOp(MathOp):
@@ -101,11 +101,7 @@ class ElementwiseOp(MathOp):
         wide = [
             self.converted(x, k, dtype).to(arithmetic_type(dtype)) for k, x in enumerate(inputs)
         ]
-        # Adding a number to a tensor on the device moves it there without waiting.
-        wide = [
-            x if x.device == device else x + torch.full((), -0.0, dtype=x.dtype, device=device)
-            for x in wide
-        ]
+        wide = [moved(x, device) for x in wide]
         saturates = overflow == "saturate" or call.policy.mode == "clip"
         outcome = self._reference(
             *torch.broadcast_tensors(*wide), Settings(dtype, call.wanted, eps, fill, saturates)

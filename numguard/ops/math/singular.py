@@ -25,7 +25,7 @@ class _Pow(ElementwiseOp):
             return super().evaluate(call, inputs)
         base, exponent = inputs  # the result is an integer too, so never NaN
         if arguments.wants_numpy(*inputs):
-            value = torch.as_tensor(np.power(base, exponent))
+            value = torch.as_tensor(np.power(base, exponent), device="cpu")
         else:
             is_number = not isinstance(exponent, torch.Tensor)
             value = torch.pow(
