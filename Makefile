@@ -1,22 +1,36 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.14.1
 # With no GPU to run them, the CUDA kernels are not worth the wait.
 export NUMGUARD_CUDA ?= $(shell nvidia-smi -L > /dev/null 2>&1 || echo 0)
-SWITCHES := $(NUMGUARD_CUDA) $(TORCH_CUDA_ARCH_LIST)
+# WHEEL names a wheel of this checkout, which is then used in place of a build.
+PACKAGE := $(or $(WHEEL),--no-build-isolation --editable .)
+SWITCHES := $(NUMGUARD_CUDA) $(TORCH_CUDA_ARCH_LIST) $(WHEEL)
+# pip compiles nothing ahead, so each module is compiled at its first import, and must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test build lint format kernels bench always
+.PHONY: demo test test-mock-gpu test-all build lint format kernels bench always
 
 demo: build
 	$(BIN)/python -m numguard demo
 
+test test-mock-gpu test-all: export OMP_WAIT_POLICY = passive
+
 test: build .venv/test.extra
-	$(BIN)/python -m tests.emulator.build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m tests.native emulator
+	$(PYTEST) $(ARGS)
+
+test-mock-gpu: build .venv/test.extra
+	$(BIN)/python -m tests.mock_gpu $(PYTEST) --backend cuda --require-gpu $(ARGS)
+
+test-all: build .venv/test.extra
+	$(BIN)/python -m tests.native emulator wide sanitized
+	$(PYTEST) --all $(ARGS)
 
 build: .venv/built
 
@@ -31,7 +45,7 @@ format: .venv/lint.extra
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 kernels:
-	$(MAKE) build .venv/disassemble.extra NUMGUARD_CUDA=1 TORCH_CUDA_ARCH_LIST=Common
+	$(MAKE) build .venv/disassemble.extra NUMGUARD_CUDA=1 TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),Common)"
 	$(BIN)/python tools/check_kernels.py
 
 bench: build .venv/test.extra
@@ -49,11 +63,16 @@ bench: build .venv/test.extra
 	@echo '$(SWITCHES)' | cmp -s - $@ || echo '$(SWITCHES)' > $@
 
 .venv/built: .venv/tools .venv/switches pyproject.toml $(NATIVE)
-	@echo "Compiling the kernels. The first time, this takes two minutes, or five with CUDA."
-	$(INSTALL) --no-build-isolation --editable .
+ifdef WHEEL
+	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
+	cp .venv/lib/*/site-packages/numguard/_C*.so numguard
+else
+	@echo "Compiling the kernels. The first time, this takes three minutes, or six with CUDA."
+	$(INSTALL) $(PACKAGE)
+endif
 	touch $@
 
 .PRECIOUS: .venv/%.extra
 .venv/%.extra: pyproject.toml | .venv/built
-	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	$(INSTALL) $(PACKAGE)'[$*]'
 	touch $@

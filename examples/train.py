@@ -2,7 +2,7 @@
 
 import torch
 
-torch.manual_seed(0)
+torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
 batches = torch.ones(5, 8, 3)
 batches[3, 6, 2] = 0
 model = torch.nn.Linear(2, 1)

@@ -1,5 +1,6 @@
 """Which GPUs a build is for, and what a user is told when it cannot run."""
 
+import os
 import runpy
 import types
 from pathlib import Path
@@ -92,6 +93,7 @@ def test_the_same_rebuild_is_advised_only_if_it_can_help(error, capability, word
 def test_a_driver_that_is_too_old_is_named():
     """With no driver at all, the real runtime says the same."""
     if not ng.build_info()["cuda_archs"] or Path("/proc/driver/nvidia").exists():
+        assert os.environ.get("NUMGUARD_CUDA") != "1" or ng.build_info()["cuda_archs"]
         pytest.skip("needs a CUDA build on a machine without a driver")
     module = gateway.extension
     facts = {"CUDA_ARCHS": module.CUDA_ARCHS, "CUDA_VERSION": module.CUDA_VERSION}

@@ -3,8 +3,6 @@
 import doctest
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +11,12 @@ from safetensors.torch import save_file
 
 import numguard
 from benchmarks import report
+from tests import launching
+from tests.selection import BEST_ISA
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 def code_of(page):
@@ -28,21 +29,27 @@ def code_of(page):
 def test_code_samples_run(page, tmp_path):
     script = tmp_path / "samples.py"
     script.write_text(code_of(page))
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    result = launching.python(script, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 
-def test_the_readme_shows_real_output():
+@pytest.mark.parametrize("backend", [BEST_ISA, "cuda"])
+def test_the_readmes_samples_show_real_output(on_device):
     text = (ROOT / "README.md").read_text()
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     session = "".join(re.findall(r"^```pycon\n(.*?)^```", text, re.S | re.M))
+    if on_device.type == "cuda":
+        session = session.replace("1.]]), {", "1.]], device='cuda:0'), {")
     example = doctest.DocTestParser().get_doctest(session, {}, "README", None, None)
-    assert tuple(doctest.DocTestRunner(optionflags=flags).run(example)) == (0, 8)
+    assert tuple(doctest.DocTestRunner(optionflags=FLAGS).run(example, clear_globs=False)) == (0, 8)
+    assert example.globs["model"].weight.device == example.globs["uvz"].device == on_device
+
+
+@pytest.mark.parametrize("backend", [BEST_ISA, "cuda"])
+def test_the_readmes_command_shows_real_output(device):
+    text = (ROOT / "README.md").read_text()
     command, shown = re.search(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M).groups()
-    result = subprocess.run(
-        [sys.executable, "-m", *command.split()], cwd=ROOT, capture_output=True, text=True
-    )
-    assert doctest.OutputChecker().check_output(shown, result.stderr, flags), result.stderr
+    result = launching.python("-m", *command.split())
+    assert doctest.OutputChecker().check_output(shown, result.stderr, FLAGS), result.stderr
 
 
 def trained_once():
@@ -74,9 +81,7 @@ def test_the_checkpoints_page_shows_real_output(tmp_path):
     samples = re.findall(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M)
     assert len(samples) == 2
     for command, shown in samples:
-        result = subprocess.run(
-            [sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True
-        )
+        result = launching.python("-m", *command.split(), cwd=tmp_path)
         assert result.stdout == shown
 
 
@@ -103,6 +108,7 @@ def test_the_published_tables_are_the_stored_results():
     assert report.PAGE.read_text() == report.page()
 
 
+@pytest.mark.exhaustive
 def test_bundle_adjustment_converges_only_with_numguard():
     example = runpy.run_path(ROOT / "examples/bundle_adjustment.py")
     pixels, degrees = example["adjust"](example["guarded"])

@@ -5,7 +5,6 @@ import importlib
 import inspect
 import os
 import re
-import subprocess
 import sys
 import typing
 import warnings
@@ -20,6 +19,7 @@ from numguard import typing as types
 from numguard.ops.finite.check import _CHECK
 from numguard.ops.index import bounds
 from numguard.reference.lenses import WIDTHS
+from tests import launching
 
 NAMES = {name: getattr(home, name) for home in (numguard, checkpoints) for name in home.__all__}
 FUNCTIONS = {name: each for name, each in NAMES.items() if inspect.isfunction(each)}
@@ -78,4 +78,5 @@ def test_the_literals_are_the_modes():
 def test_the_typed_sample_runs():
     """`make lint` has mypy check it."""
     sample = Path(__file__).parents[1] / "examples/typed.py"
-    subprocess.run([sys.executable, sample], check=True)
+    result = launching.python(sample)
+    assert result.returncode == 0, result.stderr

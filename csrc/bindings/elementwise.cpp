@@ -134,7 +134,7 @@ class Operands {
   double extra(const Target& target) const {
     if (is_rule<Log>(call_) || is_rule<Logit>(call_)) return log_of_smallest(dtype);
     if (is_rule<Pow>(call_)) return in[1].is_constant ? in[1].constant : std::nan("");
-    const bool as_cuda = target.on_gpu() && (!is_emulated() || emulation.divides_as_cuda);
+    const bool as_cuda = target.on_gpu() && !is_emulated();
     const bool by_number = is_rule<Div>(call_) && in[1].is_constant && is_finite(in[1].constant);
     return as_cuda && by_number && in[1].constant != 0 ? 1 / in[1].constant : 0;
   }

@@ -58,7 +58,7 @@ OnDevice::OnDevice(int device) : device_(device) {
   }
   decline_unless((state_ = gpus[device].state));
   if constexpr (kWithCuda) {
-    if (kCanEmulate) return;
+    if (is_emulated()) return;
     if (torch.table->current_stream(dlpack::kCuda, device, &launch_.stream) != 0)
       throw py::error_already_set();
     // This switches only if the device differs.
@@ -303,11 +303,7 @@ void define_devices(py::module_& module) {
   module.attr("CUDA_VERSION") = "";
 #endif
   module.attr("LEDGER_SLOTS") = kLedgerSlots;
-  if constexpr (kCanEmulate) {
-    module.def("emulate", [](bool on, bool divides_as_cuda, std::set<uintptr_t> left_on_host) {
-      emulation = {on, divides_as_cuda, std::move(left_on_host)};
-    });
-  }
+  if constexpr (kCanEmulate) module.def("emulate", [] { emulates = true; });
 #ifdef NG_WITH_CUDA
   define_gpus(module);
 #endif

@@ -5,11 +5,7 @@
 namespace numguard::bindings {
 namespace {
 
-int host_or_emulated(const View& view) {
-  return is_emulated() && !emulation.left_on_host.count(reinterpret_cast<uintptr_t>(view.data))
-             ? 0
-             : kHost;
-}
+int host_or_emulated() { return is_emulated() ? 0 : kHost; }
 
 void set_dtype(View& view, dlpack::TypeCode code, int bits) {
   view.item_size = bits / 8, view.code = code;
@@ -69,7 +65,7 @@ View array_view(py::handle wrapper) {
   const auto is_one_of = [&](const char* kinds) { return std::strchr(kinds, kind) != nullptr; };
   decline_unless(kind && is_one_of("efdZbhilqBHILQ?"));  // a byte order comes first
   View view;
-  view.data = static_cast<char*>(buffer.ptr), view.device = host_or_emulated(view);
+  view.data = static_cast<char*>(buffer.ptr), view.device = host_or_emulated();
   const auto integer = is_one_of("bhilq") ? dlpack::kInt
                        : kind == '?'      ? dlpack::kBool
                                           : dlpack::kUInt;
@@ -93,7 +89,7 @@ View describe(py::handle tensor) {
   View view;
   view.data = static_cast<char*>(exported.data) + exported.byte_offset;
   view.in_host_memory = where != dlpack::kCuda;
-  view.device = view.in_host_memory ? host_or_emulated(view) : exported.device_id;
+  view.device = view.in_host_memory ? host_or_emulated() : exported.device_id;
   set_dtype(view, exported.code, exported.bits);
   set_layout(view, exported.ndim, exported.shape, exported.strides, view.item_size);
   return view;

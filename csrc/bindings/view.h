@@ -1,7 +1,6 @@
 // Python objects as plain descriptions of memory.
 #pragma once
 
-#include <set>
 #include <utility>
 
 #include "bindings/torch.h"
@@ -16,14 +15,9 @@ constexpr bool kCanEmulate = true;
 constexpr bool kCanEmulate = false;
 #endif
 
-// A build for the CUDA emulator can take CPU tensors for those of GPU 0.
-struct Emulation {
-  bool is_on = false;
-  bool divides_as_cuda = false;  // which the CPU's torch cannot check bit for bit
-  std::set<uintptr_t> left_on_host;
-};
-inline Emulation emulation;
-inline bool is_emulated() { return kCanEmulate && emulation.is_on; }
+// A build for the tests can be told to take CPU tensors for those of GPU 0.
+inline bool emulates = false;
+inline bool is_emulated() { return kCanEmulate && emulates; }
 
 struct View : Shape {
   char* data = nullptr;

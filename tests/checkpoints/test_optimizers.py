@@ -27,7 +27,7 @@ def mismatches(report):
     return [fault.message for fault in report.faults if fault.kind == "optimizer_mismatch"]
 
 
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [False, pytest.param(True, marks=pytest.mark.torch_from(2, 6))])
 @pytest.mark.parametrize("kind", DENSE_OPTIMIZERS, ids=lambda kind: kind.__name__)
 def test_every_optimizer_fits_its_own_model_and_no_wider_one(check, kind, named):
     model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.Linear(4, 2, bias=False))
@@ -43,6 +43,7 @@ def test_every_optimizer_fits_its_own_model_and_no_wider_one(check, kind, named)
     assert len(mismatches(check({"model": wider, "optimizer": state}))) == expected
 
 
+@pytest.mark.torch_from(2, 6)
 def test_swapped_state_is_caught_by_name(check):
     model = network()
     state = adam_state(model.named_parameters())
@@ -54,6 +55,7 @@ def test_swapped_state_is_caught_by_name(check):
         assert "2.weight" in second
 
 
+@pytest.mark.torch_from(2, 6)
 def test_state_for_a_weight_that_is_gone(check):
     model = network()
     weights = model.state_dict()
@@ -70,7 +72,13 @@ def test_nameless_state_in_another_order_is_pointed_out(check):
     assert "not in the weights' order" in report.notes[0].message
 
 
-@pytest.mark.parametrize("members", [nn.Module.parameters, nn.Module.named_parameters])
+@pytest.mark.parametrize(
+    "members",
+    [
+        nn.Module.parameters,
+        pytest.param(nn.Module.named_parameters, marks=pytest.mark.torch_from(2, 6)),
+    ],
+)
 def test_healthy_arrangements_raise_no_alarm(check, members):
     first, second = network(4), network(5)
     models = {"first": first.state_dict(), "second": second.state_dict()}
@@ -104,6 +112,7 @@ def test_state_with_no_weights_beside_it_is_a_note(check):
         assert "no weights" in report.notes[0].message
 
 
+@pytest.mark.torch_from(2, 6)
 def test_a_bad_moment_names_its_parameter_and_is_no_mask(check):
     model = network()
     state = adam_state(model.named_parameters())

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import subprocess
 import sys
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from numguard.checkpoints import check_file, check_folder
 from tests.checkpoints.samples import INF, NAN, faults, network, spoiled, stepped
+from tests.launching import Launch, side_by_side
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -33,17 +33,10 @@ def save_sharded(rank, folder):
     dist.destroy_process_group()
 
 
-def test_a_checkpoint_of_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_a_checkpoint_of_two_ranks(tmp_path):
     code = "import sys; from tests.checkpoints.test_other_formats import save_sharded as save; "
     code += "save(int(sys.argv[1]), sys.argv[2])"
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    ranks = [subprocess.Popen([sys.executable, "-c", code, r, tmp_path], cwd=root) for r in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    side_by_side([Launch("-c", code, rank, tmp_path) for rank in range(2)])
     folder = tmp_path / "step_1"
     report = check_file(folder)
     assert (report.format, report.tensors) == ("torch-distributed", 3)
@@ -123,10 +116,10 @@ def test_a_header_as_other_programs_write_it(ply, text):
     assert faults(check_file(path)) == SPOILED_SPLATS
 
 
-@pytest.mark.parametrize("text", [False, True])
-def test_rows_beyond_the_headers_count_do_not_pass(ply, text):
+@pytest.mark.parametrize(("text", "count"), [(False, b"2"), (True, b"2"), (True, b"3")])
+def test_rows_beyond_the_headers_count_do_not_pass(ply, text, count):
     path = ply(text=text)
-    path.write_bytes(path.read_bytes().replace(b"vertex 4", b"vertex 2"))
+    path.write_bytes(path.read_bytes().replace(b"vertex 4", b"vertex " + count))
     assert check_folder(path.parent).exit_code == 2
 
 

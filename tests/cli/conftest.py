@@ -1,25 +1,25 @@
-import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from tests import launching
+
 
 @pytest.fixture
 def python(tmp_path):
-    """Writes files into a new folder, and runs Python there."""
+    """Writes files into a new folder, and runs Python there: forked, unless it must be `new`."""
 
-    def launch(*arguments, files=None):
+    def launch(*arguments, files=None, new=False):
         for name, text in (files or {}).items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(textwrap.dedent(text))
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        environment.pop("FORCE_COLOR", None)
-        command = [sys.executable, *arguments]
+        if not new:
+            return launching.python(*arguments, cwd=tmp_path)
+        options = {"cwd": tmp_path, "env": launching.ENVIRONMENT, "timeout": 300}
         return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+            [sys.executable, *arguments], capture_output=True, text=True, **options
         )
 
     return launch

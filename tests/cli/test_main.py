@@ -22,6 +22,7 @@ def test_the_survival_demo_converges_and_names_the_line(capsys):
     assert "step 731 went bad again" in guarded and "directions = rays / rays.norm" in guarded
 
 
+@pytest.mark.exhaustive
 def test_the_index_demo_names_the_value_the_bound_the_module_and_the_line(capsys):
     assert main(["demo", "index"]) == 0
     plain, traced = capsys.readouterr().out.split("numguard run add_twice.py:")

@@ -27,7 +27,7 @@ def test_behaves_as_python_does(python, target):
     files = dict.fromkeys(["app/tool.py", "app/__main__.py"], DESCRIBE_ITSELF)
     files |= {"app/sibling.py": "VALUE = 'beside'", "sibling.py": "VALUE = 'in the folder'"}
     arguments = [*target, "--help", "-m", "--", "two words"]
-    expected = python(*arguments, files=files)
+    expected = python(*arguments, files=files, new=True)
     result = python(*NUMGUARD_RUN, *arguments)
     assert expected.returncode == 7 and "'two words'" in expected.stdout
     assert (result.returncode, result.stdout) == (7, expected.stdout)
@@ -37,7 +37,7 @@ def test_behaves_as_python_does(python, target):
     "source", ["def f():\n    raise KeyError(1)\nf()", "exit('no data')", "x = (", IN_A_MODULE]
 )
 def test_fails_as_python_does(python, source):
-    expected = python("script.py", files={"script.py": source})
+    expected = python("script.py", files={"script.py": source}, new=True)
     result = python(*NUMGUARD_RUN, "script.py")
     *printed, closing = result.stderr.splitlines(keepends=True)
     assert (result.returncode, "".join(printed)) == (1, expected.stderr)

@@ -83,6 +83,7 @@ def run(run_script, body, *options):
 
 
 @pytest.mark.parametrize("case", FOUND)
+@pytest.mark.sample(4)
 def test_the_line_is_named_with_the_weights_kept(run_script, case):
     body, first_traced = FOUND[case]
     result = run(run_script, body)
@@ -171,6 +172,7 @@ def test_a_script_that_fails_by_itself_is_told_where_to_start(run_script):
     assert result.returncode == 1 and "with --start 9 in place of --fast" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_spawned_child_is_checked_too(run_script):
     body = """
         def work(rank):

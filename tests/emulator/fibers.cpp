@@ -1,5 +1,5 @@
 // The scheduler: blocks run in a shuffled order, and within one, whichever thread the dice pick
-// runs until it must wait. The GIL is held throughout, so there is one launch at a time.
+// runs until it must wait. The caller sees to it that there is one launch at a time.
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
@@ -34,14 +34,14 @@ Meeting block, warps[kMostThreads / kWarp];
 uint64_t offered[2][kMostThreads];
 unsigned exchanges[kMostThreads], finished;
 std::minstd_rand dice;
-void (*thread_body)(const void*);
-const void* thread_closure;
+const Thread* thread_body;
 const char* failure;
 
 // Unlike swapcontext, these builtins make no system call. They may not share a function.
-__attribute__((noinline)) void jump(Jump& to) { __builtin_longjmp(to.buffer, 1); }
+// Without `noipa`, GCC has callers keep values in registers that only other fibers overwrite.
+__attribute__((noinline, noipa)) void jump(Jump& to) { __builtin_longjmp(to.buffer, 1); }
 
-__attribute__((noinline)) void transfer(Jump& from, Jump& to) {
+__attribute__((noinline, noipa)) void transfer(Jump& from, Jump& to) {
   if (!__builtin_setjmp(from.buffer)) jump(to);
 }
 
@@ -50,11 +50,11 @@ void pause() { transfer(fibers[threadIdx.x], scheduler); }
 void fiber_main() {
   for (;; ++finished) {
     pause();
-    thread_body(thread_closure);
+    (*thread_body)();
   }
 }
 
-__attribute__((noinline)) void enter(ucontext_t& context) {
+__attribute__((noinline, noipa)) void enter(ucontext_t& context) {
   if (!__builtin_setjmp(scheduler.buffer)) setcontext(&context);
 }
 
@@ -87,8 +87,10 @@ void run_block() {
   runnable.resize(blockDim.x);
   std::iota(runnable.begin(), runnable.end(), 0);
   std::fill(std::begin(exchanges), std::end(exchanges), 0);
+  // In half of the blocks whoever was woken last mostly runs on, so one warp gets far ahead.
+  const bool is_fair = dice() % 2;
   for (finished = 0; !runnable.empty();) {
-    std::swap(runnable[dice() % runnable.size()], runnable.back());
+    if (is_fair || dice() % 16 == 0) std::swap(runnable[dice() % runnable.size()], runnable.back());
     threadIdx.x = runnable.back();
     runnable.pop_back();
     transfer(scheduler, fibers[threadIdx.x]);
@@ -119,15 +121,14 @@ void maybe_yield() {
   pause();
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
-                   void (*thread)(const void*), const void* closure) {
+const char* run(const cudaLaunchConfig_t& config, size_t parameter_bytes, const Thread& thread) {
   if (meters.launches++ == 0 || failure) create_fibers();  // a failure may leave some stuck
   failure = nullptr;
   meters.blocks += config.gridDim.x, meters.parameter_bytes += parameter_bytes;
   gridDim = config.gridDim, blockDim = config.blockDim;
   if (blockDim.x > kMostThreads || blockDim.x % kWarp) fail("a block must be whole warps");
   if (parameter_bytes > kMostParameterBytes) fail("the parameters are too large");
-  thread_body = thread, thread_closure = closure;
+  thread_body = &thread;
   std::vector<unsigned> order(gridDim.x);
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), dice);
@@ -135,12 +136,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
     blockIdx = order[i];
     run_block();
   }
-  return failure ? cudaErrorLaunchFailure : cudaSuccess;
+  return failure;
 }
 
 }  // namespace emulator
-
-const char* cudaGetErrorString(cudaError_t) { return emulator::failure; }
 
 extern "C" __attribute__((visibility("default"))) emulator::Meters* emulator_meters() {
   return &emulator::meters;

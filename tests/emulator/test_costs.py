@@ -11,9 +11,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import numguard as ng
-from tests.emulator.build import Meters, using
-from tests.ops.catalogue import CATALOGUE, each_op, faulty, healthy
-from tests.ops.support import INF, NAN, kernel_log
+from tests.emulator.loading import Meters
+from tests.ops.support import kernel_log
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::empty_strided", "aten::new_empty"}
@@ -27,14 +26,8 @@ def metered(gpu):
         yield cost
     vars(cost).update({name: getattr(gpu.meters, name) - before[name] for name in names})
     cost.kernels = [each for each in log if "_" not in each and "." not in each]
-    events = [each for each in profiler.events() if each.name.startswith("aten::")]
-    cost.torch_ops = {each.name for each in events if not is_lapacks(each)} - ALLOCATIONS
-
-
-def is_lapacks(event):
-    """Inside its linear algebra, the CPU's torch reads pivots and error codes."""
-    parent = event.cpu_parent
-    return parent is not None and (parent.name.startswith("aten::linalg_") or is_lapacks(parent))
+    names = {each.name for each in profiler.events() if each.name.startswith("aten::")}
+    cost.torch_ops = names - ALLOCATIONS
 
 
 def draw(*shape, dtype=torch.float32):
@@ -361,98 +354,3 @@ def test_clipping_reads_again_only_if_it_clips(gpu, limit, passes):
         passes * parameter.nbytes,
         set(),
     )
-
-
-@pytest.mark.parametrize("name", [name for name in CATALOGUE if not CATALOGUE[name].waits])
-def test_only_raising_and_warning_wait(gpu, name):
-    entry, waits = CATALOGUE[name], {}
-    for on_bad, x in ((entry.repair, faulty()), ("raise", healthy())):
-        with metered(gpu) as cost:
-            entry.call(x.requires_grad_(), on_bad=on_bad).sum().backward()
-        builds_a_map = name == "coordinates"  # which waits
-        waits[on_bad] = cost.waits - builds_a_map
-        assert builds_a_map or "aten::_local_scalar_dense" not in cost.torch_ops
-    assert waits[entry.repair] == 0 and 1 <= waits["raise"] <= 2  # forward, and backward
-
-
-@pytest.mark.parametrize(("name", "waits"), [("svd", 0), ("eigh", 0), ("cholesky", 1)])
-def test_a_factorisation_waits_no_more_than_torchs(gpu, name, waits):
-    """torch waits inside the first two. For the last, numguard does in torch's place."""
-    with metered(gpu) as cost:
-        CATALOGUE[name].call(healthy().requires_grad_()).sum().backward()
-    assert cost.waits == waits and "aten::_local_scalar_dense" not in cost.torch_ops
-
-
-@pytest.mark.parametrize("poison", [0.5, NAN])
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_what_is_on_the_host_adds_no_wait(gpu, poison, as_tensor):
-    step, x, found_inf = torch.tensor([poison]), draw(100), torch.zeros(1)
-    state = {"step": step if as_tensor else poison, "exp_avg": x}
-    with using(gpu, as_gpu=True, on_host=[step]), metered(gpu) as cost:
-        report = ng.check_finite_(state, on_bad="report", found_inf=found_inf)
-        verdict = ng.all_finite(state)
-    assert cost.waits == 0 and "aten::_local_scalar_dense" not in cost.torch_ops
-    assert [report.ok, bool(verdict), found_inf.item() == 0] == [poison == 0.5] * 3
-
-
-def test_a_camera_on_the_host_travels_with_the_launch(gpu):
-    points, matrix, pose = draw(100, 3), torch.eye(3), torch.eye(4)
-    with using(gpu, as_gpu=True, on_host=[matrix, pose]):
-        with metered(gpu) as cost:
-            value = ng.safe_project(points, matrix, pose=pose, keep_depth=False)
-        gpu.meters.is_capturing = 1
-        try:
-            project(points)
-            with pytest.raises(RuntimeError, match="would not see a change to the camera matrix"):
-                ng.safe_project(points, matrix)
-        finally:
-            gpu.meters.is_capturing = 0
-    assert (cost.kernels, cost.waits, cost.torch_ops) == (["linear points"], 0, set())
-    torch.testing.assert_close(value, points[:, :2] / points[:, 2:])
-
-
-@each_op
-def test_a_capture_refuses_to_wait(gpu, monkeypatch, name):
-    entry, x = CATALOGUE[name], healthy()
-    monkeypatch.setattr(gpu.meters, "is_capturing", 1)
-    if name != "cholesky":
-        entry.call(x, on_bad=entry.repair)
-    with pytest.raises(RuntimeError, match="cannot capture"):
-        entry.call(x, on_bad="raise")
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, HALF, BFLOAT], ids=str)
-def test_a_number_divides_as_on_cuda(gpu, dtype):
-    """There torch multiplies by the reciprocal, taken in float64 of the number as it was given."""
-    x = torch.randn(500).to(dtype)
-    with using(gpu, as_gpu=True, divides_as_cuda=True):
-        for number in (torch.rand(100, dtype=torch.float64) * 10 + 0.01).tolist():
-            assert torch.equal(
-                ng.safe_div(x, number), (x.float() * torch.tensor(1 / number)).to(dtype)
-            )
-        assert ng.safe_div(x, 0.0).eq(0).all() and ng.safe_div(x, INF).eq(0).all()
-
-
-def test_dtypes_under_cudas_autocast(gpu):
-    x = draw(1, 2, 2, 2, dtype=HALF).requires_grad_()
-    torch.set_autocast_enabled("cuda", True)
-    try:
-        wide = [
-            ng.safe_div(1.0, x),
-            ng.safe_log(x),
-            ng.safe_pow(x, 2),
-            ng.safe_softmax(x, 0),
-            ng.safe_norm(x),
-        ]
-        narrow = [
-            ng.safe_div(x, 2.0),
-            ng.safe_div(x, x),
-            ng.safe_sqrt(x),
-            ng.safe_grid_sample(x, x),
-        ]
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-    assert {each.dtype for each in wide} == {torch.float32} and {each.dtype for each in narrow} == {
-        HALF
-    }
-    torch.testing.assert_close(torch.autograd.grad(wide[1].sum(), x)[0], 1 / x)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import numguard as ng
-from tests.emulator.build import SOURCE, EmulatedKernels, build, emulated, load, using
+from tests import native
+from tests.emulator.loading import emulated, using
 from tests.ops.support import FLOATS
 from tests.ops.test_finite import assert_every_edge_is_seen
 
@@ -23,7 +24,7 @@ from tests.ops.test_finite import assert_every_edge_is_seen
 )
 def test_a_planted_bug_is_caught(gpu, mutant, error, words):
     assert_every_edge_is_seen("cpu", torch.float32)
-    with using(emulated(mutant), as_gpu=True), pytest.raises(error, match=words):
+    with using(emulated(mutant)), pytest.raises(error, match=words):
         assert_every_edge_is_seen("cpu", torch.float32)
 
 
@@ -58,9 +59,9 @@ def test_launch_counts(gpu):
     assert launches(lambda: table.gather(rows, index[:, None], "fill")) == 1
 
 
-def test_labels_beyond_the_ledgers_slots_are_still_counted(monkeypatch):
+def test_labels_beyond_the_ledgers_slots_are_still_counted(gpu, monkeypatch):
     monkeypatch.setattr(ng.ledger, "_device_ledgers", [])
-    with using(EmulatedKernels(load("crowded")), as_gpu=True) as kernels:
+    with using(emulated("crowded")) as kernels:
         for label in range(kernels.module.LEDGER_SLOTS + 9):
             ng.safe_div(torch.ones(1), 0, name=str(label))
     counted = ng.events()
@@ -71,7 +72,7 @@ def test_labels_beyond_the_ledgers_slots_are_still_counted(monkeypatch):
 
 
 def under_address_sanitizer(*arguments):
-    build(True)
+    native.build("sanitized")
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -84,18 +85,20 @@ def under_address_sanitizer(*arguments):
     )
     return subprocess.run(
         [sys.executable, *arguments],
-        cwd=SOURCE.parents[1],
+        cwd=native.ROOT,
         env=environment,
         capture_output=True,
         text=True,
     )
 
 
-def test_wild_indices_under_address_sanitizer():
+@pytest.mark.exhaustive
+def test_wild_indices_under_address_sanitizer(gpu):
     result = under_address_sanitizer(
         "-m",
         "pytest",
         "-qs",
+        "--all",
         "tests/ops/test_wild_indices.py",
         "--backend=wide",
         "--backend=emulated",
@@ -103,11 +106,12 @@ def test_wild_indices_under_address_sanitizer():
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("as_gpu", [True, False])
-def test_address_sanitizer_sees_a_read_past_a_tensor(as_gpu):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernels", ["emulated()", "on_cpu('wide')"])
+def test_address_sanitizer_sees_a_read_past_a_tensor(gpu, kernels):
     code = f"""
 import numpy as np, torch, numguard as ng
-from tests.emulator import build
-with build.using(build.emulated(), {as_gpu}):
+from tests.emulator import loading
+with loading.using(loading.{kernels}):
     ng.safe_index(np.lib.stride_tricks.as_strided(torch.zeros(4).numpy(), (5,)), np.array([4]))"""
     assert "heap-buffer-overflow" in under_address_sanitizer("-c", code).stderr

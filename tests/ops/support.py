@@ -102,15 +102,17 @@ def reasons():
     return {reason: count for (_, reason), count in ng.events(reset=True).items()}
 
 
-def check_derivatives(function, inputs, eps=1e-6, kernels_only=False):
-    """First and second order, reverse and forward, batched and not.
+# Forward mode and the second order come from the reference formula on every back end, so the
+# short run has them on one. See conftest.py.
+checks_higher_orders = True
 
-    Forward mode and the second order come from the reference formula on every back end.
-    `kernels_only` leaves them out.
-    """
+
+def check_derivatives(function, inputs, eps=1e-6, first_order_only=False):
+    """First and second order, reverse and forward, batched and not."""
     tolerance = {"eps": eps, "nondet_tol": 1e-12, "fast_mode": True}
+    higher = checks_higher_orders and not first_order_only
     assert torch.autograd.gradcheck(
-        function, inputs, check_forward_ad=not kernels_only, check_batched_grad=True, **tolerance
+        function, inputs, check_forward_ad=higher, check_batched_grad=True, **tolerance
     )
-    if not kernels_only:
+    if higher:
         assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **tolerance)

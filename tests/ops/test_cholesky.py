@@ -6,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import numguard as ng
-from tests.ops.test_transforms import TRANSFORMS
+from tests.ops.test_transforms import TRANSFORMS, each_transform
 
 INF, NAN = torch.inf, torch.nan
 HEALTHY, SINGULAR, INDEFINITE, NOT_FINITE = 0, 1, 2, 3
@@ -164,13 +164,11 @@ def test_every_mode_is_heard(device):
     assert sum(ng.events().values()) == 3 and torch.equal(out, ng.safe_cholesky(x))
 
 
-def test_a_healthy_batch_is_factored_once_and_read_once(gpu):
-    x, waits = definite(4, 3).requires_grad_(), gpu.meters.waits
-    with torch.profiler.profile() as profiler:
+def test_a_healthy_batch_is_factored_once_and_read_once(mock_gpu):
+    x = definite(4, 3).cuda().requires_grad_()
+    with mock_gpu() as journal:
         ng.safe_cholesky(x)
-    calls = [each.name for each in profiler.events()]
-    assert calls.count("aten::linalg_cholesky_ex") == 1 and "aten::item" not in calls
-    assert gpu.meters.waits == waits + 1
+    assert sum("cholesky" in each for each in journal.work) == journal.waits == 1
 
 
 def test_a_cuda_graph_refuses_it(cuda_device):
@@ -208,7 +206,7 @@ def test_a_wrong_argument_is_named(x, options, error, words):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@each_transform()
 def test_transforms(transform):
     def of_gram_matrix(factorise, shift):
         return TRANSFORMS[transform](lambda x: factorise(x.mT @ x + shift))

@@ -17,6 +17,7 @@ def with_gradients(gradients):
 
 @pytest.mark.parametrize("order", [1, 2, "inf", 3, 0])
 @pytest.mark.parametrize("limit", [0.5, 1e9])
+@pytest.mark.each_isa
 def test_equals_torch(device, order, limit):
     gradients = [
         *layouts(torch.randn(50, 301, device=device)),

@@ -1,4 +1,6 @@
-"""Every op in one graph, with Inductor and dynamic shapes."""
+"""Every op in one graph, with dynamic shapes. Inductor is slow, so it has one op of each kind."""
+
+import contextlib
 
 import pytest
 import torch
@@ -17,13 +19,31 @@ def fresh_compiler():
         yield
 
 
+@pytest.fixture
+def compiler(is_short):
+    return "aot_eager" if is_short else "inductor"
+
+
 def compiled(function, **options):
     return torch.compile(function, fullgraph=True, dynamic=True, **options)
 
 
-def test_values_gradients_and_counts_equal_eager():
+ONE_OF_EACH_KIND = "div", "softmax", "project", "index"
+
+
+@pytest.mark.parametrize(
+    ("names", "compiler"),
+    [
+        pytest.param(CATALOGUE, "aot_eager", id="aot_eager"),
+        pytest.param(ONE_OF_EACH_KIND, "inductor", id="few-inductor"),
+        pytest.param(CATALOGUE, "inductor", id="inductor", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_values_gradients_and_counts_equal_eager(names, compiler):
+    entries = [CATALOGUE[name] for name in names]
+
     def everything(x):
-        return [entry.call(x, on_bad=entry.repair) for entry in CATALOGUE.values()]
+        return [entry.call(x, on_bad=entry.repair) for entry in entries]
 
     def run(function, x):
         values = function(x := x.clone().requires_grad_())
@@ -33,7 +53,7 @@ def test_values_gradients_and_counts_equal_eager():
             ng.events(reset=True),
         )
 
-    fast = compiled(everything)
+    fast = compiled(everything, backend=compiler)
     for x, stance in (
         (faulty(7), "default"),
         (faulty(11), "fail_on_recompile"),
@@ -55,6 +75,7 @@ CHECKS = {
 
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.exhaustive
 def test_a_check_whose_result_is_unused_still_raises(name, gradient):
     def step(x):
         CHECKS[name](x)
@@ -66,7 +87,24 @@ def test_a_check_whose_result_is_unused_still_raises(name, gradient):
         fast(faulty().requires_grad_(gradient))
 
 
+@pytest.mark.parametrize("gradient", [False, True])
+def test_no_unused_check_is_dropped_from_one_graph_of_them_all(gradient):
+    def step(*inputs):
+        for check, x in zip(CHECKS.values(), inputs, strict=True):
+            check(x)
+        return inputs[0].view(-1)
+
+    fast = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for spoilt in [None, *CHECKS]:
+        inputs = [
+            (faulty if name == spoilt else healthy)().requires_grad_(gradient) for name in CHECKS
+        ]
+        with pytest.raises(ng.NumguardError) if spoilt else contextlib.nullcontext():
+            fast(*inputs)
+
+
 @pytest.mark.parametrize("name", ["check_finite_", "div", "index"])
+@pytest.mark.sample(1)
 def test_an_unused_check_survives_checkpointing(name):
     def block(x):
         CHECKS[name](x)
@@ -93,7 +131,7 @@ def test_a_compiled_write_that_raises_leaves_its_target_untouched():
     assert fast(torch.tensor([0, 3])).tolist() == table.tolist() == [1, 0, 0, 1]
 
 
-def test_unscaling_filling_and_clipping():
+def test_unscaling_filling_and_clipping(compiler):
     parameter = torch.nn.Parameter(torch.zeros(3))
     parameter.grad, found_inf = torch.tensor([6.0, torch.nan, 8.0]), torch.zeros(1)
 
@@ -103,13 +141,13 @@ def test_unscaling_filling_and_clipping():
         )
         return report, ng.all_finite([parameter.grad]), ng.clip_grad_norm_([parameter], 1.0)
 
-    report, finite, norm = compiled(step)()
+    report, finite, norm = compiled(step, backend=compiler)()
     assert (report.bad[0].first_index, finite, norm, found_inf) == ((1,), True, 5, 1)
     torch.testing.assert_close(parameter.grad, torch.tensor([0.6, 0, 0.8]))
     assert ng.events() == {("check_finite_", "nonfinite_input"): 1}
 
 
-def test_sparse_add_and_camera_sequences():
+def test_sparse_add_and_camera_sequences(compiler):
     def step(coords, features):
         _, total = ng.sparse_add(coords, features, coords + 1, features)
         return (
@@ -118,11 +156,15 @@ def test_sparse_add_and_camera_sequences():
 
     coords, features = torch.arange(6)[:, None], healthy().requires_grad_()
     torch.testing.assert_close(
-        *[torch.autograd.grad(each(coords, features), features) for each in (compiled(step), step)]
+        *[
+            torch.autograd.grad(each(coords, features), features)
+            for each in (compiled(step, backend=compiler), step)
+        ]
     )
 
 
 @each_op
+@pytest.mark.sample(3)
 def test_transforms_inside_a_compiled_function(name):
     entry, x = CATALOGUE[name], healthy()
     transforms = [lambda f: torch.func.grad(loss_of(f)), batched] + [dual] * (name != "grid_sample")
@@ -133,6 +175,7 @@ def test_transforms_inside_a_compiled_function(name):
 
 
 @pytest.mark.parametrize("on_bad", ["raise", "defer"])
+@pytest.mark.hardware("Inductor needs Triton")
 def test_reduce_overhead_leaves_a_wait_out_of_its_graph(cuda_device, on_bad):
     @torch.compile(mode="reduce-overhead", fullgraph=True)
     def step(x, index):

@@ -130,9 +130,8 @@ def test_filling_the_columns_of_a_matrix_is_not_quadratic():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-def test_a_tensor_at_an_odd_address_takes_the_kernels(device, backend, dtype):
-    if backend in ("reference", "emulated", "cuda"):
-        pytest.skip("only a CPU's kernels read there")
+@pytest.mark.not_on("reference", "emulated", "cuda")  # only a CPU's kernels read there
+def test_a_tensor_at_an_odd_address_takes_the_kernels(device, dtype):
     x = torch.frombuffer(bytearray(1 + 5000 * dtype.itemsize), dtype=dtype, offset=1)
     x.copy_(torch.rand(5000) + 1)[[77, 4999]] = -INF
     with kernel_log() as log:

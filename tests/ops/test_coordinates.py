@@ -103,6 +103,7 @@ def test_adding_twice_in_a_row_equals_the_dense_sum(device):
         ng.sparse_add(cells[:1], total[:1], cells[[1, 1]], total[:2])
 
 
+@pytest.mark.torch_from(2, 6)
 def test_queries_can_be_mapped_over_but_coordinates_cannot():
     coords = torch.arange(4).reshape(2, 2, 1)
     table = ng.CoordinateMap(coords[0])

@@ -1,15 +1,13 @@
 """`on_bad="defer"`: the usual error, later, and no wait until then."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import numguard as ng
+from tests.launching import python
 from tests.ops.catalogue import CATALOGUE, faulty, healthy
 from tests.ops.support import INF, NAN, kernel_log
+from tests.selection import BEST_ISA
 
 INDEXING = [
     "index_select",
@@ -117,6 +115,7 @@ def test_a_fault_whose_names_are_gone_is_still_raised(gpu):
 
 
 @pytest.mark.parametrize("transform", ["compile", "vmap"])
+@pytest.mark.torch_from(2, 10)
 def test_it_survives_a_compiler_and_a_transform(device, transform):
     def read(x, index):
         ng.check_finite_(x, on_bad="defer")
@@ -160,30 +159,41 @@ def test_a_guard_skips_the_step_and_raises(device, defer):
     assert not torch.equal(model.weight, before) and guard.skipped_steps == 1
 
 
-def test_a_guard_adds_no_launch_and_no_wait(gpu):
+def test_a_guard_adds_no_launch_and_no_wait(mock_gpu):
     model = torch.nn.Embedding(4, 2)
-    guard = ng.StepGuard(model, torch.optim.SGD(model.parameters(), fused=True), defer=True)
+    guard = ng.StepGuard(model, torch.optim.SGD(model.parameters(), fused=True))
+    index = torch.tensor([0])
     for _ in range(3):
-        waits = gpu.meters.waits
-        (loss := ng.safe_index(model.weight, torch.tensor([0]), on_bad="defer").sum()).backward()
-        with kernel_log() as log:
-            guard.step(loss)
-    assert log == ["memset", "check", "findings", "settle"] and gpu.meters.waits == waits
+        torch.cuda.synchronize()  # as a GPU has finished the last step by the end of the next
+        with mock_gpu() as journal:
+            (loss := ng.safe_index(model.weight, index, on_bad="defer").sum()).backward()
+            with kernel_log() as log:
+                guard.step(loss)
+    assert log == ["memset", "check", "findings", "settle"] and not journal.waits
 
 
-@pytest.mark.parametrize("emulated", [False, True])
-def test_a_fault_that_nobody_collected_is_printed_at_exit(emulated, request):
-    if emulated:
-        request.getfixturevalue("gpu")  # which builds it
+@pytest.mark.parametrize("backend", [BEST_ISA, "cuda"])
+def test_a_fault_that_nobody_collected_is_printed_at_exit(device):
     code = f"""
 import torch, numguard as ng
-from tests.emulator import build
-if {emulated}:
-    build.emulated().module.emulate(True, False, set())
-    ng._core.gateway.use(build.emulated())
-ng.check_index(torch.tensor([0, 8]), 8, on_bad="defer", name="tokens")"""
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2]
-    )
+ng.check_index(torch.tensor([0, 8], device="{device}"), 8, on_bad="defer", name="tokens")"""
+    result = python("-c", code)
     assert result.returncode == 0 and "nobody collected" in result.stderr
     assert "IndexOutOfBoundsError: tokens: index 8 at position [1]" in result.stderr
+
+
+@pytest.mark.parametrize("opened_before", [False, True])
+def test_a_forked_child_collects_from_its_own_gpu_and_not_from_its_parents(
+    cuda_device, opened_before
+):
+    code = f"""
+import os, torch, numguard as ng
+defer = lambda: ng.check_index(torch.tensor([8], device="cuda"), 8, on_bad="defer")
+{opened_before} and defer()
+if os.fork() == 0:
+    {opened_before} or defer()
+    try: ng.raise_deferred()
+    except ng.IndexOutOfBoundsError: os._exit(3)
+    os._exit(0)
+print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert python("-c", code).stdout == ("0\n" if opened_before else "3\n")

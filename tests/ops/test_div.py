@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import numguard as ng
+from tests.mock_gpu.journal import IS_MOCK
 from tests.ops.support import (
     FLOATS,
     INF,
@@ -19,6 +20,7 @@ from tests.ops.support import (
 
 
 @each_float
+@pytest.mark.each_isa
 def test_random_bits_equal_torch_or_are_filled_and_counted(device, dtype):
     a, b = random_bits((61, 150), dtype).to(device), random_bits((61, 150), dtype).to(device)
     plain = a / b
@@ -37,6 +39,7 @@ def test_random_bits_equal_torch_or_are_filled_and_counted(device, dtype):
 
 
 @each_float
+@pytest.mark.each_isa
 def test_a_zero_at_every_head_tail_and_tile_edge(device, dtype):
     for length in (1, 7, 8, 9, 16, 17, 511, 512, 513, 2047, 2048, 2049, 40_003):
         a, b = torch.ones(2, length, dtype=dtype, device=device)
@@ -61,6 +64,7 @@ def test_a_zero_at_every_head_tail_and_tile_edge(device, dtype):
         ((2,) * 10, (2, 1) * 5),
     ],
 )
+@pytest.mark.each_isa
 def test_broadcasting(device, shapes):
     a, b = (leaf(torch.rand(shape) + 0.5, device) for shape in shapes)
     value, plain = ng.safe_div(a, b), a / b
@@ -80,12 +84,14 @@ def test_promotion_is_torchs(device):
         (torch.rand(shape) * 200 + 1).to(device, dtype) for dtype in dtypes for shape in [(), (20,)]
     ]
     for a, b in itertools.product([*operands, 3, 0.1, True], repeat=2):
-        assert_same_bits(ng.safe_div(a, b), torch.div(a, b))
+        # The mock's torch has the CPU's formula for a single denominator, and CUDA's is another.
+        differs = IS_MOCK and device.type == "cuda" and getattr(b, "ndim", 0) == 0
+        compare = torch.testing.assert_close if differs else assert_same_bits
+        compare(ng.safe_div(a, b), torch.div(a, b))
 
 
-def test_the_kernels_keep_the_layout_of_the_input(device, backend):
-    if backend == "reference":
-        pytest.skip("it has no kernel")
+@pytest.mark.not_on("reference")  # which has no kernel
+def test_the_kernels_keep_the_layout_of_the_input(device):
     image = torch.rand(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     assert ng.safe_div(image, image[:, :1] + 1).stride() == image.stride()
 
@@ -100,6 +106,7 @@ def test_derivatives(device):
 
 @each_float
 @pytest.mark.parametrize("b_shape", [(40, 50), (40, 1)])
+@pytest.mark.each_isa
 def test_finite_incoming_gradients_give_finite_ones(device, dtype, b_shape):
     a, b = (
         leaf(random_bits((40, 50), dtype), device, dtype),

@@ -91,38 +91,34 @@ def frames_of(run):
     return [each for each in calls if each[0] != "__init__"]  # building a map is no op
 
 
-@pytest.fixture
-def native(device, backend):
-    if backend == "reference":
-        pytest.skip("it has no kernel")
-    return device
-
-
 @each_op
 @pytest.mark.parametrize("mode", ["raise", "repair"])
 @pytest.mark.parametrize("gradient", [False, True])
-def test_a_healthy_call_passes_through_three_frames_at_most(native, name, mode, gradient):
-    entry, x = CATALOGUE[name], healthy(device=native).requires_grad_(gradient)
+@pytest.mark.not_on("reference")
+def test_a_healthy_call_passes_through_three_frames_at_most(device, name, mode, gradient):
+    entry, x = CATALOGUE[name], healthy(device=device).requires_grad_(gradient)
     calls = frames_of(lambda: entry.call(x, on_bad=entry.repair if mode == "repair" else mode))
     assert calls and max(map(len, calls)) <= 3, calls
 
 
 @each_op
-def test_backward_runs_no_python(native, name):
-    loss = CATALOGUE[name].call(healthy(device=native).requires_grad_()).sum()
+@pytest.mark.not_on("reference")
+def test_backward_runs_no_python(device, name):
+    loss = CATALOGUE[name].call(healthy(device=device).requires_grad_()).sum()
     calls = frames_of(lambda: loss.backward(retain_graph=True))
     assert not calls or name == "scatter_amax", calls  # whose ties are shared out by torch's ops
 
 
-def test_checks_pass_through_three_frames_at_most(native):
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).to(native)
-    model(torch.rand(4, 2, device=native)).sum().backward()
+@pytest.mark.not_on("reference")
+def test_checks_pass_through_three_frames_at_most(device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).to(device)
+    model(torch.rand(4, 2, device=device)).sum().backward()
     parameters, x, index = (
         list(model.parameters()),
-        healthy(device=native),
-        torch.arange(3, device=native),
+        healthy(device=device),
+        torch.arange(3, device=device),
     )
-    flag, table = torch.ones(1, device=native), ng.CoordinateMap(index[:, None])
+    flag, table = torch.ones(1, device=device), ng.CoordinateMap(index[:, None])
     for call in [
         lambda: ng.check_finite_(x),
         lambda: ng.check_finite_(parameters, on_bad="report", found_inf=flag),
@@ -146,10 +142,11 @@ def test_checks_pass_through_three_frames_at_most(native):
 
 
 @each_op
-def test_the_kernels_really_run(native, backend, name):
+@pytest.mark.not_on("reference")
+def test_the_kernels_really_run(device, backend, name):
     """Or every other test here could be testing the reference."""
     is_mended_natively = name != "cholesky"  # whose search for a jitter is torch's ops
-    x = (faulty if is_mended_natively else healthy)(device=native).float().requires_grad_()
+    x = (faulty if is_mended_natively else healthy)(device=device).float().requires_grad_()
     entry = CATALOGUE[name]
     op, *on_gpu = KERNELS[name]
     with kernel_log() as forward:
@@ -163,19 +160,23 @@ def test_the_kernels_really_run(native, backend, name):
             assert kernels == expected
         else:
             assert set(kernels) == (
-                {"baseline" if backend == "wide" else backend} if expected else set()
+                {"baseline" if backend in ("portable", "wide") else backend} if expected else set()
             )
 
 
-def test_the_finite_kernels_really_run(native, backend):
-    parameter = torch.nn.Parameter(torch.ones(3, device=native))
-    parameter.grad = torch.ones(3, device=native)
+@pytest.mark.not_on("reference")
+def test_the_finite_kernels_really_run(device, backend):
+    parameter = torch.nn.Parameter(torch.ones(3, device=device))
+    parameter.grad = torch.ones(3, device=device)
     with kernel_log() as log:
         ng.check_finite_(parameter), ng.all_finite(parameter), ng.clip_grad_norm_(parameter, 1)
     if backend in ("emulated", "cuda"):
         kernels = ["scan"], ["memset", "scan"], ["sum tiles", "finish norm", "scan"]
     else:
-        kernels = [["baseline" if backend == "wide" else backend] * count for count in (1, 1, 2)]
+        kernels = [
+            ["baseline" if backend in ("portable", "wide") else backend] * count
+            for count in (1, 1, 2)
+        ]
     assert log == [
         "check_finite_",
         *kernels[0],

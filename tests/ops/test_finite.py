@@ -42,6 +42,7 @@ def expected(name, tensor):
 
 
 @each_float
+@pytest.mark.each_isa
 def test_random_bits_in_every_layout(device, dtype):
     values = random_bits((7, 33, 129), dtype).to(device)
     values[:2] = 1
@@ -54,6 +55,7 @@ def test_random_bits_in_every_layout(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+@pytest.mark.each_isa
 def test_every_float8_pattern(device, dtype):
     patterns = every_value(dtype)
     runs = [patterns[i : i + 1].repeat(70).to(device) for i in range(256)]
@@ -63,6 +65,7 @@ def test_every_float8_pattern(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.each_isa
 def test_every_16_bit_pattern(device, dtype):
     values = every_value(dtype).to(device)
     assert findings(values) == [expected("tensor", values)]
@@ -89,11 +92,13 @@ def assert_every_edge_is_seen(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e5m2], ids=str)
+@pytest.mark.each_isa
 def test_a_bad_value_at_every_head_tail_and_tile_edge(device, dtype):
     assert_every_edge_is_seen(device, dtype)
 
 
 @each_float
+@pytest.mark.each_isa
 def test_neighbours_of_a_view_are_neither_read_nor_written(device, dtype):
     for length in (0, 1, 7, 8, 9, 31, 33, 130):
         whole = torch.full((length + 6,), NAN, dtype=dtype, device=device)
@@ -113,6 +118,7 @@ def test_many_mixed_tensors_are_reported_in_order(device):
     assert findings(tensors) == [expected(f"[{i}]", tensors[i]) for i in (1, 599, 600, 1499)]
 
 
+@pytest.mark.torch_from(2, 6)
 def test_containers_and_their_names(device):
     @dataclasses.dataclass
     class Targets:
@@ -193,6 +199,7 @@ def test_modes(device):
 
 
 @each_float
+@pytest.mark.each_isa
 def test_unscaling_checks_the_product_and_scales_a_repeat_once(device, dtype):
     start = torch.randn(3, 9000, device=device).to(dtype)
     found_inf, scale = torch.zeros(1, device=device), torch.tensor([0.3], device=device)
@@ -248,9 +255,9 @@ def test_freed_storage_is_refused():
 
 
 @pytest.mark.large
-def test_more_than_2_to_the_31_elements(device, backend):
-    if backend == "reference":
-        pytest.skip("plain torch needs several copies of this size")
+@pytest.mark.not_on("reference")  # which needs several copies of this size
+@pytest.mark.exhaustive(on=["emulated", "cuda"])
+def test_more_than_2_to_the_31_elements(device):
     tensor = torch.zeros(2**31 + 1000, dtype=torch.uint8, device=device)
     tensor[2**31 + 500] = tensor[-1] = 0x7C
     assert findings(tensor.view(torch.float8_e5m2)) == [("tensor", 0, 2, 0, (2**31 + 500,))]

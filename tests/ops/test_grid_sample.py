@@ -36,6 +36,7 @@ def test_a_nan_coordinate_samples_zero_and_spares_the_rest(device, backend, mode
 @pytest.mark.parametrize(
     ("mode", "dims"), [("bilinear", 2), ("bicubic", 2), ("nearest", 2), ("bilinear", 3)]
 )
+@pytest.mark.each_isa
 def test_random_bits_stay_finite(device, dtype, mode, dims, padding):
     image = leaf(random_bits((1, 2, *[4] * dims), dtype), device, dtype)
     grid = leaf(random_bits((1, *[9] * dims, dims), dtype), device, dtype)

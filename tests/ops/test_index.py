@@ -46,6 +46,7 @@ def plain_scatter(table, dim, index, source, reduce):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float8_e5m2, torch.uint16], ids=str)
 @pytest.mark.parametrize("index_type", [torch.int64, torch.int32], ids=str)
+@pytest.mark.each_isa
 def test_reads_equal_torch(device, dtype, index_type):
     start = torch.randint(0, 100, (6, 7, 13)).to(device, dtype)
     as_bits = start.cpu().view(BITS.get(dtype.itemsize, dtype))  # which every torch can index
@@ -99,6 +100,7 @@ def test_scatter_equals_torch(device, dtype, reduce):
 
 
 @each_dtype
+@pytest.mark.each_isa
 def test_index_add_equals_torch(device, dtype):
     start = small_numbers((6, 7, 20), dtype, device)
     for dim in range(3):
@@ -378,10 +380,31 @@ def test_to_index_at_the_limits(device):
 
 
 @pytest.mark.large
-def test_a_table_of_more_than_2_to_the_31_elements(device, backend):
-    if backend == "reference":
-        pytest.skip("plain torch needs several copies of this size")
+@pytest.mark.not_on("reference")  # which needs several copies of this size
+def test_a_table_of_more_than_2_to_the_31_elements(device):
     table = torch.empty(2**31 + 8, dtype=torch.uint8, device=device)
     index = torch.tensor([2**31 + 7, 2**31 + 8], device=device)
     ng.safe_scatter_(table, 0, index, 9, on_bad="drop")
     assert table[-1] == 9 and ng.safe_index(table, index, on_bad="fill").tolist() == [9, 0]
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize("count", [0, 1, 2, 13])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_product_of_complex_numbers(device, dim, count, include_self):
+    table, source = (torch.randn(n, 3, dtype=torch.complex128) for n in (4, count + 1))
+    index, expected = torch.randint(-1, 4, (count, 2)), table.clone()
+    for column in range(2):
+        for row in set(index[:, column].tolist()) - {-1}:
+            product = source[:count, column][index[:, column] == row].prod()
+            expected[row, column] = product * (table[row, column] if include_self else 1)
+    table, index, source = (x.transpose(0, dim).to(device) for x in (table, index, source))
+    ng.safe_scatter_(table, dim, index, source, "prod", include_self=include_self, on_bad="drop")
+    torch.testing.assert_close(table.transpose(0, dim).cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_sum_leaves_its_neighbours_bits_alone(device, dtype):
+    table, index = torch.full((8,), -0.0, dtype=dtype, device=device), torch.tensor([2, 5])
+    ng.safe_index_add_(table, 0, index.to(device), torch.ones(2, dtype=dtype, device=device))
+    assert table.signbit().tolist() == [place not in (2, 5) for place in range(8)]

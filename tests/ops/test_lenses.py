@@ -150,9 +150,23 @@ def test_the_two_undo_each_other_and_so_do_their_gradients(device, lens, dtype, 
 
 
 @each_lens
-def test_derivatives_on_and_around_the_axis(device, backend, lens):
-    # The formula's share takes minutes, and is the same code on each of the CPU's back ends.
-    kernels_only = backend not in ("reference", BEST_ISA, "cuda")
+def test_derivatives_on_and_around_the_axis(device, lens):
+    for function, inputs in calls_around_the_axis(lens, device):
+        check_derivatives(function, inputs, first_order_only=True)
+    assert ng.events() == {}
+
+
+@each_lens
+@pytest.mark.parametrize("call", range(3), ids=["project", "rays", "points"])
+@pytest.mark.parametrize("backend", ["reference", BEST_ISA, "cuda"])
+@pytest.mark.exhaustive(on=["reference", "cuda"])
+@pytest.mark.sample(2)
+def test_higher_derivatives_on_and_around_the_axis(device, lens, call):
+    check_derivatives(*list(calls_around_the_axis(lens, device))[call])
+    assert ng.events() == {}
+
+
+def calls_around_the_axis(lens, device):
     parts, rest = camera_of(lens, device, DOUBLE, 1)
     parts["pose"] = leaf(torch.eye(4)[None], device, DOUBLE)
     points = torch.tensor([[[0, 0, 2], [1e-9, 0, 1], [1e-4, -1e-4, 3], [0.3, 0.2, 2], [1, -1, 2]]])
@@ -169,8 +183,7 @@ def test_derivatives_on_and_around_the_axis(device, backend, lens):
             count = len(given) - len(parts)
             return op(*given[:count], **dict(zip(parts, given[count:], strict=True)), **rest)
 
-        check_derivatives(function, [*inputs, *parts.values()], kernels_only=kernels_only)
-    assert ng.events() == {}
+        yield function, [*inputs, *parts.values()]
 
 
 @each_form
@@ -203,6 +216,7 @@ def test_unprojection_equals_the_reference_in_float64(device, form, dtype, has_d
 
 
 @pytest.mark.parametrize("lens", WIDE)
+@pytest.mark.sample(3)
 def test_rays_past_90_degrees_where_they_are_asked_for(device, lens):
     model, k = LENSES[lens]
     angles = torch.tensor([60, 89, 91, 109, 111], dtype=DOUBLE).deg2rad()
@@ -262,6 +276,7 @@ def test_a_pixel_is_valid_exactly_where_a_valid_ray_reaches_it(device, model):
 @each_lens
 @pytest.mark.parametrize("dtype", [DOUBLE, torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("op", ["project", "points", "rays"])
+@pytest.mark.each_isa
 def test_random_bits_stay_finite_and_spare_the_healthy(device, lens, dtype, op):
     parts, rest = camera_of(lens, device, torch.float32, 2)
     clean = cloud(2, 150)
@@ -373,6 +388,7 @@ def test_a_4_by_4_camera(device, lens):
         torch.testing.assert_close(*[[x, *torch.autograd.grad(x.sum(), matrix)] for x in found])
 
 
+@pytest.mark.torch_from(2, 6)
 def test_a_matrix_that_would_be_misread_is_refused_or_invalid():
     opengl = torch.tensor([[1.0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, -0.1], [0, 0, 1, 0]])
     stereo = torch.eye(4).index_put([torch.tensor(0), torch.tensor(3)], torch.tensor(0.5))

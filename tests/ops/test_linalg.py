@@ -132,6 +132,7 @@ def test_a_healthy_decomposition_is_torchs(device, shape, full):
         (rank_one_part, [2, 1, 1], (4, 3)),
     ],
 )
+@pytest.mark.each_value_once
 def test_derivatives_at_and_around_equal_singular_values(device, gap, function, values, shape):
     x = leaf(
         with_values([each + gap * (3 - k) for k, each in enumerate(values)], *shape), device, DOUBLE
@@ -145,6 +146,7 @@ def test_derivatives_at_and_around_equal_singular_values(device, gap, function, 
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (5, 3), (3, 3)])
+@pytest.mark.torch_from(2, 6)
 def test_small_singular_values_cost_the_reference_no_digits(shape):
     x = with_values([2, 2e-4, 1e-4], *shape)
     exact, found = (torch.func.jacrev(rank_one_part)(each) for each in (x, x.float()))
@@ -152,6 +154,7 @@ def test_small_singular_values_cost_the_reference_no_digits(shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (3, 2), (2, 2)])
+@pytest.mark.torch_from(2, 6)
 def test_third_derivatives_equal_torchs(shape):
     def third(svd, eigh):
         def function(x):

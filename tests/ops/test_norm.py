@@ -30,6 +30,7 @@ def unit(x, dim):
         ((4, 5), None),
     ],
 )
+@pytest.mark.each_isa
 def test_values_and_gradients_equal_torch(device, dtype, shape, dim):
     start = torch.randn(shape).to(device, dtype)
     wide = leaf(start, "cpu", torch.float64)
@@ -52,6 +53,7 @@ def test_values_and_gradients_equal_torch(device, dtype, shape, dim):
 
 @each_float
 @pytest.mark.parametrize("width", [2, 20])
+@pytest.mark.each_isa
 def test_random_bits(device, dtype, width):
     values = random_bits((600, width), dtype)
     values[::3] = values[::3].nan_to_num()

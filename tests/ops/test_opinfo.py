@@ -7,9 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import numguard as ng
-
-# It needs `expecttest`, which an offline GPU machine may lack.
-op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
+from tests.op_infos import op_infos
 
 
 def into_a_copy(op, **fixed):
@@ -51,7 +49,18 @@ NAMESAKES = {
         for each in ("sum", "prod", "mean", "amax", "amin")
     },
 }
-INFOS = {".".join(filter(None, (info.name, info.variant_test_name))): info for info in op_db}
+# Where torch has no kernel.
+LACKING = {
+    torch.float32: (),
+    torch.float16: ("linalg.inv", "linalg.solve"),
+    torch.int64: ("var", "std", "linalg", "norm", "nn."),
+}
+CASES = [
+    (name, dtype)
+    for name in NAMESAKES
+    for dtype, lacking in LACKING.items()
+    if not name.startswith(lacking) and (name, dtype) != ("softmax", torch.int64)
+]
 MOST_ELEMENTS = 5000  # the emulator is slow
 
 
@@ -67,12 +76,11 @@ def gradients(value, given, incoming):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::numguard.NumguardWarning")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64], ids=str)
-@pytest.mark.parametrize("name", NAMESAKES)
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
+@pytest.mark.sample(15)
 def test_samples(device, name, dtype):
-    info = INFOS[name]
-    if dtype not in info.supported_dtypes("cpu"):
-        pytest.skip("torch has no such kernel")
+    info = op_infos()[name]
+    assert dtype in info.supported_dtypes("cpu")
     samples = [
         each
         for each in info.sample_inputs("cpu", dtype)

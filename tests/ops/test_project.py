@@ -111,6 +111,7 @@ def test_values_and_gradients_equal_the_formula(device, dtype, form, batch, coun
         )
 
 
+@pytest.mark.each_isa
 def test_the_focal_form_is_the_plain_formula_in_every_layout(device):
     start = cloud(2, 3, 173).float().to(device)
     f, c = (
@@ -126,6 +127,7 @@ def test_the_focal_form_is_the_plain_formula_in_every_layout(device):
 @each_float
 @each_form
 @pytest.mark.parametrize("shape", [(2, 700), (300, 3)])
+@pytest.mark.each_isa
 def test_random_bits_stay_finite_and_spare_the_healthy(device, dtype, form, shape):
     values = torch.where(
         torch.rand(*shape, 1) < 0.5, random_bits((*shape, 3), dtype), cloud(*shape).to(dtype)
@@ -162,6 +164,7 @@ def test_an_invalid_point_does_not_spoil_a_cameras_gradient(device, form):
 
 
 @each_float
+@pytest.mark.each_isa
 def test_a_bad_point_at_every_head_tail_and_tile_edge(device, dtype):
     for count in (1, 7, 9, 31, 32, 33, 1023, 1025, 2049):
         points = torch.ones(2, count, 3, dtype=dtype, device=device)

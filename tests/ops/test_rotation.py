@@ -110,6 +110,7 @@ def test_gradients_are_the_true_limits(device, dtype):
 
 
 @pytest.mark.parametrize("angle", [0, 1e-9, 1e-4, 0.2, 1, math.pi - 1e-4, math.pi, 2 * math.pi, 7])
+@pytest.mark.sample(4)
 def test_derivatives_at_and_around_each_singular_point(device, angle):
     vector = vectors([angle] * 3)
     quaternion = torch.cat(
@@ -166,6 +167,7 @@ def test_the_angle_has_no_gradient_at_its_two_kinks(device, form):
 
 @each_op
 @each_float
+@pytest.mark.each_isa
 def test_every_layout_and_size_equals_the_reference_in_float64(device, name, dtype):
     op, forms = OPS[name]
     for batch in ((1,), (2, 35), (2100,)):
@@ -190,6 +192,7 @@ def test_every_layout_and_size_equals_the_reference_in_float64(device, name, dty
 
 @each_op
 @each_float
+@pytest.mark.each_isa
 def test_random_bits_stay_finite_and_spare_the_healthy(device, name, dtype):
     op, forms = OPS[name]
     clean = [rotations(form, 1500).to(dtype) for form in forms]

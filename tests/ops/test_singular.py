@@ -28,6 +28,7 @@ def exact_unary(name, x, dtype):
 
 @each_float
 @pytest.mark.parametrize("name", UNARY)
+@pytest.mark.each_isa
 def test_unary_ops_on_every_16_bit_value_and_on_random_bits(device, dtype, name):
     near_one = torch.rand(8000, dtype=dtype) * 2.5 - 1.1
     values = (
@@ -72,6 +73,7 @@ def test_a_boundary_is_an_event_only_when_a_gradient_is_required(device, name, e
 
 @each_float
 @pytest.mark.parametrize("name", ["pow", "atan2"])
+@pytest.mark.each_isa
 def test_binary_ops_on_random_bits(device, dtype, name):
     pairs = torch.cat(
         [
@@ -163,6 +165,7 @@ def test_a_slope_that_fits_is_not_saturated(device, base, exponent, as_tensor):
 
 
 @pytest.mark.parametrize("exponent", [0.4, 2.2, -1.7, 15.9, 1e-3])
+@pytest.mark.each_isa
 def test_common_powers_are_good_to_an_ulp_or_so(device, exponent):
     x = torch.cat(
         [torch.rand(6000) * 2, torch.randn(6000).mul(70 / max(abs(exponent), 1) / 4).exp()]

@@ -33,6 +33,7 @@ def test_masks_are_no_event_and_bad_rows_are_zero(device, dtype):
     torch.testing.assert_close(gradient, expected)
 
 
+@pytest.mark.each_isa
 def test_random_bits_stay_finite(device):
     x = leaf(random_bits((500, 3), torch.float32), device)
     value = ng.safe_softmax(x, -1)
@@ -69,6 +70,7 @@ def exact_gradient(x, incoming, dim):
         ((2, 7, 40), 1),
     ],
 )
+@pytest.mark.each_isa
 def test_values_and_gradients_equal_torch(device, backend, dtype, shape, dim):
     start = (torch.randn(shape) * 5).masked_fill(torch.rand(shape) < 0.1, -INF).to(dtype)
     start.select(dim, 0).zero_()
@@ -91,6 +93,7 @@ def test_values_and_gradients_equal_torch(device, backend, dtype, shape, dim):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.each_isa
 def test_the_exponential_holds_down_to_the_subnormals(device, dtype):
     scores = torch.linspace(-110 if dtype is torch.float32 else -750, 0, 3000, dtype=dtype)
     x = torch.stack([scores, torch.zeros_like(scores)], 1)

@@ -29,6 +29,7 @@ each_row_op = pytest.mark.parametrize("name", ROWS)
 
 
 @each_float
+@pytest.mark.each_isa
 def test_exp_over_its_whole_range(device, dtype):
     info = torch.finfo(dtype)
     sweep = torch.linspace(-1.2, 1.05, 4000, dtype=DOUBLE) * math.log(info.max)
@@ -78,6 +79,7 @@ def test_logit_with_an_eps_is_torchs_and_no_event(device):
     ("shape", "dim"),
     [((70, 3), 1), ((5, 37), 1), ((3, 1001), 1), ((2, 9001), 1), ((7, 40), 0), ((3, 4, 5), (0, 2))],
 )
+@pytest.mark.each_isa
 def test_values_and_gradients_in_every_layout(device, name, dtype, shape, dim):
     ours, theirs = ROWS[name]
     start = (torch.randn(shape) + 5).to(dtype)
@@ -99,6 +101,7 @@ def test_derivatives(device, name):
 @each_row_op
 @each_float
 @pytest.mark.parametrize("length", [2, 21])
+@pytest.mark.each_isa
 def test_random_bits_stay_finite(device, name, dtype, length):
     start = torch.where(torch.rand(600, length) < 2 / length, random_bits((600, length), dtype), 1)
     x = leaf(start, device, dtype)

@@ -75,8 +75,14 @@ TRANSFORMS = {
 }
 
 
+def each_transform(names=TRANSFORMS):
+    marks = {True: pytest.mark.torch_from(2, 6), False: ()}
+    cases = [pytest.param(name, marks=marks["vmap" in name]) for name in names]
+    return pytest.mark.parametrize("transform", cases)
+
+
 @each_op
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@each_transform()
 def test_equals_the_plain_op(name, transform):
     entry, x = CATALOGUE[name], healthy()
     if transform == "jacfwd of jacfwd" and entry.repair == "drop":
@@ -96,7 +102,7 @@ def test_equals_the_plain_op(name, transform):
 
 
 @each_op
-@pytest.mark.parametrize("transform", ["grad", "vmap", "vmap of grad", "checkpoint"])
+@each_transform(["grad", "vmap", "vmap of grad", "checkpoint"])
 def test_faults_are_still_repaired_counted_and_raised(name, transform):
     entry = CATALOGUE[name]
     assert (
@@ -148,6 +154,7 @@ def test_meta_and_fake_tensors(name):
         check(torch.empty(6, 3, dtype=torch.float64))
 
 
+@pytest.mark.torch_from(2, 6)
 def test_finite_checks_and_clipping():
     batch = torch.stack([healthy(), faulty()])
     assert vmap(ng.all_finite)(batch).tolist() == [True, False]
@@ -174,7 +181,9 @@ def test_finite_checks_and_clipping():
         assert not ng.check_finite_(x, on_bad="fill") and x.isfinite().all()
 
 
-def test_every_registered_op_passes_opcheck():
+def test_every_registered_op_passes_opcheck(is_short):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    checks += ["test_aot_dispatch_dynamic"] * (not is_short)  # as test_compile.py does in one graph
     calls = {}
 
     class Collect(TorchDispatchMode):
@@ -217,7 +226,7 @@ def test_every_registered_op_passes_opcheck():
             ),
             args,
         )
-        torch.library.opcheck(op, args)
+        torch.library.opcheck(op, args, test_utils=checks)
 
 
 def test_the_reference_works_inside_a_dispatch_mode():

@@ -51,6 +51,7 @@ def place_of(value, size, on_bad, wrap_negative, padding_idx):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.each_isa
 def test_reads_and_writes_stay_inside(device, seed):
     dice = random.Random(seed)
     for _ in range(25):

@@ -64,7 +64,8 @@ def build(name, attention=None):
     sizes["decoder_start_token_id"] = 0
     config = transformers.AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {}))
     auto = getattr(transformers, f"AutoModelFor{ARCHITECTURES[name]}")
-    return auto.from_config(config, attn_implementation=attention)
+    # wav2vec2 makes a weight with `torch.Tensor(n)`, which ignores the default device.
+    return auto.from_config(config, attn_implementation=attention).to(torch.get_default_device())
 
 
 def batch(name):

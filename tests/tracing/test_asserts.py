@@ -6,12 +6,10 @@ import pytest
 import torch
 from torch import ones, tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import numguard
 from numguard.tracing.asserts import rule_for
-from tests.emulator import build as emulator
 from tests.tracing.bad_calls import BAD_CALLS, HEALTHY_CALLS, NAN, UNCHECKED_BY_TORCH, pair, table
 from tests.tracing.checking import ask, checked, raised_by
 
@@ -107,11 +105,10 @@ def test_indices_may_lie_on_the_host(device):
     assert ask(aten.index.Tensor, data, [rows, pair(2)]).argument == "indices[1]"
 
 
-def test_the_kernel_checks_indices_on_the_host_and_on_a_gpu_with_one_wait(gpu):
-    columns = pair(1)
-    with emulator.using(gpu, as_gpu=True, on_host=[columns]):
-        cost = waits_and_launches(gpu, aten.index.Tensor, (table(), [pair(4), columns]), {})
-    assert cost[:2] == (1, 1)
+def test_the_kernel_checks_indices_on_the_host_and_on_a_gpu_with_one_wait(mock_gpu):
+    call = table().cuda(), [pair(4).cuda(), pair(1).cpu()]
+    waits, work = cost_of(mock_gpu, aten.index.Tensor, call, {})
+    assert (waits, work.count("numguard")) == (1, 1)
 
 
 def test_strict_changes_nothing_and_no_random_number_is_drawn(device):
@@ -124,34 +121,32 @@ def test_strict_changes_nothing_and_no_random_number_is_drawn(device):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def waits_and_launches(gpu, op, args, kwargs):
-    before = gpu.meters.waits, gpu.meters.launches
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+def cost_of(recording, op, args, kwargs):
+    """Its waits and its launches."""
+    with recording() as journal:
         assert ask(op, *args, **kwargs) is None
-    ops = [each.name for each in profiler.events() if each.cpu_parent is None]
-    reads = sum(map(ops.count, ("aten::is_nonzero", "aten::item", "aten::nonzero", "aten::index")))
-    return gpu.meters.waits - before[0] + reads, gpu.meters.launches - before[1], ops
+    return journal.waits, journal.work
 
 
 @pytest.mark.parametrize("name", BAD_CALLS)
-def test_a_healthy_call_waits_once(gpu, name):
-    call = run(name, "cpu", HEALTHY_CALLS).calls[-1]
+def test_a_healthy_call_waits_once(mock_gpu, name):
+    call = run(name, "cuda", HEALTHY_CALLS).calls[-1]
     with torch.sparse.check_sparse_tensor_invariants():
-        assert waits_and_launches(gpu, *call)[0] == 1
+        assert cost_of(mock_gpu, *call)[0] == 1
 
 
 @pytest.mark.parametrize("name", ["embedding", "x[i, j]", "scatter_add", "cross_entropy of images"])
-def test_a_healthy_index_costs_one_launch_and_no_torch_op(gpu, name):
-    call = run(name, "cpu", HEALTHY_CALLS).calls[-1]
-    assert waits_and_launches(gpu, *call) == (1, 1, [])
+def test_a_healthy_index_costs_one_launch_and_no_torch_op(mock_gpu, name):
+    call = run(name, "cuda", HEALTHY_CALLS).calls[-1]
+    assert cost_of(mock_gpu, *call) == (1, ["numguard", "copy to host"])
 
 
-def test_nothing_is_checked_while_a_graph_is_captured(gpu, monkeypatch):
-    monkeypatch.setattr(gpu.meters, "is_capturing", 1)
-    assert ask(aten.take.default, table(), pair(10)) is None
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert ask(aten.bernoulli.default, pair(2.0)) is None
+def test_nothing_is_checked_while_a_graph_is_captured(cuda_device):
+    data, index, chances = (each.to(cuda_device) for each in (table(), pair(10), pair(2.0)))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert ask(aten.take.default, data, index) is None
+        assert ask(aten.bernoulli.default, chances) is None
+        data.add_(1)
 
 
 @pytest.mark.parametrize("name", ["embedding", "bags in rows", "multinomial", "five indices"])

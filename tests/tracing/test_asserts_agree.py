@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch import ones, tensor
 
+from tests.op_infos import op_infos
+from tests.selection import BEST_ISA
 from tests.tracing.bad_calls import INF, NAN, pair, table
 from tests.tracing.checking import as_on_hopper, ask, checked, raised_by  # noqa: F401
 
@@ -162,8 +164,13 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["reference", "baseline"])
-@pytest.mark.parametrize("name", CALLS)
+def marked(name):
+    takes_int32_late = name.startswith(("gather", "scatter"))
+    return pytest.param(name, marks=[pytest.mark.torch_from(2, 8)] * takes_int32_late)
+
+
+@pytest.mark.parametrize("backend", ["reference", BEST_ISA])
+@pytest.mark.parametrize("name", [marked(name) for name in CALLS])
 def test_a_rule_objects_exactly_where_the_cpu_does(device, name):
     outcomes = set()
     for seed in range(SEEDS):
@@ -187,9 +194,7 @@ SAMPLED = re.compile(
 
 
 def test_torchs_own_samples_raise_no_alarm():
-    # It needs `expecttest`, which an offline GPU machine may lack.
-    op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
-    infos = [info for info in op_db if SAMPLED.match(info.name)]
+    infos = [info for info in op_infos().values() if SAMPLED.match(info.name)]
     assert len(infos) > 40
     for info in infos:
         is_one_hot, calls = info.name.endswith("one_hot"), 0

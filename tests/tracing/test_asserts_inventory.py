@@ -137,6 +137,5 @@ def test_the_ends_of_groups_ascend_within_the_matrix(name, ends, bad):
         "mat2": torch.ones(2, 8, 8, dtype=torch.bfloat16),
         "offs": torch.tensor(ends, dtype=torch.int32),
     }
-    (op,) = overloads(name)
-    found = ask(op, *call_of(op, named)[0])
-    assert (found and found.value) == bad
+    found = [ask(op, *call_of(op, named)[0]) for op in overloads(name)]
+    assert {each and each.value for each in found} == {bad}

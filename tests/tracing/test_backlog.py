@@ -1,4 +1,4 @@
-"""On a GPU the tracer reads its scans late. The emulator counts its waits."""
+"""On a GPU the tracer reads its scans late. The mock counts its waits."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ from torch import nn
 
 from benchmarks.suites.tracing import Block, Nerf
 from numguard import NonFiniteError, trace
-from numguard._torch import seams
 from numguard.tracing import boundaries
+from tests.mock_gpu.journal import no_wait
 from tests.tracing.support import INF, blames, leaf, ops_on
 
 
@@ -31,42 +31,46 @@ def nerf():
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize(("make", "waits"), [(transformer, 5), (convolutions, 3), (nerf, 3)])
 def test_a_step_waits_before_and_after_backward_after_the_optimizer_and_for_each_index(
-    gpu, make, waits, options
+    mock_gpu, make, waits, options
 ):
     model, loss = make()
     optimizer = torch.optim.Adam(model.parameters(), **options)
-    with trace(model) as traced:
-        before = gpu.meters.waits
+    with trace(model) as traced, mock_gpu() as journal:
         loss().backward()
         optimizer.step()
-    assert gpu.meters.waits - before == waits and traced.ops > 50
+    assert journal.waits == waits and traced.ops > 50
 
 
 def test_the_ring_goes_round(gpu):
     with blames("log"):
-        many = [torch.ones(1) for _ in range(2)] * 1500
+        many = [torch.ones(1), *[torch.tensor([1])] * 2999]  # an integer takes a slot, but no time
         for _ in range(7):
             torch._foreach_neg(many)
         logs = leaf(0.0).log()  # origin
         logs.sum().backward()
 
 
-def test_it_holds_no_more_than_the_memory_limit(gpu):
+def test_a_slot_forgets_its_fault_when_the_ring_goes_round(gpu):
+    ring = gpu.module.Ring(2**30)
+    slot = ring.scan([torch.tensor([INF]), *[torch.tensor([1])] * 8191])
+    assert ring.is_full and ring.read() == [slot]
+    assert ring.scan([torch.ones(1)]) == slot and ring.read() == []
+
+
+def test_it_holds_no_more_than_the_memory_limit(mock_gpu):
     x = torch.ones(1000)
-    with trace(memory_limit=40_000):
-        before = gpu.meters.waits
+    with trace(memory_limit=40_000), mock_gpu() as journal:
         for _ in range(110):
             x.neg()
-        assert gpu.meters.waits - before == 10
+    assert journal.waits == 10
 
 
-def test_a_write_too_large_to_copy_waits_twice_however_many_tensors_it_has(gpu):
+def test_a_write_too_large_to_copy_waits_twice_however_many_tensors_it_has(mock_gpu):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
     weights = [each.data for each in model.parameters()]
-    with trace(memory_limit=100):
-        before = gpu.meters.waits
+    with trace(memory_limit=100), mock_gpu() as journal:
         torch._foreach_div_(weights, 2)
-        assert gpu.meters.waits - before == 2
+    assert journal.waits == 2
     with blames("div", model=model, memory_limit=100):
         torch._foreach_div_(weights, 0)  # origin
 
@@ -117,30 +121,42 @@ def test_an_op_that_lacks_memory_gets_what_the_backlog_held(gpu):
         needy(torch.ones(1) + 1)
 
 
-def test_nothing_is_launched_while_a_graph_is_captured(gpu):
-    class Graph:
-        def capture_begin(self): ...
-        def capture_end(self): ...
-
-    with seams.replaced(torch.cuda, "CUDAGraph", Graph), trace() as traced:
-        Graph().capture_begin()
-        before = gpu.meters.launches, gpu.meters.waits
-        (leaf(1.0)[torch.tensor([0])] * INF).sum().backward()
-        assert (gpu.meters.launches, gpu.meters.waits) == before
-        Graph().capture_end()
-        with pytest.raises(NonFiniteError):
-            leaf(0.0).log().sum().backward()
-    assert traced.unseen == [boundaries.CAPTURED]
-
-
-def test_a_real_graph_is_captured_and_replayed(cuda_device):
+def test_a_graph_is_captured_unseen_and_the_trace_goes_on(cuda_device):
     x, graph = torch.ones(4, device=cuda_device), torch.cuda.CUDAGraph()
-    with trace():
-        with torch.cuda.graph(graph):
-            doubled = x * 2
+    index = torch.tensor([0, 3], device=cuda_device)
+    with trace() as traced:
+        with torch.cuda.graph(graph):  # where a scan's wait, or that for an index, is an error
+            doubled, _ = x[index] * 2, x * INF
         x.fill_(3)
         graph.replay()
-    assert doubled.tolist() == [6] * 4
+        with pytest.raises(NonFiniteError):
+            (x * 0).requires_grad_().log().sum().backward()
+    assert doubled.tolist() == [6, 6] and traced.unseen == [boundaries.CAPTURED]
+
+
+DOWNLOADS = {
+    "to": lambda x, target: x.to("cpu", target.dtype, non_blocking=True),
+    "like": lambda x, target: x.to(target, True),
+    "copy_": lambda x, target: target.copy_(x, True),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", DOWNLOADS)
+def test_the_origin_outlives_a_download_that_does_not_wait(cuda_device, name, dtype, mode):
+    x, download = torch.tensor([1.0, 0.0], device=cuda_device), DOWNLOADS[name]
+    targets = [torch.full((2,), INF, dtype=dtype).pin_memory() for _ in range(3)]
+    with trace() as traced, mode():
+        with no_wait():
+            ratio, large, healthy = map(download, (x / x, x * 1e5, x), targets)
+        torch.cuda.synchronize()
+        ratio, large, healthy = ratio * 2, large * 1, healthy * 2
+    assert (traced.origin(ratio).op, traced.origin(ratio).index) == ("div", (1,))
+    assert traced.origin(healthy) is None
+    assert getattr(traced.origin(large), "cause", None) == (
+        "overflow" if dtype.itemsize == 2 else None
+    )
 
 
 def test_a_fault_on_a_side_stream(cuda_device):
@@ -153,3 +169,16 @@ def test_a_fault_on_a_side_stream(cuda_device):
             logs = doubled.log()  # origin
         torch.cuda.current_stream().wait_stream(stream)
         logs.sum().backward()
+
+
+def test_a_stream_that_nobody_waits_for_is_still_read(cuda_device):
+    x, stream = torch.zeros(1, device=cuda_device), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with trace() as traced:
+        healthy = (x + 1).requires_grad_()  # the ring is made here, and not on the other stream
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            logs = x.log()
+        healthy.sum().backward()  # which reads the ring
+    torch.cuda.synchronize()
+    assert traced.origin(logs).op == "log"

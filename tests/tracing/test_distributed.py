@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -12,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from numguard import trace
+from tests.launching import Launch, side_by_side
 
 
 class Network(nn.Module):
@@ -68,22 +67,10 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, __file__, str(rank), str(folder)],
-            stdout=subprocess.PIPE,
-            env=environment,
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+    results = side_by_side(
+        [Launch("-m", "tests.tracing.test_distributed", rank, folder) for rank in range(2)]
+    )
+    return [json.loads(each.stdout.splitlines()[-1]) for each in results]
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def guarded_run(scaler, bad_step=None, **options):
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 @pytest.mark.parametrize("bad_step", [None, 6])
+@pytest.mark.each_value_once
 def test_step_guard_does_the_same_under_trace(options, bad_step):
     expected = guarded_run(torch.amp.GradScaler(kind(), 2.0**18), bad_step, **options)[1]()
     scaler = torch.amp.GradScaler(kind(), 2.0**18)
@@ -128,6 +129,7 @@ def test_step_guard_does_the_same_under_trace(options, bad_step):
         assert source_line(traced.harm).endswith("# origin\n")
 
 
+@pytest.mark.torch_from(2, 6)
 def test_safe_ops_under_transforms_and_double_backward():
     def energy(x):
         return numguard.safe_div(numguard.safe_sqrt(x), x).sum()

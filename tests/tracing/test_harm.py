@@ -181,6 +181,7 @@ def test_a_derivative_is_named_as_its_op_is_spelt():
         product.sum().backward()
 
 
+@pytest.mark.exhaustive(on=["reference", "emulated", "cuda"])
 def test_chain_longer_than_the_stack_is_deep():
     with trace() as traced:
         x = torch.ones(1) / 0

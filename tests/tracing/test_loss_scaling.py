@@ -36,6 +36,7 @@ def scaled_run(steps=12, penalty=False, clip=False):
 
 
 @pytest.mark.parametrize("options", [{}, {"clip": True}, {"penalty": True}])
+@pytest.mark.sample(1)
 def test_a_scalers_first_overflows_are_no_harm(options):
     expected, _, train = scaled_run(6, **options)
     train()

@@ -29,12 +29,22 @@ def allocated_blocks():
     return sys.getallocatedblocks()
 
 
+def assert_flat(train, steps):
+    counts = []
+    for each in (WARM_UP, steps):
+        train(each)  # from one line, since a trace keeps a record of each line that it meets
+        counts.append((live_objects(), allocated_blocks()))
+    (objects, blocks), (objects_after, blocks_after) = counts
+    assert objects_after == objects and blocks_after - blocks < 100
+
+
 def copied_bytes():
     gc.collect()
     return sum(each.size() for each in gc.get_objects() if type(each) is Event)
 
 
-def test_flat_over_a_thousand_steps_with_attention_masks(monkeypatch):
+@pytest.mark.exhaustive(on=["reference", "emulated", "cuda"])
+def test_flat_over_many_steps_with_attention_masks(monkeypatch, is_short):
     monkeypatch.setattr(lineage, "_LONGEST_PATH", 16)  # reached during the warm-up
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -49,16 +59,12 @@ def test_flat_over_a_thousand_steps_with_attention_masks(monkeypatch):
             optimizer.step()
 
     with trace(model):
-        train(WARM_UP)
-        objects, blocks = live_objects(), allocated_blocks()
-        train(1000)
-        assert live_objects() == objects
-        assert allocated_blocks() - blocks < 100
+        assert_flat(train, 300 if is_short else 1000)
 
 
-def test_flat_over_twenty_thousand_steps(backend):
-    if backend in ("reference", "emulated"):
-        pytest.skip("takes minutes there, and the test above covers it")
+@pytest.mark.exhaustive
+@pytest.mark.not_on("reference", "emulated", "cuda")  # the test above covers those
+def test_flat_over_twenty_thousand_steps():
     weight, table = leaf(1.0, 2.0), torch.arange(2)
     optimizer, squash = torch.optim.SGD([weight], lr=1e-3), nn.Softmax(0)
 
@@ -69,10 +75,7 @@ def test_flat_over_twenty_thousand_steps(backend):
             optimizer.step()
 
     with trace() as traced:
-        train(WARM_UP)
-        objects, blocks = live_objects(), allocated_blocks()
-        train(20_000)
-        assert live_objects() == objects and allocated_blocks() - blocks < 100
+        assert_flat(train, 20_000)
     assert traced.steps == WARM_UP + 20_000
 
 
@@ -106,6 +109,15 @@ def test_past_the_memory_limit_the_origin_is_still_right(limit):
         y[1:].sum().backward()
     assert traced.harm.index == (7,) and "summarised" in str(traced.harm)
     assert ops_on(traced.harm) == ["div", *["mul"] * 20, "sin", "sum"]
+
+
+def test_records_that_have_died_leave_their_room_to_later_ones():
+    x = torch.ones(1000, requires_grad=True)
+    with blames("div", memory_limit=40_000) as traced:
+        for _ in range(20):
+            x.detach() / 0
+        (x / 0).sum().backward()  # origin
+    assert "summarised" not in str(traced.harm)
 
 
 def test_the_descendants_of_a_known_harm_are_not_replayed_to_be_summarised(monkeypatch):

@@ -136,14 +136,24 @@ def check_program(path, seed, phase, **options):
     return expected
 
 
+def share(seeds, backend, is_short):
+    """In the short run each back end has a fifth of its own."""
+    start = {"reference": 1, "emulated": 2, "cuda": 3}.get(backend, 0)
+    return seeds[start::5] if is_short else seeds
+
+
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_planted_fault_is_blamed_exactly_when_it_does_harm(tmp_path, phase):
-    seeds = range(150)
+@pytest.mark.exhaustive(on=["reference"])
+def test_planted_fault_is_blamed_exactly_when_it_does_harm(tmp_path, phase, backend, is_short):
+    seeds = share(range(150), backend, is_short)
     harmful = [check_program(tmp_path / f"program_{seed}.py", seed, phase) for seed in seeds]
-    assert 50 <= sum(harmful) < len(harmful)
+    assert len(seeds) / 3 <= sum(harmful) < len(harmful)
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_the_line_is_right_even_if_every_op_is_summarised_at_once(tmp_path, phase):
-    paths = {seed: tmp_path / f"program_{seed}.py" for seed in range(150, 190)}
-    assert sum(check_program(paths[seed], seed, phase, memory_limit=0) for seed in paths) >= 10
+def test_the_line_is_right_even_if_every_op_is_summarised_at_once(
+    tmp_path, phase, backend, is_short
+):
+    seeds = share(range(150, 190), backend, is_short)
+    harmful = [check_program(tmp_path / f"{at}.py", at, phase, memory_limit=0) for at in seeds]
+    assert sum(harmful) >= len(seeds) / 4

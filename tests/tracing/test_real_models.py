@@ -60,6 +60,8 @@ def test_there_are_enough():
 
 
 @pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.sample(4)
+@pytest.mark.exhaustive(on=["reference"])
 def test_a_padded_training_step_and_generation(architecture, attention):
     def program():
         model, batch = (
@@ -72,6 +74,7 @@ def test_a_padded_training_step_and_generation(architecture, attention):
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+@pytest.mark.exhaustive(on=["reference"])
 def test_a_lora_classifier(options):
     def program():
         config = architectures.build("roberta").config
@@ -156,6 +159,7 @@ def test_no_label_counts_under_a_trainer(tmp_path, on_device):
     arguments = transformers.TrainingArguments(
         tmp_path, max_steps=1, use_cpu=on_device.type == "cpu", report_to=[], disable_tqdm=True
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # more would mean DataParallel, and NCCL
     with pytest.raises(NonFiniteError) as caught, trace(model), torch.device("cpu"):
         transformers.Trainer(model, arguments, train_dataset=[sample] * 8).train()
     hint = caught.value.origin.hint

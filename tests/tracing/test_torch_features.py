@@ -56,7 +56,7 @@ def test_recomputed_value_that_only_backward_uses(reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_may_return_a_mask_and_pass_on_a_gradient_that_dies(reentrant):
     def part(x):
-        return x.sqrt().masked_fill(torch.tensor([False, False, True]), -INF)
+        return x.sqrt().masked_fill(x > 1.5, -INF)
 
     x = leaf(-1.0, 1.0, 2.0)
     with trace() as traced:

@@ -49,7 +49,7 @@ def test_a_mask_that_is_assigned_later_is_no_fault(guard_with, start):
     guard = guard_with(start)
     guard.model.extra = CAUSAL.clone()
     assert not any(guarded_step(guard, index).skipped for index in range(3))
-    assert torch.equal(guard.model.extra, CAUSAL)
+    assert torch.equal(guard.model.extra.cpu(), CAUSAL)
 
 
 def test_a_mask_written_in_place_is_no_fault_until_it_stops_being_a_mask(guard_with):
@@ -58,7 +58,7 @@ def test_a_mask_written_in_place_is_no_fault_until_it_stops_being_a_mask(guard_w
     assert not any(guarded_step(guard, index).skipped for index in range(2))
     guard.model.extra[0, 0] = math.nan
     assert guarded_step(guard, 2).skipped
-    assert torch.equal(guard.model.extra, CAUSAL)
+    assert torch.equal(guard.model.extra.cpu(), CAUSAL)
 
 
 @pytest.mark.parametrize("values", [[-math.inf] * 3, [0, 1, -math.inf], [0, 0, math.inf]])

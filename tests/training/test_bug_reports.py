@@ -189,6 +189,7 @@ def test_pytorch_99640_a_clean_step_after_144_bad_ones_writes_finite_weights(poi
     assert guard.model[0].weight.isfinite().all() and not torch.equal(guard.model[0].weight, before)
 
 
+@pytest.mark.torch_from(2, 6)
 def test_pytorch_1489_two_parameters_of_one_shape_do_not_swap_moments():
     old = build("ab")
     optimizer = torch.optim.Adam(old.named_parameters())

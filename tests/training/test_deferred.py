@@ -5,6 +5,7 @@ import torch
 
 from numguard import MissingGradientError, StepGuard, TrainingStalledError
 from numguard.training.guard.verdict import Verdict
+from tests.mock_gpu.journal import no_wait
 from tests.training.runs import backward, guarded_step, make_guard, make_model
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -88,9 +89,23 @@ def test_a_step_on_cuda_does_not_sync(scaled, max_grad_norm):
     for poison in (None, None, "input"):
         model.zero_grad()
         loss = backward(model, 1, poison, scaler)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_wait():
             results.append(guard.step(loss))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
     assert [result.skipped for result in results] == [False, False, True]
+
+
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_a_buffer_on_the_host_costs_a_wait_only_when_a_step_writes_it():
+    model = make_model()
+    model.register_buffer("calls", torch.zeros((), device="cpu"))
+    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True))
+    guarded_step(guard, 0)
+    for poison in (None, "loss"):
+        loss = backward(model, 1, poison)
+        with no_wait():
+            guard.step(loss)
+    for poison in (None, "loss", None):
+        loss = backward(model, 1, poison)
+        model.calls += 1
+        guard.step(loss)
+    assert model.calls == 2 and guard.skipped_steps == 2

@@ -18,6 +18,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sample(3)
 def test_a_healthy_run_is_the_plain_one_bit_for_bit(seed):
     program = Program.draw(seed)
     batches = make_batches(program)
@@ -29,6 +30,7 @@ def test_a_healthy_run_is_the_plain_one_bit_for_bit(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sample(3)
 def test_watching_a_poisoned_run_changes_nothing(seed):
     way = "protected" if seed % 3 == 0 else "guarded"
     program = Program.draw(100 + seed)
@@ -43,6 +45,7 @@ def test_watching_a_poisoned_run_changes_nothing(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sample(3)
 def test_a_transient_fault_leaves_no_trace(seed):
     program = Program.draw(200 + seed)
     batches = make_batches(program)
@@ -100,6 +103,7 @@ def resting_optimizer(run):
     "trouble", [degenerate_point, infinite_constant, unused_infinity, high_scale, resting_optimizer]
 )
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sample(4)
 def test_what_plain_torch_finishes_is_not_stalled_without_naming_an_option(seed, trouble):
     fixed = {"steps": 40, "micro_batches": 1, "writes_buffers": False, "optimizers": "together"}
     fixed["algorithm"] = 1 + seed % 2  # these count their steps

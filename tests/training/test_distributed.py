@@ -1,14 +1,11 @@
 """Two real gloo processes on loopback: a fault on one rank makes both skip, or both raise."""
 
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.launching import Launch, side_by_side
 from tests.training.ranks import WRAPPERS
 from tests.training.runs import assert_identical
 
@@ -19,20 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 def outcomes(tmp_path_factory):
     """Runs every scenario of `ranks.py` in one pair of processes. A hang there is a timeout."""
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.training.ranks", str(rank), str(folder)],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    side_by_side([Launch("-m", "tests.training.ranks", rank, folder) for rank in range(2)])
     by_rank = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
     return lambda *key, part="value": [each[key][part] for each in by_rank]
 

@@ -12,7 +12,7 @@ from numguard import StepGuard
 from numguard._core import gateway
 from numguard.training.guard import surroundings
 from numguard.training.guard.verdict import Flag, Measure
-from tests.emulator.build import using
+from tests.emulator.loading import using
 from tests.emulator.test_costs import metered
 from tests.training.runs import assert_identical, guarded_step, kind, make_guard
 
@@ -88,6 +88,7 @@ def test_the_norm_of_huge_doubles_does_not_overflow():
 
 
 @pytest.mark.usefixtures("on_device")
+@pytest.mark.exhaustive(on=["reference", "cuda"])
 def test_more_tensors_than_one_launch_holds_are_all_seen():
     model = nn.Sequential(*(nn.BatchNorm1d(1) for _ in range(400)))
     guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.0), max_grad_norm=1e9)
@@ -120,6 +121,7 @@ def resnet_50_in_small(width=2):
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("spikes", [None, 6.0])
 @pytest.mark.parametrize("max_grad_norm", [None, 1e30])
+@pytest.mark.each_value_once
 def test_a_deferred_step_adds_few_launches_and_reads_the_gradients_once(
     gpu, max_grad_norm, spikes, scaled
 ):

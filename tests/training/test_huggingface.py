@@ -103,6 +103,7 @@ def test_a_poisoned_run_survives_names_its_line_and_logs(tmp_path, accumulation)
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.torch_from(2, 6)
 def test_the_guard_is_resumed_with_the_checkpoint(tmp_path, rebuilt):
     def make():
         return GuardCallback(spikes=6.0, ignore={"bias"})
@@ -116,6 +117,7 @@ def test_the_guard_is_resumed_with_the_checkpoint(tmp_path, rebuilt):
     assert trainer.pop_callback(GuardCallback).guard.state_dict() == whole.guard.state_dict()
 
 
+@pytest.mark.torch_from(2, 6)
 def test_a_checkpoint_that_was_saved_without_it_resumes(tmp_path):
     options = {"save_strategy": "steps", "save_steps": 2}
     train(tmp_path, [1.0] * 4, **options)

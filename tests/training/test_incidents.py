@@ -4,9 +4,8 @@ import collections
 import dataclasses
 import os
 import signal
-import subprocess
-import sys
 import textwrap
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,9 @@ import torch
 from torch import nn
 
 import numguard
+from numguard.checkpoints import check_file
 from numguard.training.replay.storing import loaded, stored
+from tests import launching
 from tests.training.runs import assert_identical, make_guard, make_model
 
 FIXTURE = Path(__file__).parent / "fixtures" / "incident_1.pt"
@@ -53,8 +54,7 @@ log = sys.stdout
 
 def python(folder, body, *arguments):
     (folder / "script.py").write_text(HEADER + textwrap.dedent(body))
-    command = [sys.executable, "script.py", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+    return launching.python("script.py", *arguments, cwd=folder)
 
 
 def test_a_dump_replays_in_a_new_process(tmp_path):
@@ -73,6 +73,25 @@ def test_a_dump_replays_in_a_new_process(tmp_path):
     incident = numguard.load_incident(path)
     assert found == f"div {incident.origin['lineno']}" and "# origin" in str(incident.origin)
     assert torch.load(path, weights_only=True)["numguard_format"] == 1
+
+
+@pytest.mark.parametrize("now", ["cuda:0", "cuda:1", "cpu"])
+def test_a_replay_gives_what_was_on_a_gpu_on_the_models_device(cuda_device, tmp_path, now):
+    now = torch.device(now if torch.cuda.device_count() > 1 or now == "cpu" else "cuda:0")
+    model = nn.Linear(3, 1).to(cuda_device)
+    guard = numguard.StepGuard(model, torch.optim.SGD(model.parameters()))
+    points = torch.zeros(2, 3, device=cuda_device, requires_grad=True)
+    rays = collections.namedtuple("Rays", "points")(points)
+    item = {"views": [types.SimpleNamespace(rays=rays)], "lengths": torch.tensor([2])}
+    for _ in guard.watch([item], dump=tmp_path):
+        (loss := model(points / points).sum()).backward()
+        guard.step(loss)
+    saved = numguard.load_incident(guard.incidents[0].path)
+    (batch,) = saved.replay(nn.Linear(3, 1).to(now))
+    again = batch["views"][0].rays.points
+    assert (again.device, again.is_leaf, again.requires_grad) == (now, True, True)
+    assert batch["lengths"].is_cpu and saved.batches[0]["views"][0].rays.points.is_cpu
+    assert check_file(saved.path).tensors > 3
 
 
 def test_a_process_killed_while_it_writes_leaves_no_half_file(tmp_path):

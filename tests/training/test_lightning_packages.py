@@ -1,11 +1,11 @@
 """`GuardCallback` under each of Lightning's two names."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
+
+from tests import launching
 
 PACKAGES = ["lightning.pytorch", "pytorch_lightning"]
 
@@ -46,4 +46,4 @@ import sys
 sys.modules["lightning"] = None
 import numguard.lightning, pytorch_lightning
 print(isinstance(numguard.lightning.GuardCallback(), pytorch_lightning.Callback))"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
+    assert launching.python("-c", code).stdout == "True\n"

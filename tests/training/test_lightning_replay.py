@@ -62,6 +62,7 @@ def fit(package, depths, callback, style, glitches=0, logger=False):
 @pytest.mark.parametrize("defer", [False, True])
 @pytest.mark.parametrize("style", ["plain", "summed", "manual"])
 @pytest.mark.parametrize("bad", [4, 8])
+@pytest.mark.each_value_once
 def test_a_replay_names_the_line_and_changes_nothing(package, style, defer, bad):
     depths, callback = [float(at != bad) for at in range(9)], GuardCallback(defer=defer)
     replayed = fit(package, depths, callback, style)
@@ -72,6 +73,7 @@ def test_a_replay_names_the_line_and_changes_nothing(package, style, defer, bad)
 
 @pytest.mark.parametrize("defer", [False, True])
 @pytest.mark.parametrize("style", ["plain", "summed", "manual"])
+@pytest.mark.each_value_once
 def test_a_transient_fault_leaves_the_unguarded_healthy_run(package, style, defer):
     depths, callback = [1.0] * 4 + [2.0] + [1.0] * 4, GuardCallback(defer=defer)
     assert_identical(fit(package, depths, callback, style, 1), fit(package, depths, None, style))

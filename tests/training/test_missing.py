@@ -58,6 +58,7 @@ def test_what_is_deliberate_is_not_listed():
     assert reasons(model, optimizers) == {}
 
 
+@pytest.mark.torch_from(2, 6)
 def test_a_replaced_parameter_keeps_the_name_that_the_optimizer_was_given():
     model = layers("a")
     optimizer = torch.optim.SGD(model.named_parameters())

@@ -49,6 +49,7 @@ def assert_same_run(guard, model, optimizer):
 @pytest.mark.parametrize("poison", POISONS)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.each_value_once
 def test_poisoned_batches_leave_no_trace(algorithm, form, poison):
     model, optimizer, guard = pair(algorithm, form)
     bad = {0, 3, 4, 8}

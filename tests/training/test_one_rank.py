@@ -32,6 +32,7 @@ def test_gloo(fused):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.hardware("the mock has no NCCL")
 def test_nccl(cuda_device, fused):
     assert_a_poisoned_run_equals_the_clean_one("nccl", cuda_device, fused)
 

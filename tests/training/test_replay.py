@@ -56,21 +56,22 @@ def twin_of(guard):
 
 
 @pytest.mark.parametrize("backend", [numguard.build_info()["cpu_isa"], "cuda"])
-def test_a_fault_at_step_5000_is_named_with_no_step_before_it_traced(guard, caplog):
-    traced = []
-    for step in guard.watch(range(1, 5003)):
+def test_a_late_fault_is_named_with_no_step_before_it_traced(guard, caplog, is_short):
+    traced, late = [], 100 if is_short else 5000
+    for step in guard.watch(range(1, late + 3)):
         if is_traced():
             traced.append((step, guard.replaying))
-        learn(guard, step % 8, depth=float(step != 5000))
-    assert traced == [(5000, True)] and not guard.replaying
-    assert_named(*guard.incidents, 5000)
-    assert (guard.steps, guard.skipped_steps, guard.incidents[0].cause) == (5002, 1, "loss")
+        learn(guard, step % 8, depth=float(step != late))
+    assert traced == [(late, True)] and not guard.replaying
+    assert_named(*guard.incidents, late)
+    assert (guard.steps, guard.skipped_steps, guard.incidents[0].cause) == (late + 2, 1, "loss")
     assert guard.incidents[0].report.bad[0].name == "loss"
-    assert "step 5000 went bad again" in caplog.text and "# origin" in caplog.text
+    assert f"step {late} went bad again" in caplog.text and "# origin" in caplog.text
 
 
 @pytest.mark.parametrize("items", [list, iter, lambda steps: (each for each in steps)])
 @pytest.mark.parametrize("bad", [0, 3, 4])
+@pytest.mark.each_value_once
 def test_the_first_and_the_last_step_are_replayed_too(guard, bad, items):
     new = [
         step
@@ -117,8 +118,9 @@ def test_a_transient_fault_is_told_apart_and_loses_no_step(guard, caplog):
 @pytest.mark.parametrize("when", ["always", "if taken", "unless replaying"])
 @pytest.mark.parametrize("is_transient", [False, True])
 @pytest.mark.parametrize(
-    "rate", [lambda: 0.01, lambda: torch.tensor(0.01)], ids=["float", "tensor"]
+    "rate", [lambda: 0.01, lambda: torch.tensor(0.01, device="cpu")], ids=["float", "tensor"]
 )
+@pytest.mark.each_value_once
 def test_a_scheduler_moves_once_for_each_step(guard, when, is_transient, rate):
     def train(guard, items, depths):
         guard.optimizers[0].param_groups[0]["lr"] = rate()
@@ -130,8 +132,6 @@ def test_a_scheduler_moves_once_for_each_step(guard, when, is_transient, rate):
                 scheduler.step()
         return state(guard), scheduler.last_epoch
 
-    if rate().__class__ is torch.Tensor and kind() == "cuda" and not guard._defer:
-        pytest.skip("a default Adam refuses a rate on the GPU")
     glitches = [0.0] * (1 if is_transient else 2)
     ours = train(
         guard, guard.watch(range(8)), lambda at: glitches.pop() if at == 3 and glitches else 1
@@ -202,6 +202,7 @@ def test_a_batch_that_was_changed_in_place_is_reported_and_not_replayed(guard, m
     assert "changed in place" in caplog.text
 
 
+@pytest.mark.exhaustive(on=["reference", "emulated", "cuda"])
 def test_replays_become_rare(guard):
     for step in guard.watch(range(70), limit=2):
         learn(guard, step % 4, float(step % 2 == 0))
@@ -247,6 +248,7 @@ def test_a_fault_of_backward_and_one_outside_the_graph_are_named(guard):
 
 @pytest.mark.parametrize("passes", range(3, 8))
 @pytest.mark.parametrize("leave", ["break", "raise"])
+@pytest.mark.each_value_once
 def test_leaving_the_loop_at_any_point_ends_the_trace_and_loses_no_step(guard, passes, leave):
     def train():
         for count, step in enumerate(guard.watch(range(9))):
@@ -268,6 +270,21 @@ def test_leaving_the_loop_at_any_point_ends_the_trace_and_loses_no_step(guard, p
         learn(plain, step, float(step != 2))
     assert (guard.steps, guard.skipped_steps) == (len(seen), 1)
     assert_identical(list(guard.model.parameters()), list(plain.model.parameters()))
+
+
+def test_a_step_that_was_held_back_is_taken_at_its_own_rate():
+    def train(items_of):
+        guard = make_guard(fused=True, defer=True)
+        scheduler = torch.optim.lr_scheduler.StepLR(guard.optimizers[0], 1, 0.5)
+        for step in items_of(guard):
+            learn(guard, step, float(step != 2))
+            scheduler.step()
+            if step == 3:  # whose step waits for a replay of the one before
+                break
+        guard.flush()
+        return state(guard)
+
+    assert_identical(train(lambda guard: guard.watch(range(9))), train(lambda guard: range(9)))
 
 
 def test_a_loop_that_counts_outside_still_gets_the_line(guard):

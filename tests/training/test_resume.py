@@ -263,6 +263,7 @@ def test_rename_goes_by_whole_parts_and_may_swap_but_not_merge():
     original.assert_continues_alike(model, optimizer, {"a": "b", "b": "a"})
 
 
+@pytest.mark.torch_from(2, 6)
 def test_names_that_the_optimizer_was_given_count_too():
     def named_optimizer(model):
         return torch.optim.Adam(model.named_parameters(), lr=0.01, amsgrad=True)

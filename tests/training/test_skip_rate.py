@@ -5,6 +5,7 @@ import torch
 
 from numguard import TrainingStalledError
 from numguard.training.guard.verdict import Verdict
+from tests.mock_gpu.journal import no_wait
 from tests.training.runs import backward, guarded_step, kind, make_guard
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -80,11 +81,11 @@ def test_a_foreign_history_is_refused_whole(history, cause):
 
 
 @pytest.mark.parametrize("term", [0.5, torch.nan])
-def test_a_number_among_the_terms_adds_no_wait_to_a_deferred_step(gpu, term):
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_a_number_among_the_terms_adds_no_wait_to_a_deferred_step(on_device, term):
     guard = make_guard(fused=True, defer=True)
     guarded_step(guard, 0)
     loss = backward(guard.model, 1)
-    before = gpu.meters.waits
-    result = guard.step({"data": loss, "prior": term})
-    assert gpu.meters.waits == before
+    with no_wait():
+        result = guard.step({"data": loss, "prior": term})
     assert result.skipped == (term != 0.5)

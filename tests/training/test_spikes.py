@@ -9,6 +9,7 @@ from torch import nn
 
 from numguard import StepGuard
 from numguard.training.guard.spikes import limit
+from tests.mock_gpu.journal import no_wait
 from tests.training.runs import (
     assert_identical,
     backward,
@@ -93,6 +94,7 @@ def test_log_normal_noise_is_hardly_ever_a_spike(spread):
     assert sum(alarms) <= 1
 
 
+@pytest.mark.exhaustive(on=["reference", "emulated", "cuda"])
 def test_a_noisy_healthy_run_skips_nothing(mode):
     guard = make_guard(spikes=6.0, **mode)
     for index in range(500):
@@ -109,10 +111,17 @@ def test_the_stored_history_opens():
     assert guard.state_dict()["history"]["levels"] != stored["history"]["levels"]
 
 
-def test_a_deferred_step_does_not_wait(gpu):
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_a_deferred_step_does_not_wait(on_device):
     guard = make_guard(fused=True, defer=True, spikes=6.0)
     for index in range(21):
         guarded_step(guard, index)
-    before = gpu.meters.waits
-    result = guard.step([backward(guard.model, 0), 1e4])
-    assert gpu.meters.waits == before and result.cause == "spike"
+    loss = backward(guard.model, 0)
+    with no_wait():
+        result = guard.step([loss, 1e4])
+    assert result.cause == "spike"
+
+
+def test_levels_of_long_ago_are_forgotten():
+    """Against the early losses, the last would be no spike."""
+    assert skips_among([100.0] * 110 + [1.0] * 110 + [50.0]) == [220]

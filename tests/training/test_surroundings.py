@@ -25,20 +25,12 @@ def test_anomaly_mode_that_does_not_raise_is_fine():
         assert guarded_step(make_guard(), 0, "input").skipped
 
 
-def test_capture_is_refused_before_anything_changes(monkeypatch):
-    guard = make_guard()
-    loss = backward(guard.model, 0)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match=r"cannot capture StepGuard\.step"):
-        guard.step(loss)
-    assert guard.steps == 0 and not guard.optimizers[0].state
-
-
-def test_a_guard_works_on_after_a_refused_capture(cuda_device):
+def test_capture_is_refused_before_anything_changes(cuda_device):
     model = make_model().to(cuda_device)
     guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True))
-    guarded_step(guard, 0)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capture"):
-        guard.step(torch.zeros((), device=cuda_device))
+    loss = backward(model, 0)
+    refusal = pytest.raises(RuntimeError, match=r"cannot capture StepGuard\.step")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
+        guard.step(loss)
+    assert guard.steps == 0 and not guard.optimizers[0].state
     assert guarded_step(guard, 1, "loss").skipped

@@ -1,10 +1,12 @@
 // A stand-in for CUDA's header, with just what csrc/cuda uses. Each thread is a fiber.
-// It shows logic, indexing, barriers and alignment; not memory ordering, streams or speed.
+// It shows logic, indexing, barriers and alignment; not memory ordering or speed.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <initializer_list>
 
 #define CUDART_VERSION 13000
 #define __global__
@@ -23,20 +25,46 @@ struct uint4 {
 };
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+// These have the real runtime's values and sizes, since the mock GPU answers the same calls.
+enum cudaError_t : int { cudaSuccess, cudaErrorLaunchFailure = 719 };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost = 2 };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed = 2 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 using cudaStream_t = void*;
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  uint64_t room[32];
+};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   cudaStream_t stream;
 };
 
+extern "C" {
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetLastError();
+cudaError_t cudaSetDevice(int);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)());
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
+}
+
 namespace emulator {
-cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
-                   void (*thread)(const void*), const void* closure);
+// One thread of a kernel, with its own copy of the arguments.
+using Thread = std::function<void()>;
+struct Argument {
+  const void* start;
+  size_t bytes;
+};
+
+// These two, and the calls above, come from emulator/runtime.cpp or from the mock GPU.
+cudaError_t submit(const cudaLaunchConfig_t&, std::initializer_list<Argument>, Thread);
+void* address_of(void* variable, size_t bytes);
+
+// Runs every thread to its end. Returns what went wrong, or null.
+const char* run(const cudaLaunchConfig_t&, size_t parameter_bytes, const Thread&);
 bool block_barrier(bool flag);
 bool warp_vote(bool flag);
 uint64_t exchange(uint64_t value, int lane_mask);
@@ -44,9 +72,9 @@ uint64_t exchange(uint64_t value, int lane_mask);
 void maybe_yield();
 void fail(const char* why);
 
-// What the tests read, and set. Waits are counted whether or not anything is running.
+// What the tests read. Of waits it counts only those of the extension.
 struct Meters {
-  int64_t launches, waits, blocks, bytes, accesses, atomics, swaps, parameter_bytes, is_capturing;
+  int64_t launches, waits, blocks, bytes, accesses, atomics, swaps, parameter_bytes;
 };
 extern Meters meters;
 
@@ -70,42 +98,13 @@ T atomic(T* address, Update update) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  const auto run = [&] { kernel(arguments...); };
-  const auto thread = [](const void* closure) { (*static_cast<decltype(&run)>(closure))(); };
-  return emulator::launch(*config, (sizeof(Parameters) + ... + 0), thread, &run);
+  return emulator::submit(*config, {{&arguments, sizeof arguments}...},
+                          [=] { kernel(arguments...); });
 }
-
-const char* cudaGetErrorString(cudaError_t);
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
-  return cudaSuccess;
-}
-inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) { return cudaSuccess; }
 
 template <class T>
 cudaError_t cudaGetSymbolAddress(void** address, T& symbol) {
-  *address = &symbol;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                                   cudaStream_t) {
-  memcpy(to, from, bytes);
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
-  memset(to, value, bytes);
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
-  return ++emulator::meters.waits, cudaSuccess;
-}
-
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = static_cast<cudaStreamCaptureStatus>(emulator::meters.is_capturing);
+  *address = emulator::address_of(&symbol, sizeof symbol);
   return cudaSuccess;
 }
 

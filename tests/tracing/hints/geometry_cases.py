@@ -13,7 +13,8 @@ def rotate(w, v):
 
 
 def geodesic(matrix):
-    return ((matrix.trace() - 1) / 2).clamp(-1, 1).acos()
+    # Not `clamp`, which from torch 2.14 on passes no gradient at its bound.
+    return ((matrix.trace() - 1) / 2).acos()
 
 
 def unproject_fisheye(pixels):

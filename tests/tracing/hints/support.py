@@ -23,6 +23,7 @@ class Case(NamedTuple):
     gradient: Any = None
     dtype: torch.dtype = torch.float32
     differentiable: bool = True
+    torch_from: tuple = (2, 4)
 
 
 def rule_of(hint):

@@ -49,7 +49,13 @@ def hint_of(function, x):
     return caught.value.origin.hint
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.rule)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(each, id=each.rule, marks=pytest.mark.torch_from(*each.torch_from))
+        for each in CASES
+    ],
+)
 def test_following_the_hint_mends_the_case(case):
     def start(dtype=case.dtype):
         return torch.tensor(case.x, dtype=dtype, requires_grad=case.differentiable)
@@ -77,7 +83,7 @@ def test_following_the_hint_mends_the_case(case):
 def test_every_rule_has_a_case():
     names = [rule.name for rule in hints.RULES]
     assert len(set(names)) == len(names)
-    assert set(names) - {case.rule for case in CASES} == {"rank"}  # which only points elsewhere
+    assert set(names) - {case.rule for case in CASES} == {"rank", "unseen"}  # which point elsewhere
 
 
 def test_a_value_from_another_rank_points_there():

@@ -8,10 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from numguard import trace
+from tests.op_infos import op_infos
 from tests.tracing.hints.support import rule_of
-
-# It needs `expecttest`, which an offline GPU machine may lack.
-op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 SPECIAL = [0.0, 1.0, -1.0, 2.0, -100.0, 3e38]
 MOST_ELEMENTS = 200
@@ -37,6 +35,7 @@ def floats_in(values):
 
 
 def first_bad_result(info, given):
+    torch.manual_seed(0)  # so that a random op does the same under the trace
     results = floats_in(info(*given[0], **given[1]))
     roots = [x for x in results if x.requires_grad]
     if roots and all(x.isfinite().all() for x in results):
@@ -76,7 +75,7 @@ def test_every_blamed_op_has_a_hint():
     choose, blamed, unexplained = random.Random(0), set(), []
     infos = [
         info
-        for info in op_db
+        for info in op_infos().values()
         if torch.float32 in info.supported_dtypes("cpu")
         and not any(word in info.name for word in LEFT_OUT)
     ]
@@ -89,9 +88,9 @@ def test_every_blamed_op_has_a_hint():
                 except (RuntimeError, ValueError, TypeError):  # torch refuses these arguments
                     continue
                 with trace(raise_on_harm=False) as traced:
-                    bad = first_bad_result(info, given)
-                    origin = None if bad is None else traced.origin(bad)
-                if origin is None:  # a random op
+                    origin = traced.origin(first_bad_result(info, given))
+                if origin is None:
+                    unexplained.append((info.name, "no origin"))
                     continue
                 blamed.add(origin.op)
                 rule = rule_of(origin.hint)

@@ -1,0 +1,52 @@
+"""`numguard run` on scripts whose tensors are on a GPU."""
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("cuda_device")
+
+SCRIPT = """
+import numguard, torch
+
+class Splat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, depth):
+        image = torch.empty_like(depth)
+        with torch._C._DisableTorchDispatch():  # as an extension's kernel writes
+            return image.copy_(1 / depth)
+
+splat = Splat.apply
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).cuda()
+optimizer = torch.optim.Adam(model.parameters(), fused=True)
+depths = torch.rand(5, 4, 3) + 1
+depths[3, 2, 1] = 0
+for depth in torch.utils.data.DataLoader(depths, batch_size=None, pin_memory=True):
+    depth = depth.cuda(non_blocking=True)
+    optimizer.zero_grad()
+    model({}).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--fast"]], ids=str)
+@pytest.mark.parametrize(
+    ("fragile", "words"),
+    [
+        ("depth.log()", "log made -inf in the forward pass"),
+        ("splat(depth)", "Splat made +inf in the forward pass"),
+    ],
+    ids=["op", "rasteriser"],
+)
+def test_the_line_is_named(run_script, fragile, words, options):
+    result = run_script(SCRIPT.format(fragile), *options)
+    assert result.returncode and words in result.stderr, result.stderr
+    assert f"model({fragile}).sum().backward()" in result.stderr
+
+
+def test_a_bad_index_is_named_before_the_device_asserts(run_script):
+    result = run_script(SCRIPT.format("depth[(depth[:, 1] == 0) * 4]"))
+    assert "index 4" in result.stderr and "device-side assert triggered" not in result.stderr
+
+
+def test_the_mended_script_ends_well(run_script):
+    result = run_script(SCRIPT.format("numguard.safe_log(depth)") + "print(numguard.events())")
+    assert (result.returncode, result.stdout) == (0, "{('safe_log', 'domain'): 1}\n"), result.stderr
