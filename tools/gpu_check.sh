@@ -3,9 +3,10 @@
 # Builds offline with the interpreter at hand ($PYTHON, or python3), then runs the parts that are
 # named, or all, in under 8 minutes. The results go to FOLDER.
 # Parts: build ops guard tracer nccl compile memcheck racecheck benchmarks
-# --rehearse needs no GPU: the emulator and the CPU stand in, and the sanitizer is left out.
+# --rehearse needs no GPU: the mock stands in, on two cases of each test, and the CPU for the
+# benchmarks. NCCL, Inductor and the sanitizer are left out.
 set -uo pipefail
-usage() { sed -n '2,6s/^# //p' "$0" >&2; exit 2; }
+usage() { sed -n '2,7s/^# //p' "$0" >&2; exit 2; }
 checks=(ops guard tracer nccl compile memcheck racecheck)
 rehearse=false
 [[ ${1:-} == --rehearse ]] && { rehearse=true; shift; }
@@ -35,22 +36,25 @@ step() {  # name, seconds allowed, command
 }
 
 if $rehearse; then
-  arch=9.0 card=rehearsal device=cpu backends=(--backend emulated --backend cuda)
+  arch=9.0 card=rehearsal device=cpu mock=("$python" -m tests.mock_gpu) cases=(--cases 2)
 else
   read -r arch card < <("$python" -c 'import torch
 print("%d.%d" % torch.cuda.get_device_capability(), torch.cuda.get_device_name().lower().replace(" ", "-"))') ||
     { echo "torch sees no GPU. To try this script without one, pass --rehearse." >&2; exit 2; }
-  device=cuda backends=(--backend cuda --require-gpu)
+  device=cuda mock=() cases=()
 fi
 workers=()
 "$python" -c 'import xdist' 2> /dev/null && workers=(-n 4)
 
 check() {
-  local command=("$python" -m pytest -q -p no:cacheprovider "${backends[@]}")
+  $rehearse && [[ $1 == nccl || $1 == compile ]] && return
+  # An offline machine may lack the packages that some tests compare with.
+  local command=("${mock[@]}" "$python" -m pytest -q -p no:cacheprovider --backend cuda --require-gpu
+    --any-skip "${cases[@]}")
   case $1 in
     ops) command+=("${workers[@]}" tests/ops tests/test_benchmarks.py --ignore tests/ops/test_compile.py) ;;
     guard) command+=("${workers[@]}" tests/training --ignore tests/training/test_one_rank.py) ;;
-    tracer) command+=("${workers[@]}" tests/tracing) ;;
+    tracer) command+=("${workers[@]}" tests/tracing tests/cli) ;;
     nccl) command+=(tests/training/test_one_rank.py) ;;
     compile) command+=(tests/ops/test_compile.py) ;;
     memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
