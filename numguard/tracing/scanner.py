@@ -52,8 +52,8 @@ class Scanner:
         self.ring = gateway.call("Ring", memory_limit)  # None without the extension
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if operator.is_cast and _is_late_download(operator, args, kwargs):
-            return self._run_download(operator, args, kwargs)
+        if operator.is_cast and (source := _late_download(operator, args, kwargs)) is not None:
+            return self._run_download(source, operator, args, kwargs)
         if not operator.writes_in_place:
             result = operator.call(*args, **kwargs)
             self.examine(operator, args, kwargs, result)
@@ -114,10 +114,9 @@ class Scanner:
                 verdict()
         return set(faults)
 
-    def _run_download(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def _run_download(self, source: Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """The host has the numbers only later, so their source is scanned in their place."""
         result = operator.call(*args, **kwargs)
-        source = args[1] if operator.written else args[0]
         if has_floats(result):
             with internals.unobserved():
                 numbers = source.to(result.dtype)
@@ -229,14 +228,14 @@ class Scanner:
         return verdicts
 
 
-def _is_late_download(operator: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Whether it copies from a GPU to the host, and does not wait."""
+def _late_download(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The tensor that this cast copies from a GPU to the host without waiting, if it does."""
     given: Any = dict(zip(operator.arguments, args, strict=False), **kwargs)
     source = given.get("src", args[0])
     if not (given.get("non_blocking") and is_plain(source) and source.is_cuda):
-        return False
+        return None
     target = args[0] if operator.written else given.get("other", given.get("device"))
-    return str(getattr(target, "device", target)).startswith("cpu")
+    return source if str(getattr(target, "device", target)).startswith("cpu") else None
 
 
 def _copies_of(tensors: list[Tensor]) -> list[Tensor] | None:

@@ -141,6 +141,10 @@ def test_checks_pass_through_three_frames_at_most(device):
         assert len(frames) <= 3, frames
 
 
+def isa_of(backend):
+    return "baseline" if backend in ("portable", "wide") else backend
+
+
 @each_op
 @pytest.mark.not_on("reference")
 def test_the_kernels_really_run(device, backend, name):
@@ -159,9 +163,7 @@ def test_the_kernels_really_run(device, backend, name):
         if backend in ("emulated", "cuda"):
             assert kernels == expected
         else:
-            assert set(kernels) == (
-                {"baseline" if backend in ("portable", "wide") else backend} if expected else set()
-            )
+            assert set(kernels) == ({isa_of(backend)} if expected else set())
 
 
 @pytest.mark.not_on("reference")
@@ -173,10 +175,7 @@ def test_the_finite_kernels_really_run(device, backend):
     if backend in ("emulated", "cuda"):
         kernels = ["scan"], ["memset", "scan"], ["sum tiles", "finish norm", "scan"]
     else:
-        kernels = [
-            ["baseline" if backend in ("portable", "wide") else backend] * count
-            for count in (1, 1, 2)
-        ]
+        kernels = [[isa_of(backend)] * count for count in (1, 1, 2)]
     assert log == [
         "check_finite_",
         *kernels[0],
