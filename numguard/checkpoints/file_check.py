@@ -6,16 +6,17 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numguard.checkpoints import optimizers, values
+from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, UnreadableError
 from numguard.checkpoints.findings import FileReport, Finding
 from numguard.checkpoints.readers import distributed
-from numguard.checkpoints.readers.formats import read_checkpoint
-from numguard.checkpoints.stored import StoredTensor
+from numguard.checkpoints.readers.formats import Content, read_checkpoint
+from numguard.checkpoints.stored import PIECE_BYTES, StoredTensor
 from numguard.checkpoints.tree import Node, Place, walk
 from numguard.ops.finite.report import BadTensor
 from numguard.optimizer_state.names import NamePatterns, listing
@@ -65,9 +66,10 @@ def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Exami
     report = FileReport(path)
     examined = Examined(report)
     try:
-        with _opened(path) as (report.format, root):
+        with _opened(path) as (report.format, root, checksums):
             places = list(walk(root))
-            add_findings(report, _findings(places, examined, progress), ignore)
+            counts = _scan(places, checksums, report, progress)
+            add_findings(report, _findings(places, counts, examined), ignore)
             unread = (place for place in places if _is_unread(place.value))
             report.unread = sum(place.name not in ignore for place in unread)
     except UnreadableError as error:
@@ -81,10 +83,10 @@ def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Exami
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[tuple[str, Any]]:
+def _opened(path: str) -> Iterator[Content]:
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode) and distributed.own_files(os.listdir(path)):
-        yield distributed.FORMAT, distributed.read_folder(path)
+        yield distributed.read_folder(path)
     elif stat.S_ISREG(mode):
         with open(path, "rb") as file:
             yield read_checkpoint(file)
@@ -109,21 +111,36 @@ def add_findings(report: FileReport, findings: Iterable[Finding], ignore: NamePa
             report.faults.append(finding)
 
 
-def _findings(
-    places: list[Place], examined: Examined, progress: Progress | None
-) -> Iterator[Finding]:
-    report = examined.report
+def _scan(
+    places: list[Place],
+    checksums: Sequence[Checksum],
+    report: FileReport,
+    progress: Progress | None,
+) -> dict[StoredTensor, BadTensor | None]:
     stored = [place.value for place in places if isinstance(place.value, StoredTensor)]
     report.tensors = len(stored)
     scannable = [each for each in dict.fromkeys(stored) if not values.overlaps_absurdly(each)]
-    total = sum(map(values.bytes_to_scan, scannable))
+    done, total = 0, sum(map(values.bytes_to_scan, scannable))
+    # What only the checksums read is part of the progress if it takes any time, as int8 weights do.
+    if (summed := sum(checksum.size for checksum in checksums)) > total + PIECE_BYTES:
+        total = summed
 
     def advance(size: int) -> None:
-        report.bytes_scanned += size
-        if progress is not None:
-            progress(report.bytes_scanned, total)
+        nonlocal done
+        if progress is not None and done < total:
+            progress(min(done + size, total), total)
+        done += size
 
     counts = {tensor: values.count_bad(tensor, advance) for tensor in scannable}
+    report.bytes_scanned = done
+    for checksum in checksums:
+        checksum.finish(advance)
+    return counts
+
+
+def _findings(
+    places: list[Place], counts: dict[StoredTensor, BadTensor | None], examined: Examined
+) -> Iterator[Finding]:
     saved_optimizers = optimizers.find_optimizers(places)
     owners = optimizers.state_owners(saved_optimizers)
     for place in places:

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import UnreadableError, reading
 from numguard.checkpoints.readers import formats, torch_files
 from numguard.checkpoints.readers.opcodes import parse_pickle
@@ -21,8 +22,6 @@ from numguard.checkpoints.spans import Span, path_span
 from numguard.checkpoints.stored import ChunkedTensor, StoredTensor, checked_sizes
 from numguard.checkpoints.tree import Node, fields_of
 from numguard.optimizer_state.names import listing
-
-FORMAT = "torch-distributed"
 
 # A save without collectives leaves one for each rank.
 _METADATA = re.compile(r"(__\d+)?\.metadata")
@@ -35,7 +34,7 @@ def own_files(names: Iterable[str]) -> set[str]:
     return {name for name in names if _METADATA.fullmatch(name) or name.endswith(".distcp")}
 
 
-def read_folder(folder: str) -> Any:
+def read_folder(folder: str) -> formats.Content:
     files = {name: os.path.join(folder, name) for name in os.listdir(folder)}
     indexes = [path for name, path in sorted(files.items()) if _METADATA.fullmatch(name)]
     if not indexes:
@@ -57,14 +56,17 @@ def read_folder(folder: str) -> Any:
             raise UnreadableError(f"a shard is missing: {listing(missing)}")
         shards = {name: path_span(files[name]) for name in named}
         tree: dict[Any, Any] = {}
+        checksums: list[Checksum] = []
         for name, kind in kinds.items():
-            chunks = {corner: _read_item(at, shards) for corner, at in locations[name].items()}
+            items = {corner: _read_item(at, shards) for corner, at in locations[name].items()}
+            chunks = {corner: item.root for corner, item in items.items()}
+            checksums += (checksum for item in items.values() for checksum in item.checksums)
             *outer, last = routes.get(name, [name])
             branch = tree
             for step in outer:
                 branch = branch.setdefault(step, {})
             branch[last] = _joined(name, fields_of(kind).get("size"), chunks)
-        return _as_graph(tree)
+        return formats.Content("torch-distributed", _as_graph(tree), checksums)
 
 
 def _read_metadata(path: str) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def _read_metadata(path: str) -> dict[str, Any]:
         raise UnreadableError(f"{os.path.basename(path)}: {error}") from error
 
 
-def _read_item(location: dict[str, Any], shards: dict[str, Span]) -> Any:
+def _read_item(location: dict[str, Any], shards: dict[str, Span]) -> formats.Content:
     shard = location["relative_path"]
     try:
         if transforms := location.get("transform_descriptors"):
@@ -82,7 +84,7 @@ def _read_item(location: dict[str, Any], shards: dict[str, Span]) -> Any:
         span = shards[shard].part(location["offset"], location["length"])
         if span.head(4) != b"PK\x03\x04":
             raise UnreadableError("damaged, or its tensors were not written by torch.save")
-        return formats.read_zip(span)[1]
+        return formats.read_zip(span)
     except UnreadableError as error:
         raise UnreadableError(f"{shard}: {error}") from error
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
 
+from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, reading
 from numguard.checkpoints.readers import numpy_files, ply_files, safetensors_files, torch_files
 from numguard.checkpoints.readers.archives import zip_members
@@ -33,42 +35,47 @@ _OTHER_FORMATS = {
 }
 
 
-def read_checkpoint(file: BinaryIO) -> tuple[str, Any]:
-    """The name of the format, and the content as a graph whose tensors are still in `file`."""
+class Content(NamedTuple):
+    format: str
+    root: Any  # a graph whose tensors are still in the file
+    checksums: Sequence[Checksum] = ()
+
+
+def read_checkpoint(file: BinaryIO) -> Content:
     with reading():
         return _read(file, file_span(file))
 
 
-def _read(file: BinaryIO, whole: Span) -> tuple[str, Any]:
+def _read(file: BinaryIO, whole: Span) -> Content:
     head = whole.head(_HEAD_BYTES)
     if head.startswith(numpy_files.NPY_MAGIC):
-        return "npy", numpy_files.read_npy(whole)
+        return Content("npy", numpy_files.read_npy(whole))
     # A safetensors file opens with a length, which can look like the start of a zip or a pickle.
     if safetensors_files.is_safetensors(head):
-        return "safetensors", safetensors_files.read_safetensors(whole)
+        return Content("safetensors", safetensors_files.read_safetensors(whole))
     if head.startswith(b"PK\x03\x04"):
         return read_zip(whole)
     if torch_files.is_legacy(head):
-        return "torch-legacy", _one_or_all(_read_pickles(whole))
+        return Content("torch-legacy", _one_or_all(_read_pickles(whole)))
     if head.startswith(_PICKLE_STARTS):
         roots = _read_pickles(whole)
         if all(shape_of(place.value) is None for place in walk(roots)):
             raise ForeignFileError("not a checkpoint: a pickle with no tensor or array in it")
-        return "pickle", _one_or_all(roots)
+        return Content("pickle", _one_or_all(roots))
     if ply_files.is_ply(head):
-        return "ply", ply_files.read_ply(file, whole)
+        return Content("ply", ply_files.read_ply(file, whole))
     if head[257:262] == b"ustar":
-        return "torch-tar", torch_files.read_tar(file, whole)
+        return Content("torch-tar", torch_files.read_tar(file, whole))
     raise _refusal(head)
 
 
-def read_zip(whole: Span) -> tuple[str, Any]:
-    members = zip_members(whole)
+def read_zip(whole: Span) -> Content:
+    members, checksums = zip_members(whole)
     folder = torch_files.torch_zip_folder(members)
     if folder is not None:
-        return "torch-zip", torch_files.read_zip(members, folder)
+        return Content("torch-zip", torch_files.read_zip(members, folder), checksums)
     if any(name.endswith(".npy") for name in members):
-        return "npz", numpy_files.read_npz(members)
+        return Content("npz", numpy_files.read_npz(members), checksums)
     raise MissingContentError(
         "not a checkpoint: a zip archive from neither torch.save nor np.savez; unpack it first"
     )
@@ -96,6 +103,10 @@ def _one_or_all(roots: list[Any]) -> Any:
 def _refusal(head: bytes) -> ForeignFileError:
     if not head:
         return MissingContentError("not a checkpoint: the file is empty")
+    if not any(head):
+        return MissingContentError("not a checkpoint: it starts with zeros, as after a crash")
+    if any(magic.startswith(head) for magic in (b"PK\x03\x04", numpy_files.NPY_MAGIC, b"\x80")):
+        return MissingContentError("cut off: it ends within its first bytes")
     for error, known in (MissingContentError, _STAND_INS), (ForeignFileError, _OTHER_FORMATS):
         for start, description in known.items():
             if head.lstrip().lower().startswith(start):

@@ -46,7 +46,7 @@ def read_npz(members: dict[str, Span]) -> Node:
 
 def _read_array(span: Span) -> tuple[Any, Span]:
     """The array at the start of `span`, and what follows it."""
-    magic, version = span.part(0, 6).read(), span.integer(6, 1)
+    magic, version = span.part(0, 6).read(), span.integer(6, 2)
     if magic != NPY_MAGIC or version not in (1, 2, 3):
         raise UnreadableError("damaged: an array is in no known version of NumPy's format")
     length_bytes = 2 if version == 1 else 4

@@ -13,6 +13,7 @@ from typing import Any
 from numguard.checkpoints.errors import MALFORMED, MAX_DEPTH, NestedTooDeeplyError, UnreadableError
 from numguard.checkpoints.spans import Span
 
+_HIGHEST_PROTOCOL = 5
 _WINDOW_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 26
 # Each level of nesting keeps a mark or a few objects waiting on the stack.
@@ -127,6 +128,8 @@ class _Machine:
             case "BUILD":
                 state = self.stack.pop()
                 self._top_call().state = state
+            case "PROTO" if argument > _HIGHEST_PROTOCOL:
+                raise ValueError("an unknown protocol")
             case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
             case _:
@@ -169,8 +172,6 @@ class _Machine:
             case "OBJ":
                 function, *args = self._pop_to_mark()
                 return Call(function, args)
-            case "EXT1" | "EXT2" | "EXT4":
-                return Symbol(f"copyreg.extension_{argument}")
             case "DUP":
                 return self.stack[-1]
         raise UnreadableError(f"its pickle needs data from outside the file ({opcode})")

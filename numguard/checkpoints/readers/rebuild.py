@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ _PLAIN_DATA = (
     "builtins.complex",
     "torch.device",
 )
+# A shorter name can be one letter from another real one, as `torch.Size` is from `torch.size`.
+_SHORTEST_UNMISTAKABLE = 16
 
 
 class Rebuilder:
@@ -32,6 +35,7 @@ class Rebuilder:
         self._builders = builders
         self._follow = follow
         self._done: dict[int, Any] = {}
+        self._plausible = {"", *builders, *_PLAIN_DATA}
 
     def rebuild(self, raw: Any, depth: int = 0) -> Any:
         if not isinstance(raw, (list, tuple, Call, Reference)):
@@ -55,6 +59,7 @@ class Rebuilder:
         node = self._done[id(call)] = Node()
         function = self.rebuild(call.function, depth)
         name = function.name if isinstance(function, Symbol) else ""
+        self._require_callable(call.function, name)
         args = self.rebuild(call.args, depth)
         state = self.rebuild(call.state, depth)
         if name in self._builders:
@@ -67,6 +72,8 @@ class Rebuilder:
             args = []
         if name in _SETS and len(args) == 1:
             args = args[0]
+        if (name in _DICTS and call.items) or any(_is_dict(key) for key, _ in call.entries):
+            raise UnreadableError("damaged: its pickle uses a dict as a key or as a list")
         for key, value in call.entries:
             node.children.append((self.rebuild(key, depth), self.rebuild(value, depth)))
         items = self.rebuild(call.items, depth)
@@ -74,11 +81,30 @@ class Rebuilder:
         node.children.extend((INLINE, part) for part in parts if part not in (None, []))
         return node
 
+    def _require_callable(self, function: Any, name: str) -> None:
+        """Without a checksum, only this tells a damaged call from an unknown class's."""
+        is_data = not isinstance(function, (Symbol, Call, Reference)) or _is_dict(function)
+        if is_data or shape_of(self._done.get(id(function))) is not None:
+            raise UnreadableError("damaged: its pickle calls something that is no function")
+        if name in self._plausible:
+            return
+        if name.startswith("torch.") and name.endswith("Storage") and name.count(".") == 1:
+            raise UnreadableError(f"damaged: its pickle calls {name}")
+        for known in (*self._builders, *_PLAIN_DATA):
+            is_as_long = len(known) == len(name) >= _SHORTEST_UNMISTAKABLE
+            if is_as_long and sum(map(operator.ne, known, name)) == 1:
+                raise UnreadableError(f"damaged, or too new: it calls {name} in place of {known}")
+        self._plausible.add(name)
+
     def _build(self, name: str, args: list[Any], state: Any) -> Any:
         try:
             return self._builders[name](args, state)
         except MALFORMED as error:
             raise UnreadableError(f"damaged: {name} is given arguments that do not fit") from error
+
+
+def _is_dict(raw: Any) -> bool:
+    return isinstance(raw, Call) and isinstance(raw.function, Symbol) and raw.function.name in _DICTS
 
 
 def attribute_tables(state: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import tarfile
 from collections.abc import Callable
@@ -17,7 +18,12 @@ from numguard.checkpoints.stored import Element, StoredTensor
 from numguard.checkpoints.tree import INLINE, Node
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_VERSION = 1001
 _BYTE_ORDERS = {b"little": "<", b"big": ">"}
+# torch.load parses each of these that the archive has.
+_VERSION_RECORDS = ("version", ".data/version")
+_NUMBER_RECORDS = (*_VERSION_RECORDS, ".storage_alignment", ".data/serialization_id")
+_DEVICE = re.compile(r"[a-z]\w*(:\d+)?")
 
 
 def _refuse_reference(_target: Any) -> Any:
@@ -40,10 +46,16 @@ def read_zip(members: dict[str, Span], folder: str) -> Any:
     byte_order = "<" if mark is None else _BYTE_ORDERS.get(mark.head(16))
     if byte_order is None:
         raise UnreadableError("damaged: its byte order is neither little nor big")
+    if all(f"{folder}/{record}" not in members for record in _VERSION_RECORDS):
+        raise UnreadableError("damaged: its version record is missing")
+    for name in (f"{folder}/{record}" for record in _NUMBER_RECORDS):
+        if name in members and not members[name].head(64).strip().isdigit():
+            raise UnreadableError(f"damaged: {name} is not a number")
 
     def read_record(record: str) -> Any:
         def follow(target: list[Any]) -> StoredTensor:
-            _tag, storage_class, key, _device, length = target
+            tag, storage_class, key, device, length = target
+            _require_storage(tag, device)
             name = "/".join((folder, record, key))
             if name not in members:
                 raise UnreadableError(f"damaged: the tensor data {name} is missing")
@@ -54,6 +66,11 @@ def read_zip(members: dict[str, Span], folder: str) -> Any:
     if f"{folder}/constants.pkl" not in members:
         return read_record("data")
     return Node([(INLINE, read_record("data")), ("constants", read_record("constants"))])
+
+
+def _require_storage(tag: Any, device: Any) -> None:
+    if tag != "storage" or not _DEVICE.fullmatch(device):
+        raise UnreadableError("damaged: a tensor's reference to its data makes no sense")
 
 
 def is_legacy(head: bytes) -> bool:
@@ -67,9 +84,13 @@ def read_legacy(span: Span) -> tuple[Any, Span]:
 
     There are three pickles of preamble, the object, the storages' keys, then each storage in turn.
     """
-    for _ in range(3):
-        span = parse_pickle(span).rest
-    pickle = parse_pickle(span)
+    magic = parse_pickle(span)
+    version = parse_pickle(magic.rest)
+    if (magic.root, version.root) != (_LEGACY_MAGIC, _LEGACY_VERSION):
+        raise UnreadableError("damaged: it is in no known version of torch's format")
+    system = parse_pickle(version.rest)
+    rebuild_pickle(system)
+    pickle = parse_pickle(system.rest)
     keys = parse_pickle(pickle.rest)
     elements: dict[str, Element] = {}
     for tag, *details in (reference.target for reference in pickle.references):
@@ -82,7 +103,10 @@ def read_legacy(span: Span) -> tuple[Any, Span]:
     def follow(target: list[Any]) -> Any:
         if target[0] == "module":  # a class, with its source code
             return target[1]
-        _tag, _class, key, _device, _length, view = target
+        tag, _class, key, device, length, view = target
+        _require_storage(tag, device)
+        if (length,) != storages[key].shape:
+            raise UnreadableError("damaged: a tensor's data does not have the length that it names")
         return storages[key] if view is None else _storage_view(storages[key], *view[1:])
 
     return rebuild_pickle(pickle, follow), rest

@@ -40,7 +40,7 @@ _STORAGE_DTYPES = {
 
 def storage_element(storage_class: Symbol, byte_order: str = "<") -> Element:
     name = storage_class.name.rpartition(".")[2]
-    if name not in _STORAGE_DTYPES:
+    if name not in _STORAGE_DTYPES or not storage_class.name.startswith("torch."):
         raise UnreadableError(f"it holds an unknown kind of storage, {storage_class.name}")
     return Element.of_torch(_STORAGE_DTYPES[name], byte_order)
 
@@ -66,6 +66,8 @@ def tensor(
     _hooks: Any = None,
     metadata: Any = None,
 ) -> StoredTensor:
+    if not (isinstance(shape, list) and isinstance(strides, list)):
+        raise TypeError("expected sizes")
     lazy = fields_of(metadata)
     view = _view(data.span, data.element, offset, shape, strides)
     return replace(view, negated=bool(lazy.get("neg")), conjugated=bool(lazy.get("conj")))
