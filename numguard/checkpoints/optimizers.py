@@ -20,6 +20,8 @@ from numguard.optimizer_state.weights_fit import WeightsFit, compare_with_weight
 Weights = dict[str, Any]
 
 _NAME_OF_A_WEIGHT = re.compile(r"(weight|bias)$|(model|net|state_dict|weights)\.")
+_WRAPPERS_STATE = re.compile(r"(?!model|net)\w+_state")
+_QUANTIZED = "__bnb_optimizer_quant_state__"
 NO_WEIGHTS = "there are no weights in this file to compare it with"
 
 
@@ -30,6 +32,7 @@ class Outline:
     models: dict[str, Weights] = field(default_factory=dict)
     # By name, the state of each optimizer whose weights are not in the file.
     lone_optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    has_optimizer: bool = False
 
 
 @dataclass
@@ -47,7 +50,7 @@ def find_optimizers(places: list[Place]) -> list[SavedOptimizer]:
         state, groups = fields.get("state"), fields.get("param_groups")
         # An object and the dict of its attributes show the same fields.
         if isinstance(state, Node) and isinstance(groups, list) and id(state) not in found:
-            entries = {key: _as_dict(entry) for key, entry in state.fields().items()}
+            entries = {key: _as_entry(entry) for key, entry in state.fields().items()}
             state_dict = fields | {"state": entries, "param_groups": list(map(_as_dict, groups))}
             if is_optimizer_state(state_dict):
                 found[id(state)] = _with_own_parameters(SavedOptimizer(place, state_dict), state)
@@ -58,12 +61,18 @@ def _as_dict(value: Any) -> Any:
     return value.fields() if isinstance(value, Node) else value
 
 
+def _as_entry(value: Any) -> Any:
+    """A parameter's state. bitsandbytes saves its tensors in a dict within it."""
+    entry = _as_dict(value)
+    return fields_of(entry.get(_QUANTIZED)) | entry if isinstance(entry, dict) else entry
+
+
 def _with_own_parameters(optimizer: SavedOptimizer, state: Node) -> SavedOptimizer:
     """Where parameters are the keys of the state, name them and key it by those names."""
     groups = optimizer.state_dict["param_groups"]
     if all(shape_of(key) is None for group in groups for key in group["params"]):
         return optimizer
-    entries = {id(key): _as_dict(entry) for key, entry in state.children}
+    entries = {id(key): _as_entry(entry) for key, entry in state.children}
     parameters: Weights = {}
     for number, group in enumerate(groups):
         members = enumerate(group["params"])
@@ -88,10 +97,14 @@ def state_owners(optimizers: list[SavedOptimizer]) -> dict[int, str | None]:
     return owners
 
 
+def outline_of(optimizers: list[SavedOptimizer], places: list[Place]) -> Outline:
+    return Outline(_find_models(places, optimizers), has_optimizer=bool(optimizers))
+
+
 def check_optimizers(
     optimizers: list[SavedOptimizer], places: list[Place]
 ) -> tuple[list[Finding], Outline]:
-    outline, findings = Outline(_find_models(places, optimizers)), []
+    outline, findings = outline_of(optimizers, places), []
     for optimizer in optimizers:
         name, state = optimizer.place.name, optimizer.state_dict
         if optimizer.parameters is not None:
@@ -130,6 +143,7 @@ def _shapes_only(entry: Any) -> Any:
 def _find_models(places: list[Place], optimizers: list[SavedOptimizer]) -> dict[str, Weights]:
     """The tensors outside optimizers, by the name of the dict or pickled module that holds them."""
     optimizer_places = {optimizer.place for optimizer in optimizers}
+    wrappers = {place.parent for place in optimizer_places}
     modules = {
         place.parent
         for place in places
@@ -144,10 +158,20 @@ def _find_models(places: list[Place], optimizers: list[SavedOptimizer]) -> dict[
             continue
         around = list(place.parent.lineage())
         is_part_of_tensor = any(shape_of(outer.value) is not None for outer in around)
-        if not is_part_of_tensor and optimizer_places.isdisjoint(around):
+        is_state = not optimizer_places.isdisjoint(around) or _is_wrapper_state(around, wrappers)
+        if not (is_part_of_tensor or is_state):
             holder = next((outer for outer in reversed(around) if outer in modules), place.parent)
             models[holder.name][place.name_within(holder)] = Node(shape=shape)
     return models
+
+
+def _is_wrapper_state(around: list[Place], wrappers: set[Place | None]) -> bool:
+    """Lookahead keeps its copy of the weights beside the optimizer, by parameter as that does."""
+    if len(around) < 3 or around[2] not in wrappers or isinstance(around[0].key, str):
+        return False
+    table = around[1]
+    is_named_so = isinstance(table.key, str) and _WRAPPERS_STATE.fullmatch(table.key)
+    return isinstance(table.value, Node) and bool(is_named_so)
 
 
 def _best_fit(state: dict[str, Any], models: dict[str, Weights], apart: bool = False) -> WeightsFit:
