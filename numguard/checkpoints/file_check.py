@@ -14,8 +14,10 @@ from numguard.checkpoints import optimizers, values
 from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, UnreadableError
 from numguard.checkpoints.findings import FileReport, Finding
+from numguard.checkpoints.packed import packed_objects
 from numguard.checkpoints.readers import distributed
 from numguard.checkpoints.readers.formats import Content, read_checkpoint
+from numguard.checkpoints.run_facts import RunFacts, read_facts
 from numguard.checkpoints.stored import PIECE_BYTES, StoredTensor
 from numguard.checkpoints.tree import Node, Place, walk
 from numguard.ops.finite.report import BadTensor
@@ -25,7 +27,9 @@ Progress = Callable[[int, int], None]
 
 # A record of the best or extreme value so far starts at infinity. Lightning's callbacks and
 # quantization's observers keep theirs in tensors.
-_RUNNING_EXTREME = re.compile(r"(^|[._])(best|worst|kth|min|max)(_[^.]*)?$")
+_RUNNING_EXTREME = re.compile(
+    r"(^|[._])(best|worst|kth|min|max)(_[^.]*)?$|^callbacks\..*\.(current_score$|best_k_models\.)"
+)
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Examined:
 
     report: FileReport
     outline: optimizers.Outline = field(default_factory=optimizers.Outline)
+    facts: RunFacts = field(default_factory=RunFacts)
     lacks_content: bool = False
 
 
@@ -70,8 +75,12 @@ def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Exami
             places = list(walk(root))
             counts = _scan(places, checksums, report, progress)
             add_findings(report, _findings(places, counts, examined), ignore)
-            unread = (place for place in places if _is_unread(place.value))
-            report.unread = sum(place.name not in ignore for place in unread)
+            examined.facts = read_facts(root)
+            packed = list(packed_objects(places, report.bytes_scanned))
+            report.notes += packed
+            unread = [place.name for place in places if _is_unread(place.value)]
+            unread += [note.name for note in packed]
+            report.unread = sum(name not in ignore for name in unread)
     except UnreadableError as error:
         report.error, report.foreign = str(error), isinstance(error, ForeignFileError)
         examined.lacks_content = isinstance(error, MissingContentError)
@@ -80,6 +89,17 @@ def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Exami
     except MemoryError:
         report.error = "it needs more memory than there is"
     return examined
+
+
+def glance(path: str) -> Examined | None:
+    """A file's outline and facts, without a scan. None if it cannot be read."""
+    try:
+        with _opened(path) as content:
+            places = list(walk(content.root))
+            outline = optimizers.outline_of(optimizers.find_optimizers(places), places)
+            return Examined(FileReport(path), outline, read_facts(content.root))
+    except (UnreadableError, OSError, MemoryError):
+        return None
 
 
 @contextlib.contextmanager
@@ -104,11 +124,16 @@ def add_findings(report: FileReport, findings: Iterable[Finding], ignore: NamePa
     for finding in findings:
         if finding.kind not in ("nonfinite", "optimizer_mismatch"):
             report.notes.append(finding)
-        elif finding.name in ignore:
+        elif finding.name in ignore or _is_ignored_kind(finding, ignore):
             message = f"{finding.message}; ignored as asked"
             report.notes.append(replace(finding, kind="ignored", message=message))
         else:
             report.faults.append(finding)
+
+
+def _is_ignored_kind(finding: Finding, ignore: NamePatterns) -> bool:
+    """An optimizer's name would excuse a NaN in its state too."""
+    return finding.kind == "optimizer_mismatch" and finding.kind in ignore
 
 
 def _scan(

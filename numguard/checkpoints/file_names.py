@@ -13,18 +13,18 @@ _SUGGESTS = re.compile(
     rf"({_WORDS}|epoch|step|iter|last|best|final)[^.]*(\.(bin|pkl|pickle|state|\d+))?{_PACKED}$",
     re.IGNORECASE,
 )
-_OTHER_WEIGHTS = re.compile(r"\.(gguf|onnx|keras|splat|spz)$|(model|weights).*\.(h5|hdf5|msgpack)$")
+_PICKLED_STATE = re.compile(rf"({_WORDS}|sampler|rng).*\.(pkl|pickle|bin)$|^\d+\.(tar|state)$")
+_OTHER_WEIGHTS = re.compile(
+    r"\.(gguf|onnx|keras|splat|spz|pt2)$|(model|weights).*\.(h5|hdf5|msgpack|joblib)$"
+)
 # What trainers write beside the weights, to resume from.
 _COMPANION = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)"
     r"|trainer_state\.json|training_args\.bin"
 )
 SHARD = re.compile(r"(\d+)-of-(\d+)")
-_NOT_A_STEP = re.compile(
-    rf"{SHARD.pattern}|(rank|world_size|rng_state|random_states|consolidated|fsdp|fp|bf)[._-]?\d+"
-)
-_STEP = re.compile(r"(?:checkpoint|ckpt|chkpnt|epoch|step|iter|iteration)s?[._=-]?(\d+)", re.I)
-_TAG = re.compile(r"(?<![a-z])(last|latest|best|final)(?![a-z])", re.IGNORECASE)
+RANK = re.compile(r"(?:rank|rng_state|random_states|consolidated)[._-]?(\d+)")
+_ARRAYS = re.compile(r"\.(npy|npz|ply)$", re.IGNORECASE)
 
 
 def promises_checkpoint(name: str) -> bool:
@@ -34,7 +34,7 @@ def promises_checkpoint(name: str) -> bool:
 
 def suggests_checkpoint(name: str) -> bool:
     """Such a file may be anything, but is not passed over if it is empty, packed or a pointer."""
-    return bool(_SUGGESTS.search(name)) and not name.startswith(".")
+    return bool(_SUGGESTS.search(name) or may_be_saved_state(name)) and not name.startswith(".")
 
 
 def is_other_weights(name: str) -> bool:
@@ -46,17 +46,7 @@ def is_companion(name: str) -> bool:
     return bool(_COMPANION.fullmatch(name))
 
 
-def steps_in(name: str) -> tuple[int, ...]:
-    """The numbers that follow a word such as `step`."""
-    return tuple(map(int, _STEP.findall(_NOT_A_STEP.sub("", name))))
-
-
-def numbers_in(name: str) -> tuple[int, ...]:
-    """Its steps, or else any numbers that do not count shards or ranks."""
-    stem = _NOT_A_STEP.sub("", name)
-    return steps_in(name) or tuple(map(int, re.findall(r"\d+", re.sub(r"\.[a-z]\w*$", "", stem))))
-
-
-def tag_in(name: str) -> str:
-    found = _TAG.search(name)
-    return found[1] if found else ""
+def may_be_saved_state(name: str) -> bool:
+    """Whether it is named like a file of weights or of other state, and not like plain arrays."""
+    is_named_so = promises_checkpoint(name) or is_companion(name) or _PICKLED_STATE.search(name)
+    return bool(is_named_so) and not (_ARRAYS.search(name) or name.startswith("."))

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numguard.checkpoints import file_names, optimizers, runs, shards
+from numguard.checkpoints import file_names, newest, optimizers, runs, shards, trainers
 from numguard.checkpoints.file_check import Examined, add_findings, examine
 from numguard.checkpoints.findings import EXIT_CODES, FileReport
 from numguard.checkpoints.folders import Target, files_under
 from numguard.checkpoints.runs import Checkpoint
+from numguard.checkpoints.save_names import OPTIMIZER_WORDS, read_name
+from numguard.checkpoints.settings_files import SettingsCheck
+from numguard.checkpoints.unfinished import mark_unfinished
 from numguard.optimizer_state.names import NamePatterns
 
 FolderProgress = Callable[[str, int, int], None]
@@ -30,6 +33,7 @@ class FolderReport:
         files: a `FileReport` for each file, and for each thing that is missing.
         checkpoints: the saves in it, each with a `path`, a `status` and its `files`.
         newest_sound: the path of the newest one that is whole and has no fault, or None.
+        decided_by: what put it before the other sound ones, such as "named_step" or "time".
         exit_code: 0 if the weights were read and are clean, 1 for faults, 2 for anything unread.
 
     Example:
@@ -42,14 +46,19 @@ class FolderReport:
     files: list[FileReport] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     newest_sound: str | None = None
+    decided_by: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
         return max(EXIT_CODES[report.status] for report in self.files)
 
     def to_json(self) -> dict[str, Any]:
-        checkpoints = [each.to_json() for each in self.checkpoints]
-        return {"path": self.path, "checkpoints": checkpoints, "newest_sound": self.newest_sound}
+        return {
+            "path": self.path,
+            "checkpoints": [each.to_json() for each in self.checkpoints],
+            "newest_sound": self.newest_sound,
+            "decided_by": self.decided_by,
+        }
 
 
 def check_folder(
@@ -91,7 +100,8 @@ class FolderCheck:
         self._ignore = ignore
         self.targets = list(files_under(self._top))
         self._groups = runs.group(self._top, self.targets)
-        runs.mark_unfinished(self._groups)
+        mark_unfinished(self._groups)
+        self._settings = SettingsCheck()
         promising = [each for each in self._groups if any(map(_may_be_weights, each.targets))]
         self.is_run = len(promising) > 1
         self._have_saves_below = {
@@ -110,12 +120,12 @@ class FolderCheck:
             yield checkpoint
         order = {target.path: place for place, target in enumerate(self.targets)}
         report.files.sort(key=lambda each: order.get(each.path, len(order)))
-        if newest := runs.newest_sound(report.checkpoints):
-            report.newest_sound = newest.path
+        best, report.decided_by = newest.newest_sound(report.checkpoints)
+        report.newest_sound = None if best is None else best.path
         if not report.checkpoints:
             is_empty = all(each.skipped for each in report.files)
             error = f"there {'is no checkpoint' if is_empty else 'are no weights'} in this folder"
-            whole = Checkpoint(report.path, True, (), files=[FileReport(report.path, error=error)])
+            whole = Checkpoint(report.path, True, files=[FileReport(report.path, error=error)])
             report.files += whole.files
             yield whole
 
@@ -129,11 +139,12 @@ class FolderCheck:
         weights = [each for each in files.values() if _holds_weights(each)]
         checkpoint.files = [each.report for each in files.values()]
         checkpoint.weight_files = [each.report for each in weights]
+        self._read_state(checkpoint, files, weights)
         verdicts = [shards.check_index(each.path, files, bool(weights)) for each in indexes]
         indexed = {os.path.dirname(each.path) for each in verdicts if not each.skipped}
         read = [each.path for each in checkpoint.files if not each.skipped]
         verdicts += shards.missing_by_name([p for p in read if os.path.dirname(p) not in indexed])
-        checkpoint.files += verdicts
+        checkpoint.files += [*verdicts, *shards.missing_ranks(files.values())]
         if any(each.status == "unreadable" for each in checkpoint.files):
             return  # with weights unread, their state would seem not to fit
         if weights:
@@ -141,6 +152,23 @@ class FolderCheck:
         elif sign := self._sign_of_weights(checkpoint):
             error = f"it has {sign}, but no weights that numguard reads"
             checkpoint.files.append(FileReport(checkpoint.folder, error=error))
+
+    def _read_state(
+        self, checkpoint: Checkpoint, files: dict[str, Examined], weights: list[Examined]
+    ) -> None:
+        """How far its run had come, and whether its trainer could go on from it."""
+        read = [each for each in files.values() if not each.report.skipped]
+        checkpoint.has_optimizer = any(map(_holds_optimizer, read))
+        positions = (each.facts.position for each in (*weights, *read))
+        checkpoint.stored_position = next(filter(None, positions), ())
+        if any(each.outline.has_optimizer for each in weights):
+            checkpoint.lacks = [name for name in checkpoint.lacks if not _names_optimizer(name)]
+        if not weights:
+            return
+        for path, error in self._settings.read(checkpoint).items():
+            if file := files.get(os.path.normpath(path)):
+                file.report.error, file.report.skipped = error, False
+        trainers.hold_to_its_trainer(checkpoint, [each.facts for each in read])
 
     def _examine(self, target: Target, progress: FolderProgress | None) -> Examined:
         if target.error is not None:
@@ -161,7 +189,7 @@ class FolderCheck:
                 models.setdefault(f"{whole}:{name}", {}).update(model)
         for file in files:
             report = file.report
-            if "rank" in os.path.basename(report.path):
+            if file_names.RANK.search(os.path.basename(report.path)):
                 continue  # one rank's share of the state has shapes of its own
             for name, state in file.outline.lone_optimizers.items():
                 alone = (name, optimizers.NO_WEIGHTS)
@@ -187,11 +215,21 @@ def _may_be_weights(target: Target) -> bool:
 
 def _holds_weights(file: Examined) -> bool:
     name = os.path.basename(file.report.path)
-    return (
-        file.report.error is None
-        and bool(file.outline.models)
-        and not file_names.is_companion(name)
-    )
+    if file.report.error is not None or file_names.is_companion(name):
+        return False
+    tensors = [tensor for weights in file.outline.models.values() for tensor in weights]
+    if read_name(name).is_state and not read_name(name).label_words:
+        return any(tensor.endswith(("weight", "bias")) for tensor in tensors)
+    return bool(tensors)
+
+
+def _names_optimizer(path: str) -> bool:
+    return not OPTIMIZER_WORDS.isdisjoint(read_name(os.path.basename(path)).parts)
+
+
+def _holds_optimizer(file: Examined) -> bool:
+    """A sharded optimizer has a layout of its own, so its file's name counts too."""
+    return file.outline.has_optimizer or _names_optimizer(file.report.path)
 
 
 def _describes_a_model(target: Target) -> bool:

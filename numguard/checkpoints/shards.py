@@ -1,19 +1,22 @@
-"""Whether all the shards of a model are there, by their index or by their names."""
+"""Whether all the shards of a model are there, by their index, their names or their contents."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from numguard.checkpoints.file_check import Examined
-from numguard.checkpoints.file_names import SHARD
+from numguard.checkpoints.file_names import RANK, SHARD
 from numguard.checkpoints.findings import FileReport
 from numguard.optimizer_state.names import listing
 
 _LONGEST_INDEX = 1 << 28
+_WORLD_SIZE = re.compile(r"world_size[._-]?(\d+)")
 
 
 def is_index(name: str) -> bool:
@@ -79,4 +82,26 @@ def missing_by_name(paths: list[str]) -> Iterator[FileReport]:
     for (pattern, count), numbers in present.items():
         if len(numbers) < count:
             error = f"a shard is missing: only {listing(sorted(numbers))} of {count} can be found"
+            yield FileReport(pattern, error=error)
+
+
+def missing_ranks(files: Iterable[Examined]) -> Iterator[FileReport]:
+    """For files that each rank writes. Ranks count from 0, and a file may say how many."""
+    present: defaultdict[str, set[int]] = defaultdict(set)
+    stated: defaultdict[str, int] = defaultdict(int)
+    for file in files:
+        folder, name = os.path.split(file.report.path)
+        if file.report.skipped or not (rank := RANK.search(name)):
+            continue
+        pattern = os.path.join(folder, f"{name[: rank.start(1)]}*{name[rank.end(1) :]}")
+        present[pattern].add(int(rank[1]))
+        count = file.facts.model_ranks if name.startswith("mp_rank") else file.facts.partitions
+        stated[pattern] = max(stated[pattern], count, *map(int, _WORLD_SIZE.findall(name)))
+    for pattern, ranks in present.items():
+        # They may be of another kind, as in `lora_rank16`, or only every eighth rank may save.
+        are_consecutive = 0 in ranks and math.gcd(*ranks) == 1
+        count = max(stated[pattern], max(ranks) + 1 if are_consecutive else 0)
+        if len(ranks) < count:
+            found = listing([str(rank) for rank in sorted(ranks)])
+            error = f"a rank is missing: only {found} of {count} can be found"
             yield FileReport(pattern, error=error)

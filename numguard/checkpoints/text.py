@@ -15,6 +15,12 @@ from numguard.optimizer_state.names import listing
 _LONGEST_TEXT = 500
 _WIDEST_COLUMN = 60
 _MOST_FILES = 3
+_GROUNDS = {
+    "stored_step": "the step stored in the files",
+    "named_number": "the number in the names, taken for a step",
+    "time": "the time of writing",
+    "name_order": "the order of the names, as the times of writing are equal",
+}
 
 
 def printable(text: str, limit: int = _LONGEST_TEXT) -> str:
@@ -60,6 +66,8 @@ def checkpoint_lines(checkpoint: Checkpoint) -> Iterator[str]:
     verdict = "unreadable" if checkpoint.status == "unreadable" else _verdict(files)
     if checkpoint.status == "unfinished":
         verdict = f"unfinished: it lacks {listing(checkpoint.lacks)}"
+    elif checkpoint.status == "clean" and checkpoint.is_export:
+        verdict = "clean, but only weights: its trainer does not resume from it"
     sizes = f"{_counted(len(files), 'file')}, {_scanned(files)}"
     yield f"{printable(checkpoint.path)}: {verdict} ({sizes})"
     for file in [each for each in files if each.faults or each.unread][:_MOST_FILES]:
@@ -91,10 +99,16 @@ def passed_over_lines(reports: Sequence[FileReport]) -> Iterator[str]:
             yield f"{printable(report.path)}: skipped: numguard does not read this format"
 
 
-def newest_line(folder: FolderReport) -> str:
+def newest_lines(folder: FolderReport) -> Iterator[str]:
+    """The verdict comes last, where a script can take it from."""
     if folder.newest_sound is None:
-        return f"no sound checkpoint in {printable(folder.path)}"
-    return f"newest sound checkpoint: {printable(folder.newest_sound)}"
+        yield f"no sound checkpoint in {printable(folder.path)}"
+        return
+    if "optimizer_state" in folder.decided_by:
+        yield "newer weights were passed over, as they have no optimizer state"
+    if grounds := [_GROUNDS[each] for each in folder.decided_by if each in _GROUNDS]:
+        yield f"the names do not show which is newest; decided by {', and by '.join(grounds)}"
+    yield f"newest sound checkpoint: {printable(folder.newest_sound)}"
 
 
 def _table(label: str, findings: Sequence[Finding], most: int | None) -> Iterator[str]:

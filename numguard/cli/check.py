@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     if len(reports) > 1 and any(report.error is None for report in reports):
         _print([text.summary_line(reports)], sys.stdout)
     runs: list[FolderReport] = [each.report for each in command.folders.values() if each.is_run]
-    _print(map(text.newest_line, runs), sys.stdout)
+    _print((line for run in runs for line in text.newest_lines(run)), sys.stdout)
     return exit_code
 
 

@@ -1,4 +1,5 @@
 import math
+import os
 import zipfile
 
 import pytest
@@ -50,3 +51,8 @@ def rewrite_zip(path, edit, compression=zipfile.ZIP_STORED):
             if (edited := edit(name.partition("/")[2], data)) is not None:
                 archive.writestr(name, edited)
     return path
+
+
+def backdate(oldest_first):
+    for age, path in enumerate(oldest_first):
+        os.utime(path, (1e9 + 1000 * age,) * 2)

@@ -94,7 +94,7 @@ def _index_adds_up(archive: zipfile.ZipFile, whole: Span, end: int) -> bool:
     locator = end - _WIDE_LOCATOR.size
     if locator >= 0 and whole.after(locator).head(4) == b"PK\x06\x07":
         end = locator - _WIDE_END_RECORD.size
-        if record(_WIDE_LOCATOR, locator) not in ((0, end, 0), (0, end, 1)):
+        if record(_WIDE_LOCATOR, locator) != (0, end, 1):
             return False
         own_size = _WIDE_END_RECORD.size - 12
         if record(_WIDE_END_RECORD, end) != (own_size, 0, 0, count, count, end - start, start):
@@ -121,7 +121,9 @@ def _packed_data(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, whole: Span) 
         raise UnreadableError(f"damaged: cannot open {entry.filename}: {error}") from error
     # torch reads nothing from a member that is marked as a folder, and leaves the tensor unset.
     is_hidden = entry.file_size and entry.external_attr & _FOLDER_ATTRIBUTE
-    is_resized = entry.compress_type == zipfile.ZIP_STORED and entry.compress_size != entry.file_size
+    is_resized = (
+        entry.compress_type == zipfile.ZIP_STORED and entry.compress_size != entry.file_size
+    )
     if is_hidden or is_resized or entry.volume:
         raise UnreadableError(f"damaged: the zip index misdescribes {entry.filename}")
     member = whole.after(entry.header_offset)

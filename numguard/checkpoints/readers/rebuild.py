@@ -104,7 +104,9 @@ class Rebuilder:
 
 
 def _is_dict(raw: Any) -> bool:
-    return isinstance(raw, Call) and isinstance(raw.function, Symbol) and raw.function.name in _DICTS
+    return (
+        isinstance(raw, Call) and isinstance(raw.function, Symbol) and raw.function.name in _DICTS
+    )
 
 
 def attribute_tables(state: Any) -> list[Any]:
