@@ -30,12 +30,10 @@ if(NUMGUARD_NVCC)
   add_library(cuda_kernels OBJECT ${cuda_sources})
   # No fused multiply-add, so that formulas round as torch's separate ops do.
   target_compile_options(cuda_kernels PRIVATE --fmad=false -Xfatbin=-compress-all -Xcompiler=-fno-strict-aliasing)
-  # The slow front end runs once for the oldest architecture, and again only from each one on which a
-  # file has use for a newer instruction: to round to bfloat16 (80), or to add it atomically (90).
+  # The slow front end runs once for the oldest architecture, and again only from one on which a
+  # file has use for a newer instruction: to round to bfloat16 (80).
   # Each PTX is assembled for the architectures that it serves, and the last is kept for newer GPUs.
   set(newer_elementwise 80)
-  set(newer_index 90)
-  set(newer_sample 90)
   foreach(source IN LISTS cuda_sources)
     get_filename_component(stem "${source}" NAME_WE)
     set(ptx ${oldest})

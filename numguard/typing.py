@@ -79,7 +79,7 @@ class SolveOptions(FillOptions, total=False):
 
 
 class CholeskyOptions(FillOptions, total=False):
-    max_jitter: float
+    max_jitter: float | None
 
 
 class SvdOptions(OutOptions, total=False):

@@ -28,7 +28,7 @@ STREAMING = {
     ],
     r"elementwise_stream<.*BFloat16": [r"F2FP\.BF16"],
     r"move_rows<numguard::cuda::Packet<unsigned": [LOAD, STORE],
-    r"move_rows<numguard::cuda::Packet<numguard::(Half|BFloat16)": [r"REDG\.E\.ADD\.B?F16x2"],
+    r"move_rows<numguard::(Half|BFloat16), \(numguard::Move\)7": [r"REDG\.E\.ADD\.F32"],
     r"find_keys<\d, numguard::cuda::Packet": [LOAD, STORE],
 }
 # With 64 registers a thread, half of the GPU's threads are resident, which fills its memory bus.

@@ -118,12 +118,15 @@ class Operands {
   }
 
   // A kernel that loads a float into float32 or float64 rounds it as a cast would. Into 16 bits
-  // torch rounds first, except for a single denominator.
+  // torch rounds first, except for a single denominator. We also spare a number that float16 would
+  // turn into an infinity or rob of its digits, as `a / b` does.
   void convert(int k) {
     Operand& x = in[k];
     const bool is_single = x.is_constant || (x.view.count == 1 && x.view.in_host_memory);
     if (float_size(dtype) > 2 || (is_rule<Div>(call_) && k == 1 && is_single)) return;
     if (x.is_constant) {
+      const double size = std::abs(x.constant);
+      if (dtype == DType::kFloat16 && (size < 0x1p-14 || size > 65504)) return;
       alignas(8) char rounded[8];
       store_number(rounded, dtype, x.constant), x.constant = load_float<double>(rounded, dtype);
     } else if (x.view.dtype != dtype) {

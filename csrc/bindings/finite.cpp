@@ -169,9 +169,9 @@ struct NormTensors {
     ScanEffects effects = ScanEffects();
     effects.only_scales = true;
     if (!target.on_gpu()) {
-      effects.number = clipping.finish(Target::on_cpu(tensors.elements(), [&](int threads) {
-        return cpu::total_norm(tensors.list(), order, threads);
-      }));
+      effects.number = Target::on_cpu(tensors.elements(), [&](int threads) {
+        return clipping.finish(cpu::total_norm(tensors.list(), order, threads), order);
+      });
       if (effects.number == 1) return norm;
       tensors.scan_on_cpu(effects);
     } else if constexpr (kWithCuda) {

@@ -14,6 +14,16 @@ enum Form { kVector, kPoints, kSlices };
 
 using IndexPlan = Plan<kIndexOperands>;
 
+bool is_short_float(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
+bool is_short(const View& view) { return view.parts == 1 && is_short_float(view.dtype); }
+bool is_single(const View& view) { return view.parts == 1 && view.dtype == DType::kFloat32; }
+
+// Whether `FewSums` takes well less memory than a twin. Then it is faster. A row takes its sums,
+// its address and up to eight slots.
+bool suits_few_sums(const IndexJob& job, const View& table) {
+  return job.loop.count < INT32_MAX && job.loop.count * (2 * job.row_bytes + 40) < 3 * table.count;
+}
+
 // Some indices, broadcast together, and the sizes that bound them.
 class Indices {
  public:
@@ -109,7 +119,10 @@ class Addressing : public Indices {
   IndexJob plan_move(const Target& target, Move move, const View& table, const View& moved) const {
     IndexJob own = job;
     own.move = move;
-    decline_unless(moved.has_dtype_of(table) && moved.has_shape_of(flat));
+    const bool mixes =
+        (is_short(table) && is_single(moved)) || (is_single(table) && is_short(moved));
+    decline_unless(moved.has_shape_of(flat) &&
+                   (move == Move::kWideSum ? mixes : moved.has_dtype_of(table)));
     target.claim(table), target.claim(moved), target.claim(views[0]);
     if (move != Move::kGather) require_plain_write(target, move, table, moved);
     const int index_end = form == kPoints ? flat.ndim : dim + shape.ndim,
@@ -126,15 +139,14 @@ class Addressing : public Indices {
     const int64_t row = plan.take_innermost([&](const IndexPlan::Dim& inner) {
       return std::all_of(inner.stride.begin() + kIndex, inner.stride.end(),
                          [](int64_t stride) { return stride == 0; }) &&
-             inner.stride[kTable] == table.item_size && inner.stride[kFlat] == table.item_size;
+             inner.stride[kTable] == table.item_size && inner.stride[kFlat] == moved.item_size;
     });
     own.loop = plan.loop();
     if (moved.count == 0) own.loop.count = 0;
     own.data[kTable] = table.data, own.data[kFlat] = moved.data;
     for (int k = 0; k < job.indices; ++k) own.table_stride[k] = table.stride[dim + k];
-    std::tie(own.table_begin, own.table_end) = table.span();
     own.row_bytes = row * table.item_size, own.item_size = table.item_size / table.parts,
-    own.dtype = table.dtype;
+    own.dtype = moved.dtype;
     // The move can count if its first positions meet each index exactly once. On the CPU, where a
     // check costs no launch, those must be all its positions.
     const int64_t weight = form == kPoints ? row : 1;
@@ -149,6 +161,50 @@ class Addressing : public Indices {
   static void run(Target& target, IndexJob move, bool counts) {
     if (!counts) move.weight = move.counted = 0;
     if (move.loop.count > 0) target.run(move, move.loop.count * move.row_bytes / move.item_size);
+    if (!counts && move.move != Move::kGather) target.mark_dirty(false);  // nothing to wait for
+  }
+
+  // Plans a write to `tensor`, and has `body(job)` run it. See Note [Wide sums].
+  template <class Body>
+  void write(Target& target, Move move, py::handle tensor, const View& table, const View& moved,
+             Body&& body) const {
+    if (!is_short(table) || (move != Move::kSum && move != Move::kWideSum)) {
+      // The reference takes a 16-bit product or complex sum, in float32.
+      decline_unless(!is_short_float(table.dtype) ||
+                     (move != Move::kSum && move != Move::kProduct));
+      return body(plan_move(target, move, table, moved));
+    }
+    IndexJob direct = plan_move(target, move, table, moved);
+    if (!target.on_gpu() && suits_few_sums(direct, table)) {
+      FewSums few = {};
+      while (int64_t{1} << few.bits <= 4 * direct.loop.count) ++few.bits;
+      few.bits = std::max(few.bits, 1), few.dtype = table.dtype;
+      const auto held = [&](int64_t count, DType dtype) {
+        return new_empty(tensor, Shape().append(count), dtype_object(dtype));
+      };
+      const py::object slots = held(int64_t{1} << few.bits, DType::kInt32),
+                       rows = held(direct.loop.count, DType::kInt64),
+                       sums = held(moved.count, DType::kFloat32);
+      few.slots = target.output(slots).as<uint32_t>();
+      std::fill_n(few.slots, int64_t{1} << few.bits, 0);
+      few.rows = target.output(rows).as<char*>(), few.sums = target.output(sums).as<float>();
+      direct.few = &few;
+      return body(direct);
+    }
+    decline_unless(!py::type::handle_of(tensor).is(torch.ForeignArray));
+    const bool is_few = target.on_gpu() && table.is_contiguous() && moved.count * 8 < table.count;
+    const py::object detached = tensor.attr("detach")();
+    const py::object twin = empty_like(detached, dtype_object(DType::kFloat32));
+    const View wide = target.output(twin);
+    if (!is_few) twin.attr("copy_")(detached);
+    IndexJob sum = plan_move(target, is_short(moved) ? Move::kWideSum : Move::kSum, wide, moved);
+    sum.twin = sum.data[kTable], sum.real_table = table.data;
+    IndexJob copy = sum;
+    copy.dtype = table.dtype;
+    if (is_few) copy.move = Move::kWiden, run(target, copy, false);
+    body(sum);
+    if (is_few) return copy.move = Move::kNarrow, run(target, copy, false);
+    detached.attr("copy_")(twin);
   }
 
   // Runs the move, and counts its bad indices or has them raised.
@@ -163,9 +219,7 @@ class Addressing : public Indices {
     const bool settles_first = checks_apart && move.move != Move::kGather;
     if (settles_first) call.settle(target.take());
     run(target, move, !checks_apart && !call.quiet);
-    if (settles_first) {
-      target.mark_dirty(false);  // the write counts nothing, so there is no need to wait for it
-    } else {
+    if (!settles_first) {
       Counts counts = target.take();
       // The CPU's moves only count.
       if (counts.total() && !counts.first && call.explains())
@@ -195,6 +249,7 @@ class Addressing : public Indices {
 Move move_of(py::handle reduce, Form form) {
   if (reduce.is_none()) return Move::kAssign;
   if (is_text(reduce, NG_NAME("sum"))) return Move::kSum;
+  if (is_text(reduce, NG_NAME("wide sum"))) return Move::kWideSum;
   if (is_text(reduce, NG_NAME("amax"))) return Move::kMax;
   if (is_text(reduce, NG_NAME("amin"))) return Move::kMin;
   decline_unless(form == kPoints && is_text(reduce, NG_NAME("prod")));
@@ -223,7 +278,8 @@ void read_backward(Call& call, py::handle gradient, Gradients& found) {
   const View incoming = view(gradient);
   Target target(incoming.device, &call);
   found[0] = target.zeros(gradient, shape);
-  at.run(target, at.plan_move(target, Move::kSum, fresh_view(found[0]), incoming), false);
+  at.write(target, Move::kSum, found[0], fresh_view(found[0]), incoming,
+           [&](const IndexJob& sum) { at.run(target, sum, false); });
 }
 
 Result write_forward(Call& call) {
@@ -252,12 +308,14 @@ Result write_forward(Call& call) {
     source.count = source.elements();
   }
   Target target(table.device, &call);
-  const IndexJob move = at.plan_move(target, kind, table, source);
   // The gradient of an extreme needs to know who won.
   call.keeps_source = kind == Move::kMax || kind == Move::kMin;
-  if (call.is_eager && call.wanted)
-    call.kept = call.keeps_source ? tensor.attr("detach")().attr("clone")() : py::none();
-  const py::object mask = at.run_checked(call, target, move, tensor);
+  py::object mask;
+  at.write(target, kind, tensor, table, source, [&](const IndexJob& move) {
+    if (call.is_eager && call.wanted)
+      call.kept = call.keeps_source ? tensor.attr("detach")().attr("clone")() : py::none();
+    mask = at.run_checked(call, target, move, tensor);
+  });
   if (!call.wanted) invoke(torch.increment_version, py::make_tuple(tensor));
   return {share(tensor), mask};
 }

@@ -158,7 +158,15 @@ Result judge(Call& call, Batch& batch, Target& target) {
   // Detached, since a view could not be changed in place.
   if (batch.right_is_vector) result.value = result.value.attr("squeeze")(-1).attr("detach")();
   job.in[0] = batch.as_stored(batch.matrices, batch.triangle());
-  if (batch.right) job.in[1] = batch.as_stored(batch.right);
+  if (batch.rule == kInverse)
+    job.matrix = batch.describe(batch.matrices), job.result = batch.describe(factors.judged);
+  py::object lu, scratch;
+  if (batch.right) {
+    job.in[1] = batch.as_stored(batch.right),
+    job.factors = batch.describe(lu = factors.computed[0]);
+    scratch = new_empty(batch.matrices, appended(batch.shape, 2, batch.rows));
+    job.scratch = batch.describe(scratch);
+  }
   if (factors.info) job.info = fresh_view(factors.info).as<int32_t>();
   if (call.with_mask) job.mask = target.output(result.mask = batch.new_flags()).as<bool>();
   if (call.wanted) {
@@ -182,7 +190,7 @@ Result matrices_forward(Call& call) {
     return result;
   }
   // Only Python searches for a jitter.
-  const double max_jitter = as_number(call.option(2));
+  const double max_jitter = call.option(2).is_none() ? 0 : as_number(call.option(2));
   decline_unless(max_jitter >= 0 && max_jitter < kInfinity);
   Target target(batch.a.device);
   Target::log(call);
@@ -217,7 +225,6 @@ py::object spectral_gradient(const Batch& batch, Target& target, const py::tuple
     const int64_t size = part.count / batch.shape.elements();
     by[k] = packed.attr("narrow")(-1, start, size).attr("reshape")(part.as_tuple()), start += size;
   }
-  // As in torch, the vectors that only complete a basis pass no gradient.
   const auto leading = [&](py::handle x) { return x.attr("narrow")(-1, 0, batch.rank); };
   const py::object u = leading(parts[!is_svd]), by_u = leading(by[!is_svd]);
   const py::object v = is_svd ? leading(transposed(parts[2])) : u;
@@ -235,12 +242,20 @@ py::object spectral_gradient(const Batch& batch, Target& target, const py::tuple
   if (batch.rows != batch.columns)
     job.reciprocals = batch.describe(reciprocals = empty_like(values));
   batch.run(target, job);
-  // The longer vectors can also turn out of the space that they span.
+  // The longer vectors can also lean out of the space that they span. Those that only complete a
+  // basis then lean back by as much.
+  const auto lean = [&](py::handle all, py::handle by_all, py::handle within) {
+    const int64_t others = view(all).shape[batch.shape.ndim + 1] - batch.rank;
+    const auto rest = [&](py::handle x) { return x.attr("narrow")(-1, batch.rank, others); };
+    py::object outside = leading(by_all) - product(leading(all), within);
+    if (others) outside = outside - product(rest(all), transposed(rest(by_all)), leading(all));
+    return outside * reciprocals;
+  };
   if (batch.rows > batch.columns)
-    return product(product(u, inner) + (by_u - product(u, left)) * reciprocals, transposed(v));
+    return product(product(u, inner) + lean(parts[0], by[0], left), transposed(v));
   if (batch.rows < batch.columns)
-    return product(
-        u, product(inner, transposed(v)) + transposed((by_v - product(v, right)) * reciprocals));
+    return product(u, product(inner, transposed(v)) +
+                          transposed(lean(transposed(parts[2]), transposed(by[2]), right)));
   return product(u, inner, transposed(v));
 }
 

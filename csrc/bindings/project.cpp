@@ -57,7 +57,7 @@ struct CameraArgument {
                      : part == kCentrePart ? kCentreY - kCentreX
                                            : 1;
     const int count = part == kFocalPart ? 2 : columns();
-    for (int row = 0; row < (part == kPosePart ? 3 : rows()); ++row) {
+    for (int row = 0; row < rows(); ++row) {
       for (int column = 0; column < count; ++column)
         body(kFirstSlot[part] + 4 * row + column * step, row, column);
     }
@@ -66,6 +66,35 @@ struct CameraArgument {
   char* address(int row, int column) const {
     return view.data + (row ? row * view.stride[view.ndim - 2] : 0) +
            (columns() > 1 ? column * view.stride[view.ndim - 1] : 0);
+  }
+
+  // Calls `body(number)` for each camera in the host's memory. `number(row, column)` reads it.
+  template <class Body>
+  void for_each_camera(Body&& body) const {
+    Plan<1> plan;
+    for (int dim = 0; dim < view.ndim - own_dims(); ++dim)
+      plan.add(view.shape[dim]).stride = {view.stride[dim]};
+    const Loop<1> loop = plan.loop();
+    for (int64_t i = 0, offset[1]; i < loop.count; ++i) {
+      loop.locate(i, offset);
+      body([&](int row, int column) {
+        return load_float<double>(address(row, column) + offset[0], view.dtype);
+      });
+    }
+  }
+
+  // Whether it is a transform that float32 could spoil, as one of map coordinates, whose large
+  // terms cancel. A lone rotation or a lone matrix of intrinsics has no such terms.
+  bool needs_double() const {
+    if (view.dtype != DType::kFloat64 || own_dims() != 2) return false;
+    if (view.device != kHost || batch().ndim > 0) return true;
+    const auto m = [&](int row, int column) {
+      return column < columns() ? std::abs(at<double>(address(row, column))) : 0;
+    };
+    if (m(0, 3) + m(1, 3) + m(2, 3) != 0) return true;
+    const bool holds_intrinsics = m(1, 0) + m(2, 0) + m(2, 1) == 0 && m(2, 2) == 1 &&
+                                  m(0, 1) + m(0, 2) < 4 * m(0, 0) && m(1, 2) < 4 * m(1, 1);
+    return part == kMatrixPart && !holds_intrinsics;
   }
 
  private:
@@ -95,8 +124,6 @@ double fold_limit_on_host(int lens, const double* coefficients) {
   }
   return last.limit;
 }
-
-DType arithmetic_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 // A pinhole with no coefficients has no lens.
 int find_lens(py::handle model, int coefficients) {
@@ -139,12 +166,16 @@ class ProjectCall {
                               focal.ndim == 1 && focal.shape[0] == 2;
     decline_unless(!is_ambiguous);
     if (job.form.intrinsics == Intrinsics::kMatrix) require_usable_matrix();
+    if (given(2)) require_usable_pose();
+    job.in_double = job.dtype == DType::kFloat64 || (given(2) && camera[2].needs_double()) ||
+                    (given(0) && job.form.lens == kNoLens && camera[0].needs_double());
     job.cameras = Shape(shape.shape, shape.shape + batch_dims).elements();
     decline_unless(job.cameras > 0);
     job.points = shape.elements() / job.cameras;
   }
 
   bool given(int k) const { return !call_.input(1 + k).is_none(); }
+  DType arithmetic_type() const { return job.in_double ? DType::kFloat64 : DType::kFloat32; }
   Shape with_last(int64_t width) const { return Shape(shape).append(width); }
 
   // The kernels take one stride between cameras and one between points. `tensor` may be replaced.
@@ -164,7 +195,8 @@ class ProjectCall {
     job.in = point_array(points_tensor, points);
     if (out) job.out = point_array(out, target.output(out));
     if (depth_tensor) target.claim(depth), job.depth = point_array(depth_tensor, depth);
-    job.constant[kFoldLimit] = kInfinity, job.constant[kLastRow + 3] = 1;
+    job.constant[kFoldLimit] = kInfinity,
+    job.constant[kLastRow + 3] = job.constant[kLastPoseRow + 3] = 1;
     for (int k = 0; k < kCameraInputs; ++k) {
       if (given(k)) place(target, camera[k]);
     }
@@ -216,6 +248,9 @@ class ProjectCall {
     job.width = as_number(PySequence_Fast_GET_ITEM(size.ptr(), 0));
     job.height = as_number(PySequence_Fast_GET_ITEM(size.ptr(), 1));
     decline_unless(job.width > 0 && job.height > 0);
+    const bool hides_behind =
+        call_.option(2).is_none() && !form.sees_behind && (form.has_depth || !job.inverse);
+    job.nearest_seen = hides_behind ? 0 : -kInfinity;
     form.has_image_size = !is_panorama || given(0);
     if (form.has_image_size) return;
     form.intrinsics = Intrinsics::kFocal;  // a panorama fills its image
@@ -237,24 +272,27 @@ class ProjectCall {
     const bool bends = job.form.lens != kNoLens;
     decline_unless(!bends || matrix.rows() == matrix.columns());
     if (!matrix.view.in_host_memory || call_.backward || (!bends && matrix.rows() == 3)) return;
-    Plan<1> plan;
-    for (int dim = 0; dim < matrix.view.ndim - 2; ++dim)
-      plan.add(matrix.view.shape[dim]).stride = {matrix.view.stride[dim]};
-    const Loop<1> loop = plan.loop();
-    for (int64_t i = 0, offset[1]; i < loop.count; ++i) {
-      loop.locate(i, offset);
+    matrix.for_each_camera([&](auto number) {
       Camera<double> one = {};
-      one.slot[kLastRow + 3] = 1;
-      matrix.for_each_slot([&](int slot, int row, int column) {
-        one.slot[slot] =
-            load_float<double>(matrix.address(row, column) + offset[0], matrix.view.dtype);
-      });
+      one.slot[kLastRow + 3] = one.slot[kLastPoseRow + 3] = 1;
+      matrix.for_each_slot(
+          [&](int slot, int row, int column) { one.slot[slot] = number(row, column); });
       bends ? one.inspect<kOnlyCommonLenses>(job.form) : one.inspect<kNoLenses>(job.form);
-      if (one.usable || one.probe != 0) continue;
+      if (one.usable || one.probe != 0) return;
       py::list numbers;
       for (int k = 0; k < 16; ++k) numbers.append(one.slot[kMatrix + k]);
       call_.op.python.attr("refuse_matrix")(numbers);
-    }
+    });
+  }
+
+  void require_usable_pose() const {
+    const CameraArgument& pose = camera[2];
+    if (!pose.view.in_host_memory || call_.backward || pose.rows() == 3) return;
+    pose.for_each_camera([&](auto number) {
+      const double row[] = {number(3, 0), number(3, 1), number(3, 2), number(3, 3)};
+      if (!ends_a_pose(row) && is_finite(row[0] + row[1] + row[2] + row[3]))
+        call_.op.python.attr("refuse_pose")(row[0], row[1], row[2], row[3]);
+    });
   }
 
   void place(const Target& target, CameraArgument& argument) {
@@ -293,7 +331,7 @@ class ProjectCall {
 
   void find_fold_limits(Target& target) {
     const SlotArray* const lens = job.slots + kLens;
-    const DType dtype = arithmetic_type(job.dtype);
+    const DType dtype = arithmetic_type();
     if (!lens->data) {
       double rounded[kLensCoefficients];
       for (int i = 0; i < kLensCoefficients; ++i)
@@ -350,11 +388,8 @@ void project_backward(Call& call, py::handle gradient, Gradients& found) {
     const int64_t columns = argument.part == kFocalPart ? 2 : argument.columns();
     Shape shape(project.shape.shape, project.shape.shape + project.batch_dims);
     if (argument.own_dims() == 2) shape.append(argument.rows());
-    const py::handle dtype = dtype_object(arithmetic_type(job.dtype));
-    // The last row of a 4 x 4 pose is not read.
-    found[1 + k] = argument.part == kPosePart && argument.rows() == 4
-                       ? target.zeros(gradient, shape.append(columns), dtype)
-                       : new_empty(gradient, shape.append(columns), dtype);
+    found[1 + k] =
+        new_empty(gradient, shape.append(columns), dtype_object(project.arithmetic_type()));
     const View sums = fresh_view(found[1 + k]);
     argument.for_each_slot([&](int slot, int row, int column) {
       job.slot_gradients[slot] = {sums.data + (row * columns + column) * sums.item_size,

@@ -31,7 +31,7 @@ struct Floats {
       if (view.device != kHost) bytes += view.count * view.item_size;
       if (!view.count || !is_float(view.dtype)) return;
       decline_unless(!first || view.device == device);
-      tensors.add(view, place), device = view.device, first = value;
+      tensors.add(view, place, true), device = view.device, first = value;
     }
   }
 };

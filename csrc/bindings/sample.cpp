@@ -18,8 +18,9 @@ int place_among(py::handle text, std::initializer_list<PyObject*> names) {
 double largest_magnitude(const View& view) {
   Tensors one;
   one.add(view, 0);
-  return Target::on_cpu(
-      view.count, [&](int threads) { return cpu::total_norm(one.list(), Order::kMax, threads); });
+  return Target::on_cpu(view.count, [&](int threads) {
+    return cpu::total_norm(one.list(), Order::kMax, threads).plain;
+  });
 }
 
 bool is_clean(py::handle tensor) {
@@ -94,8 +95,7 @@ class SampleCall {
     job.data[kGrid] = grid.data, job.step[kGrid] = grid.stride[grid.ndim - 1];
     job.data[kValues] = values.data, job.step[kValues] = values.stride[1];
     job.data[kImage] = image.data, job.step[kImage] = image.stride[1];
-    if ((job.data[kByImage] = by_image.data))
-      job.step[kByImage] = by_image.stride[1], job.by_image_end = by_image.span().second;
+    if ((job.data[kByImage] = by_image.data)) job.step[kByImage] = by_image.stride[1];
     target.run(job, values.count);
   }
 
@@ -120,7 +120,7 @@ Result sample_forward(Call& call) {
   if (sample.suits_torch()) {
     py::object grid = sample.grid_tensor.attr("detach")();
     const bool is_tame = largest_magnitude(sample.grid) <= kFarthest;
-    if (!is_tame) grid = grid.attr("nan_to_num")().attr("clamp_")(-kFarthest, kFarthest);
+    if (!is_tame) grid = call.op.python.attr("tamed")(grid, call.option(1));
     result.value = sample.by_torch(torch.grid_sample, {}, grid).attr("contiguous")();
     if (is_tame && is_clean(result.value)) {
       if (call.with_mask) memset(sample.job.mask, 1, sample.result.elements());
@@ -153,17 +153,22 @@ void sample_backward(Call& call, py::handle gradient, Gradients& found) {
   }
   View by_image;
   if (call.wants(0)) {
-    by_image = target.output(found[0] = empty_like(sample.image_tensor));
-    if (!std::equal(by_image.stride + 2, by_image.stride + by_image.ndim,
-                    sample.image.stride + 2)) {
+    const py::handle dtype = dtype_object(std::min(sample.job.dtype, DType::kFloat32));
+    by_image = target.output(found[0] = empty_like(sample.image_tensor, dtype));
+    const auto is_alike = [&](int64_t own, int64_t image) {
+      return own * sample.image.item_size == image * by_image.item_size;
+    };
+    if (!std::equal(by_image.stride + 2, by_image.stride + by_image.ndim, sample.image.stride + 2,
+                    is_alike)) {
       sample.make_image_contiguous();
-      by_image = target.output(found[0] = empty_like(sample.image_tensor));
+      by_image = target.output(found[0] = empty_like(sample.image_tensor, dtype));
     }
     target.clear(found[0], by_image);
   }
   if (call.wants(1))
     sample.job.by_grid = target.output(found[1] = new_empty(gradient, sample.grid)).data;
   sample.run(target, incoming, by_image);
+  if (call.wants(0)) found[0] = sum_to(call, target, found[0], sample.image, call.input(0));
   call.settle(target.take());
 }
 

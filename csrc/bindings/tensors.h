@@ -7,20 +7,24 @@ namespace numguard::bindings {
 
 class Tensors {
  public:
-  void add(const View& view, int place) {
+  // A scan that only looks for faults `skips_repeats`: it reads a dimension of stride 0 once.
+  void add(const View& view, int place, bool skips_repeats = false) {
     ScanTensor tensor = {
         view.data, view.count, place, -1, view.dtype, static_cast<uint8_t>(view.parts), true};
     if (!view.is_contiguous()) {
       Plan<2> plan;
-      for (int dim = 0; dim < view.ndim; ++dim) plan.add(view.shape[dim]);
+      for (int dim = 0; dim < view.ndim; ++dim)
+        plan.add(skips_repeats && view.stride[dim] == 0 ? 1 : view.shape[dim]);
       int64_t row_major = 1;
       for (int dim = view.ndim - 1; dim >= 0; row_major *= view.shape[dim--])
         plan[dim].stride = {view.stride[dim], row_major};
-      const ScanLoop& loop = loops_.emplace_back(plan.follow(0).loop());
-      tensor.loop = loops_.size() - 1, tensor.dense = loop.is_linear(0, view.item_size);
+      const Loop<2> loop = plan.follow(0).loop();
+      loops_.push_back({loop, view.count / std::max<int64_t>(loop.count, 1)});
+      tensor.count = loop.count, tensor.loop = loops_.size() - 1;
+      tensor.dense = loop.is_linear(0, view.item_size);
     }
     tensors_.push_back(tensor);
-    elements_ += view.count;
+    elements_ += tensor.count;
   }
 
   // For one that is to be changed in place, which torch would do without recording it.

@@ -200,7 +200,8 @@ class Walk {
       decline_unless(!is_negated(tensor));
     Tensors& tensors = view.device == kHost ? on_host : on_gpu;
     if (tensors.empty()) tensors.reserve(outline.nodes.capacity());
-    writes_ ? tensors.add_for_writing(tensor, view, place, grad_mode_) : tensors.add(view, place);
+    writes_ ? tensors.add_for_writing(tensor, view, place, grad_mode_)
+            : tensors.add(view, place, true);
   }
 
   const bool writes_, grad_mode_;

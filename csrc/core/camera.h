@@ -7,10 +7,11 @@
 namespace numguard {
 
 // A camera is one row of numbers. A focal length and principal point take their places in the
-// 4 x 4 matrix, whose last number is 1. Whatever else the caller left out is 0.
+// 4 x 4 matrix. Its last number is 1, as is the pose's. Whatever else the caller left out is 0.
 enum Slot {
   kPose = 0,
-  kMatrix = 12,
+  kLastPoseRow = kPose + 12,
+  kMatrix = 16,
   kFocalX = kMatrix,
   kCentreX = kMatrix + 2,
   kFocalY = kMatrix + 5,
@@ -22,6 +23,15 @@ enum Slot {
   kLens,
   kSlots = kLens + kLensCoefficients,
 };
+
+// How far the last row of a pose may be from (0, 0, 0, 1), as after an inversion in float32.
+constexpr double kPoseRounding = 0x1p-17;
+
+template <class V>
+NG_INLINE Mask<V> ends_a_pose(const V* row) {
+  return magnitude(row[0]) + magnitude(row[1]) + magnitude(row[2]) + magnitude(row[3] - V(1)) <=
+         V(kPoseRounding);
+}
 
 enum class Intrinsics : uint8_t { kNone, kFocal, kMatrix };
 
@@ -39,7 +49,7 @@ struct ProjectForm {
 template <class C>
 struct ProjectOptions {
   Range<C> range;
-  C eps, near, fill, least_cosine, width, height;
+  C eps, near, fill, least_cosine, width, height, nearest_seen;
 };
 
 // Points, or their results or gradients: (cameras, points, coordinates), with strides in bytes.
@@ -61,6 +71,7 @@ struct SlotArray {
 struct ProjectJob {
   ProjectForm form;
   bool inverse, backward;
+  bool in_double;  // the arithmetic, for float64 points or a float64 transform
   DType dtype;
   int64_t cameras, points;
   PointArray in, incoming, out;  // `out` is contiguous, and in backward it may be null
@@ -70,6 +81,7 @@ struct ProjectJob {
   DType stored[kSlots];
   double constant[kSlots];  // for a slot with no array
   double eps, near, fill, least_cosine, width, height;
+  double nearest_seen;  // the depth up to which a valid point is not in the image
 
   NG_INLINE int in_width() const { return inverse ? 2 : 3; }
   NG_INLINE int result_width() const { return inverse || form.has_depth ? 3 : 2; }
@@ -77,7 +89,11 @@ struct ProjectJob {
 
   template <class C>
   NG_INLINE ProjectOptions<C> options() const {
-    return {range_of<C>(dtype), C(eps), C(near), C(fill), C(least_cosine), C(width), C(height)};
+    Range<C> range = range_of<C>(dtype);
+    // A double becomes a float on its way to a narrower type, and may be rounded up there.
+    if (sizeof(C) == 8 && dtype != DType::kFloat64)
+      range.limit = smaller<double>(range.limit, 0x1p128) * (1 - 0x1p-25);
+    return {range, C(eps), C(near), C(fill), C(least_cosine), C(width), C(height), C(nearest_seen)};
   }
 
   template <class C>
@@ -102,7 +118,7 @@ template <class V>
 struct Camera {
   V slot[kSlots + kDerivedNumbers];
   V probe;  // 0, or NaN if any number of the camera is not finite
-  // The matrix must end in the row (0, 0, 0, 1), and beside a lens hold nothing but intrinsics.
+  // Both matrices must end in the row (0, 0, 0, 1). Beside a lens the second holds only intrinsics.
   Mask<V> usable;
 
   template <LensSet kSet>
@@ -113,7 +129,7 @@ struct Camera {
       if (i != kFoldLimit) probe = probe + slot[i] * V(0);
     }
     const V *const m = slot + kMatrix, zero(0);
-    usable = probe == zero;
+    usable = probe == zero && ends_a_pose(slot + kLastPoseRow);
     if (form.intrinsics == Intrinsics::kMatrix)
       usable = usable && m[12] == zero && m[13] == zero && m[14] == zero && m[15] == V(1);
     if constexpr (kSet != kNoLenses) {
@@ -143,9 +159,10 @@ NG_INLINE V largest_of(Point<V> p) {
 }
 
 template <class V, class O>
-NG_INLINE Mask<V> lies_in_image(const ProjectForm& form, const O& options, V u, V v) {
+NG_INLINE Mask<V> lies_in_image(const ProjectForm& form, const O& options, Point<V> pixel) {
   if (!form.has_image_size) return !Mask<V>{};
-  return u >= V(0) && u < V(options.width) && v >= V(0) && v < V(options.height);
+  return pixel.x >= V(0) && pixel.x < V(options.width) && pixel.y >= V(0) &&
+         pixel.y < V(options.height) && pixel.z > V(options.nearest_seen);
 }
 
 // What backward needs in both directions. An invalid point's intermediates may be NaN, so its terms

@@ -8,10 +8,15 @@ struct Div {
   static constexpr const char* kName = "div";
   static constexpr int kInputs = 2;
 
+  // On CUDA torch multiplies by the reciprocal of a Python number, and so must we to match it.
+  template <class V, class O>
+  NG_INLINE static V divided(V a, V b, const O& options) {
+    return options.extra != 0 ? a * V(options.extra) : a / b;
+  }
+
   template <class V, class O>
   NG_INLINE static Outcome<V> quotient(V a, V b, const O& options) {
-    // On CUDA torch multiplies by the reciprocal of a Python number, and so must we to match it.
-    const V value = options.extra != 0 ? a * V(options.extra) : a / b;
+    const V value = divided(a, b, options);
     return {value, magnitude(b) > V(options.eps) && magnitude(value) < V(options.range.limit)};
   }
 
@@ -34,7 +39,7 @@ struct Div {
     // The inner quotient can overflow where the product would not.
     if (!holds(is_finite(by_b), tally))
       by_b = select(is_finite(by_b), by_b, -g * plain.value / x[1]);
-    return {{g / x[1], by_b}, {plain.genuine, plain.genuine}};
+    return {{divided(g, x[1], options), by_b}, {plain.genuine, plain.genuine}};
   }
 };
 

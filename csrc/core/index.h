@@ -20,7 +20,27 @@ enum IndexOperand {
   kSizes = kFlat
 };
 
-enum class Move : uint8_t { kCheck, kGather, kAssign, kSum, kMax, kMin, kProduct };
+// Note [Wide sums]
+// A sum that is kept in 16 bits stops growing at 256 or 2,048 times its terms. So kWideSum adds
+// 16-bit rows to a float32 twin of the table. Making a whole twin is a waste for a few writes:
+// - On a GPU, kWiden first copies just the places that are written, and kNarrow rounds them back.
+//   Both do the same however often an index repeats.
+// - A CPU would pay for each fresh page of such a twin. There a kSum on the real table keeps the
+//   rows that it has met in `FewSums`.
+enum class Move : uint8_t {
+  kCheck,
+  kGather,
+  kAssign,
+  kSum,
+  kMax,
+  kMin,
+  kProduct,
+  kWideSum,
+  kWiden,
+  kNarrow,
+};
+
+NG_INLINE constexpr bool is_wide(Move move) { return move >= Move::kWideSum; }
 
 struct IndexRule {
   bool wrap, clip, has_padding;
@@ -45,6 +65,16 @@ struct Resolved {
   }
 };
 
+// A hash table from a row's address to its sums. It has room for every position of its job.
+struct FewSums {
+  uint32_t* slots;  // 0, or the number of an entry, from 1
+  int bits;         // of the number of slots
+  uint32_t entries;
+  char** rows;  // of each entry, as are the sums
+  float* sums;
+  DType dtype;  // of the table
+};
+
 struct IndexJob {
   Move move;
   IndexRule rule;
@@ -55,13 +85,18 @@ struct IndexJob {
   int64_t constant[kMaxIndices];  // for an index with no data, which is never the first
   int64_t size[kMaxIndices], table_stride[kMaxIndices];
   int64_t row_bytes;
-  int item_size;  // of the real part, for a complex sum
-  DType dtype;
+  int item_size;   // of the real part, for a complex sum
+  DType dtype;     // of the flat tensor
   int64_t weight;  // how many bad indices one bad position stands for; 0 if a check counts them
   int64_t
       counted;  // on a GPU, how many positions are counted. The rest meet the same indices again
-  char *table_begin, *table_end;
+  char *twin, *real_table;  // where each starts, for kWiden and kNarrow
+  FewSums* few;
   alignas(16) char fill[16];  // the fill value, repeated
+
+  NG_INLINE char* in_real_table(const char* in_twin) const {
+    return real_table + ((in_twin - twin) >> 1);
+  }
 
   NG_INLINE int64_t index(int k, int64_t offset) const {
     if (k > 0 && !data[kIndex + k]) return constant[k];
@@ -110,13 +145,19 @@ struct MoveTag {
   static constexpr Move kMove = kValue;
 };
 
-// Calls `body(element, MoveTag)` for a reducing job. Integers are summed and multiplied unsigned,
-// so they wrap.
+// Calls `body(element, MoveTag)` for a job that reduces, or is wide. Integers are summed and
+// multiplied unsigned, so they wrap.
 template <class Body>
 inline __attribute__((always_inline)) void with_reduction(Move move, DType dtype, Body&& body) {
   const auto typed = [&](auto ordered, auto summed) NG_LAMBDA {
-    if (move == Move::kSum && dtype != DType::kBool) return body(summed, MoveTag<Move::kSum>{});
-    if (move == Move::kProduct) return body(summed, MoveTag<Move::kProduct>{});
+    if constexpr (sizeof summed < sizeof widen(summed)) {
+      if (move == Move::kWideSum) return body(summed, MoveTag<Move::kWideSum>{});
+      if (move == Move::kWiden) return body(summed, MoveTag<Move::kWiden>{});
+      if (move == Move::kNarrow) return body(summed, MoveTag<Move::kNarrow>{});
+    } else {
+      if (move == Move::kSum && dtype != DType::kBool) return body(summed, MoveTag<Move::kSum>{});
+      if (move == Move::kProduct) return body(summed, MoveTag<Move::kProduct>{});
+    }
     if (move == Move::kMin) return body(ordered, MoveTag<Move::kMin>{});
     body(ordered, MoveTag<Move::kMax>{});
   };

@@ -30,6 +30,9 @@ using Scalar = typename LaneTraits<V>::Scalar;
 template <class V>
 using Mask = typename LaneTraits<V>::Mask;
 
+template <class C>
+constexpr C kEpsilon = sizeof(C) == 4 ? 0x1p-23 : 0x1p-52;
+
 NG_INLINE bool all(bool mask) { return mask; }
 NG_INLINE bool any(bool mask) { return mask; }
 

@@ -1,53 +1,17 @@
 // The work around torch's own factorisations: judging each matrix of a batch, repairing results and
 // gradients, and coupling the vectors of a decomposition.
-//
-// A `Team` of threads takes one matrix. It has `row`, `rows`, `column` and `columns`, which say
-// where a thread starts and how far it steps, `leads()`, and `any(flag)` over its threads.
 #pragma once
 
-#include "core/lanes.h"
+#include "core/conditioning.h"
 
 namespace numguard {
 
-enum class Triangle : uint8_t { kBoth, kLower, kUpper };
-
-// One matrix for each item of a batch, with strides in bytes. Null `data` has no numbers.
-struct Matrices {
-  char* data;
-  int64_t stride, rows, columns, row_step, column_step;
-  Triangle read;
-
-  template <class C>
-  NG_INLINE C& at(int64_t item, int64_t row, int64_t column) const {
-    return numguard::at<C>(data + item * stride + row * row_step + column * column_step);
-  }
-
-  template <class C, class Team, class Body>
-  NG_INLINE void for_each(int64_t item, const Team& team, Body&& body) const {
-    NG_NO_UNROLL
-    for (int64_t row = team.row; row < rows; row += team.rows) {
-      const int64_t end = read == Triangle::kLower ? row + 1 : columns;
-      NG_NO_UNROLL
-      for (int64_t column = (read == Triangle::kUpper ? row : 0) + team.column; column < end;
-           column += team.columns)
-        body(at<C>(item, row, column), row, column);
-    }
-  }
-
-  template <class C, class Team>
-  NG_INLINE bool are_finite(int64_t item, const Team& team) const {
-    bool bad = false;
-    for_each<C>(item, team, [&](C x, int64_t, int64_t) NG_LAMBDA { bad |= !is_finite(x); });
-    return !team.any(bad);
-  }
-};
-
-// Whether two eigenvalues or singular values are the same but for rounding, given the largest.
-// As `_divisors` in numguard/reference/spectral.py.
+// Whether two eigenvalues or singular values are so close that rounding would spoil a quotient by
+// their gap, given the largest. As `are_tied` in numguard/reference/spectral.py.
 template <class C>
 NG_INLINE bool are_tied(C a, C b, C largest) {
-  const C eps = sizeof(C) == 4 ? 0x1p-23 : 0x1p-52;
-  return magnitude(a - b) <= 64 * eps * maximum(magnitude(a), magnitude(b)) + 8 * eps * largest;
+  return magnitude(a - b) <=
+         kEpsilon<C> * (512 * maximum(magnitude(a), magnitude(b)) + 8 * largest);
 }
 
 enum class MatrixStep : uint8_t {
@@ -67,6 +31,8 @@ struct MatrixJob {
   Matrices result;
   Matrices values, by_values;  // sorted, in one row. To judge, only if a gradient is wanted
   Matrices reciprocals;        // of the values, or 0 for a zero: kCouple writes them if asked
+  Matrices matrix;             // in[0] in its own order, if `result` is its inverse
+  Matrices factors, scratch;   // L and U of in[0], if `result` solves it; and two rows
   bool needs_no_zero;          // among the values, as a matrix that is not square does
   const int32_t* info;         // LAPACK's
   bool *verdicts, *mask;       // the first is for backward, which the caller cannot change
@@ -93,10 +59,15 @@ struct MatrixJob {
 
   template <class C, class Team, class Tally>
   NG_INLINE void judge(int64_t item, const Team& team, Tally& tally) const {
-    const bool finite = in[0].are_finite<C>(item, team) && in[1].are_finite<C>(item, team);
-    const bool regular = !info || info[item] == 0;
-    const bool genuine =
-        finite && (step == MatrixStep::kTame || (regular && result.are_finite<C>(item, team)));
+    const C changes = matrix.data ? squared_changes<C>(matrix, result, item, team) : 0;
+    const bool is_known = matrix.data && is_finite(changes);  // that both are finite
+    const bool finite =
+        is_known || (in[0].are_finite<C>(item, team) && in[1].are_finite<C>(item, team));
+    const bool fits = is_known || step == MatrixStep::kTame || result.are_finite<C>(item, team);
+    const bool regular =
+        (!info || info[item] == 0) && !(fits && changes > kLostSquares<C>) &&
+        !(factors.data && Pivots<C, Team>{in[0], factors, scratch, item, team}.has_lost_one());
+    const bool genuine = finite && regular && fits;
     const bool tied = genuine && has_ties<C>(item, team);
     if (!genuine)
       result.for_each<C>(item, team, [&](C& x, int64_t, int64_t) NG_LAMBDA { x = C(fill); });
@@ -146,13 +117,6 @@ struct MatrixJob {
     if (step == MatrixStep::kCouple) return couple<C>(item, team);
     step == MatrixStep::kFinish ? finish<C>(item, team, tally) : judge<C>(item, team, tally);
   }
-};
-
-struct OneThread {
-  static constexpr int row = 0, rows = 1, column = 0, columns = 1;
-
-  NG_INLINE static bool leads() { return true; }
-  NG_INLINE static bool any(bool flag) { return flag; }
 };
 
 }  // namespace numguard

@@ -72,7 +72,7 @@ struct Projection {
     return is_finite(world.x) && is_finite(world.y) && is_finite(world.z) && camera.probe == V(0);
   }
 
-  NG_INLINE Mask<V> mask() const { return valid && lies_in_image(form, options, pixel.x, pixel.y); }
+  NG_INLINE Mask<V> mask() const { return valid && lies_in_image(form, options, pixel); }
 
   template <class Tally>
   NG_INLINE Point<V> result(Tally& tally) const {

@@ -1,8 +1,10 @@
 // Rules for rotations. Each goes through a quaternion (w, x, y, z), in which neither the identity
-// nor half a turn is special. What is no rotation becomes the identity.
+// nor half a turn is special. A matrix stands for its nearest rotation, and what has none for the
+// identity.
 #pragma once
 
 #include "core/fixed.h"
+#include "core/nearest_rotation.h"
 #include "core/trigonometry.h"
 
 namespace numguard {
@@ -69,8 +71,8 @@ NG_INLINE void matrix_of_backward(const V* q, const V* g, V* by) {
 // the matrix, and the row of them with the largest square loses no digits.
 template <class V>
 struct Pivoted {
-  V q[4], sign;
-  Mask<V> by_second, by_fourth, by_last_two, in_range;
+  V q[4];
+  Mask<V> by_second, by_fourth, by_last_two;
 
   NG_INLINE explicit Pivoted(const V* m) {
     const V ww = V(1) + m[0] + (m[4] + m[8]), xx = V(1) + m[0] - (m[4] + m[8]);
@@ -79,33 +81,31 @@ struct Pivoted {
     const V xy = m[1] + m[3], xz = m[2] + m[6], yz = m[5] + m[7];
     by_second = xx > ww, by_fourth = zz > yy;
     by_last_two = select(by_fourth, zz, yy) > select(by_second, xx, ww);
-    const V w = pick(ww, wx, wy, wz);
-    sign = select(w < V(0), V(-1), V(1));
+    const V w = pick(ww, wx, wy, wz), sign = select(w < V(0), V(-1), V(1));
     q[0] = magnitude(w), q[1] = sign * pick(wx, xx, xy, xz);
     q[2] = sign * pick(wy, xy, yy, yz), q[3] = sign * pick(wz, xz, yz, zz);
-    in_range = is_finite(dot<4>(q, q));  // each row has a share of every entry
   }
 
   NG_INLINE V pick(V first, V second, V third, V fourth) const {
     return select(by_last_two, select(by_fourth, fourth, third), select(by_second, second, first));
   }
 
-  NG_INLINE void backward(const V* g, V* by) const {
-    const V w = sign * g[0], x = sign * g[1], y = sign * g[2], z = sign * g[3], none(0);
-    const V wx = pick(x, w, none, none), wy = pick(y, none, w, none), wz = pick(z, none, none, w);
-    const V xy = pick(none, y, x, none), xz = pick(none, z, none, x), yz = pick(none, none, z, y);
-    by[0] = pick(w, x, -y, -z), by[1] = xy - wz, by[2] = xz + wy;
-    by[3] = xy + wz, by[4] = pick(w, -x, y, -z), by[5] = yz - wx;
-    by[6] = xz - wy, by[7] = yz + wx, by[8] = pick(w, -x, -y, z);
+  // From the gradient of `q` to that of a small turn: on the matrix's right, or with a `side` of -1
+  // the opposite turn on its left.
+  NG_INLINE void torque(const V* g, V side, V* by) const {
+    NG_UNROLL
+    for (int i = 1; i < 4; ++i) {
+      const int j = i % 3 + 1, k = j % 3 + 1;
+      by[i - 1] = V(0.5) * (side * (q[0] * g[i] - g[0] * q[i]) - (q[j] * g[k] - q[k] * g[j]));
+    }
   }
 };
 
-// Counts the rows that are not genuine, and gives them the identity.
+// Counts the rows that are not genuine, and gives them the identity. `probe` is of the inputs.
 template <class Rule, class V, class Tally>
-NG_INLINE Mask<V> or_identity(Mask<V> genuine, Reason if_finite, const V* x, V* out, Tally& tally) {
+NG_INLINE Mask<V> or_identity(Mask<V> genuine, Reason if_finite, V probe, V* out, Tally& tally) {
   if (NG_LIKELY(all(genuine))) return genuine;
-  const Mask<V> finite = probe_of<Rule::kInputs * Rule::kIn.count()>(x) == V(0);
-  blame(!genuine, tally).when(!finite, kNonfiniteInput).otherwise(if_finite);
+  blame(!genuine, tally).when(!(probe == V(0)), kNonfiniteInput).otherwise(if_finite);
   constexpr int kCount = Rule::kOut.count();
   NG_UNROLL
   for (int i = 0; i < kCount; ++i) out[i] = select(genuine, out[i], V(kCount > 3 && i % 4 == 0));
@@ -131,7 +131,8 @@ struct AxisAngleToMatrix {
     V q[4];
     const Turn<V> half = half_turn(x, q);
     matrix_of(q, out);
-    return or_identity<AxisAngleToMatrix>(is_finite(half.square), kOverflow, x, out, tally);
+    return or_identity<AxisAngleToMatrix>(is_finite(half.square), kOverflow, probe_of<3>(x), out,
+                                          tally);
   }
 
   template <class V, class O, class Tally>
@@ -155,7 +156,7 @@ struct QuaternionToMatrix {
   NG_INLINE static Mask<V> forward(const V* x, V* out, const O&, Tally& tally) {
     const Direction<V, 4> q(x);
     matrix_of(q.unit, out);
-    return or_identity<QuaternionToMatrix>(q.exists, kZeroDenominator, x, out, tally);
+    return or_identity<QuaternionToMatrix>(q.exists, kZeroDenominator, probe_of<4>(x), out, tally);
   }
 
   template <class V, class O, class Tally>
@@ -174,19 +175,21 @@ struct MatrixToQuaternion {
 
   template <class V, class O, class Tally>
   NG_INLINE static Mask<V> forward(const V* x, V* out, const O&, Tally& tally) {
-    const Pivoted<V> row(x);
-    const Direction<V, 4> q(row.q);
+    const NearestRotation<V> nearest(x);
+    const Direction<V, 4> q(Pivoted<V>(nearest.r).q);
     NG_UNROLL
     for (int i = 0; i < 4; ++i) out[i] = q.unit[i];
-    return or_identity<MatrixToQuaternion>(row.in_range, kOverflow, x, out, tally);
+    return or_identity<MatrixToQuaternion>(nearest.exists, kDomain, nearest.probe, out, tally);
   }
 
   template <class V, class O, class Tally>
   NG_INLINE static void backward(const V* g, const V* x, V* by, const O& options, Tally& tally) {
-    const Pivoted<V> row(x);
-    V by_row[4];
-    Direction<V, 4>(row.q).backward(g, by_row), row.backward(by_row, by);
-    finish_gradients<MatrixToQuaternion>(row.in_range, g, by, options, tally);
+    const NearestRotation<V> nearest(x);
+    const Pivoted<V> row(nearest.r);
+    V by_row[4], by_turn[3];
+    Direction<V, 4>(row.q).backward(g, by_row), row.torque(by_row, V(1), by_turn);
+    nearest.backward(x, by_turn, by);
+    finish_gradients<MatrixToQuaternion>(nearest.exists, g, by, options, tally);
   }
 };
 
@@ -197,23 +200,25 @@ struct MatrixToAxisAngle {
 
   template <class V, class O, class Tally>
   NG_INLINE static Mask<V> forward(const V* x, V* out, const O&, Tally& tally) {
-    const Pivoted<V> row(x);
+    const NearestRotation<V> nearest(x);
+    const Pivoted<V> row(nearest.r);
     const AngleRatio<V> half(dot<3>(row.q + 1, row.q + 1), row.q[0]);
     NG_UNROLL
     for (int i = 0; i < 3; ++i) out[i] = V(2) * half.ratio * row.q[1 + i];
-    return or_identity<MatrixToAxisAngle>(row.in_range, kOverflow, x, out, tally);
+    return or_identity<MatrixToAxisAngle>(nearest.exists, kDomain, nearest.probe, out, tally);
   }
 
   template <class V, class O, class Tally>
   NG_INLINE static void backward(const V* g, const V* x, V* by, const O& options, Tally& tally) {
-    const Pivoted<V> row(x);
+    const NearestRotation<V> nearest(x);
+    const Pivoted<V> row(nearest.r);
     const AngleRatio<V> half(dot<3>(row.q + 1, row.q + 1), row.q[0]);
     const V by_ratio = V(2) * dot<3>(g, row.q + 1), pull = by_ratio * half.twice_by_r2();
-    V by_row[4] = {by_ratio * half.by_z()};
+    V by_row[4] = {by_ratio * half.by_z()}, by_turn[3];
     NG_UNROLL
     for (int i = 0; i < 3; ++i) by_row[1 + i] = V(2) * half.ratio * g[i] + pull * row.q[1 + i];
-    row.backward(by_row, by);
-    finish_gradients<MatrixToAxisAngle>(row.in_range, g, by, options, tally);
+    row.torque(by_row, V(1), by_turn), nearest.backward(x, by_turn, by);
+    finish_gradients<MatrixToAxisAngle>(nearest.exists, g, by, options, tally);
   }
 };
 
@@ -221,7 +226,7 @@ struct MatrixToAxisAngle {
 template <class V>
 struct BetweenMatrices {
   static constexpr Width kIn = kRotationMatrix;
-  static constexpr Reason kIfFinite = kOverflow;
+  static constexpr Reason kIfFinite = kDomain;
   struct Product {
     V m[9];
     NG_INLINE Product(const V* a, const V* b) {
@@ -232,22 +237,21 @@ struct BetweenMatrices {
       }
     }
   };
-  const V *a, *b;
+  const V* x;
+  NearestRotation<V> a, b;
   Pivoted<V> row;
 
-  NG_INLINE explicit BetweenMatrices(const V* x) : a(x), b(x + 9), row(Product(x, x + 9).m) {}
+  NG_INLINE explicit BetweenMatrices(const V* x) : x(x), a(x), b(x + 9), row(Product(a.r, b.r).m) {}
   NG_INLINE const V* quaternion() const { return row.q; }
-  NG_INLINE Mask<V> exists() const { return row.in_range; }
+  NG_INLINE Mask<V> exists() const { return a.exists && b.exists; }
+  NG_INLINE V probe(const V*) const {
+    return a.probe + b.probe;
+  }  // so the inputs need no registers
 
   NG_INLINE void backward(const V* g, V* by) const {
-    V m[9];
-    row.backward(g, m);
-    NG_UNROLL
-    for (int n = 0; n < 9; ++n) {
-      const int k = n / 3 * 3, i = n % 3;
-      by[n] = dot<3>(b + k, m + 3 * i);
-      by[9 + n] = a[k] * m[i] + a[k + 1] * m[3 + i] + a[k + 2] * m[6 + i];
-    }
+    V by_turn[3];
+    row.torque(g, V(-1), by_turn), a.backward(x, by_turn, by);
+    row.torque(g, V(1), by_turn), b.backward(x + 9, by_turn, by + 9);
   }
 };
 
@@ -273,6 +277,7 @@ struct BetweenQuaternions {
   }
   NG_INLINE const V* quaternion() const { return q; }
   NG_INLINE Mask<V> exists() const { return a.exists && b.exists; }
+  NG_INLINE V probe(const V* x) const { return probe_of<8>(x); }
 
   NG_INLINE void backward(const V* g, V* by) const {
     const V conjugate[] = {g[0], -g[1], -g[2], -g[3]};
@@ -303,7 +308,8 @@ struct RotationAngle {
     const Mask<V> smooth = is_smooth(between, axis);
     if (NG_LIKELY(all(smooth))) return smooth;
     if (options.gradient_wanted) tally.add(kDomain, between.exists() && !smooth);
-    return or_identity<RotationAngle>(between.exists(), between.kIfFinite, x, out, tally);
+    return or_identity<RotationAngle>(between.exists(), between.kIfFinite, between.probe(x), out,
+                                      tally);
   }
 
   template <class V, class O, class Tally>

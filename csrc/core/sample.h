@@ -10,10 +10,12 @@ namespace numguard {
 enum class Interpolation : uint8_t { kLinear, kNearest, kCubic };
 enum class Padding : uint8_t { kZeros, kBorder, kReflection };
 
-// In half images. Farther out, torch's pixel arithmetic can overflow and then index wildly.
-constexpr double kFarthest = 0x1p24;
+// In half images. Farther out, torch's pixel arithmetic can overflow and then index wildly. There
+// a coordinate is clamped, or for reflection moved by whole periods.
+constexpr double kFarthest = 0x1p24, kReflectionPeriod = 4;
 
 // Forward writes the values, which are contiguous. Backward reads their gradient in their place.
+// The image's gradient is a sum, so it has the type of the arithmetic.
 enum SampleOperand { kGrid, kValues, kImage, kByImage, kSampleOperands };
 
 struct SampleJob {
@@ -26,9 +28,9 @@ struct SampleJob {
   Loop<kSampleOperands> places;  // of the whole batch, in row-major order
   char* data[kSampleOperands];
   int64_t step[kSampleOperands];  // between channels, or between a place's coordinates
-  int size[3], stride[3];         // x first. The image and its gradient share them
+  int size[3], stride[3];         // x first, and of the image. Its gradient is laid out alike
   bool* mask;
-  char *by_grid, *by_image_end;
+  char* by_grid;
 };
 
 // The pixels that one coordinate reads along its axis.
@@ -38,6 +40,8 @@ struct Axis {
   C weight[kTaps], slope[kTaps];
 
   NG_INLINE void place(const SampleJob& job, int size, C coordinate) {
+    if (job.padding == Padding::kReflection && magnitude(coordinate) > C(kFarthest))
+      coordinate -= C(kReflectionPeriod) * round_down(coordinate / C(kReflectionPeriod));
     const C tame = smaller(larger(coordinate, C(-kFarthest)), C(kFarthest));
     C rate = keep_if(tame == coordinate, C(job.corners ? size - 1 : size) / 2);
     C x = job.corners ? (tame + 1) / 2 * C(size - 1) : multiply_add(tame + 1, C(size), C(-1)) / 2;
@@ -82,7 +86,7 @@ struct Axis {
 };
 
 // `Memory` has `read<T>(address)`, `write<T>(address, value)` and, for sums that other threads
-// may share, `add<T>(job, address, value)` and `update<T>(address, function)`.
+// may share, `add<T>(address, value)` and `update<T>(address, function)`.
 template <class T, int kDims, int kTaps, class Memory>
 struct Sample {
   using C = Widened<T>;
@@ -178,7 +182,7 @@ struct Sample {
       probe = multiply_add(g, C(0), probe);
       NG_UNROLL
       for (int k = 0; k < kPixels; ++k) by_weight[k] = multiply_add(g, pixels[k], by_weight[k]);
-      if (job.data[kByImage]) spread(address(kByImage, channel), g, range, tally);
+      if (job.data[kByImage]) spread(address(kByImage, channel), g, tally);
     }
     NG_UNROLL
     for (int axis = 0; axis < kDims; ++axis) {
@@ -200,21 +204,24 @@ struct Sample {
   // A term below 2^64 is less than half a step of the largest number, so it cannot take a sum past
   // it. Only larger ones need a sum that saturates.
   template <class Tally>
-  NG_INLINE void spread(char* by_image, C g, const Range<C>& range, Tally& tally) const {
+  NG_INLINE void spread(char* by_image, C g, Tally& tally) const {
     const bool plain = magnitude(g) < C(0x1p64) || !is_finite(g);
+    const auto sum_of = [&](int k)
+                            NG_LAMBDA { return by_image + pixel[k] * (sizeof(C) / sizeof(T)); };
     NG_UNROLL
     for (int k = 0; k < kPixels; ++k) {
-      if (plain && pixel[k] >= 0) Memory::add(job, by_image + pixel[k], narrow<T>(g * weight[k]));
+      if (plain && pixel[k] >= 0) Memory::add(sum_of(k), g * weight[k]);
     }
     if (NG_LIKELY(plain)) return;
+    const C largest = range_of<C>(DType::kFloat64).largest;  // of C
     NG_UNROLL
     for (int k = 0; k < kPixels; ++k) {
       if (pixel[k] < 0) continue;
       bool overflows = false;
-      Memory::template update<T>(by_image + pixel[k], [&](T held) NG_LAMBDA {
-        const C sum = widen(held) + g * weight[k];
-        overflows = is_finite(widen(held)) && !(magnitude(sum) < range.limit);
-        return narrow<T>(overflows ? with_sign(range.largest, sum) : sum);
+      Memory::template update<C>(sum_of(k), [&](C held) NG_LAMBDA {
+        const C sum = held + g * weight[k];
+        overflows = is_finite(held) && !is_finite(sum);
+        return overflows ? with_sign(largest, sum) : sum;
       });
       tally.add(kSaturatedGradient, overflows);
     }

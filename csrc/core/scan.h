@@ -74,7 +74,9 @@ struct Finding {
 };
 
 // Operand 0 of the loop is the address, and operand 1 the row-major index.
-using ScanLoop = Loop<2>;
+struct ScanLoop : Loop<2> {
+  int64_t repeats;  // how many elements of an expanded tensor each step stands for
+};
 
 struct ScanTensor {
   char* data;
@@ -169,11 +171,17 @@ struct NormSum {
     shrunk = join(order, shrunk, other.shrunk);
   }
 
+  NG_INLINE bool has_overflowed() const { return !is_finite(plain) && is_finite(shrunk); }
+
+  // The norm, which is shrunk if the sum has overflowed.
+  NG_INLINE double root(Order order) const {
+    const double sum = has_overflowed() ? shrunk : plain;
+    return order == Order::kTwo ? square_root(sum) : sum;
+  }
+
   NG_INLINE double norm(Order order) const {
-    const bool overflowed = !is_finite(plain) && is_finite(shrunk);
-    const double sum = overflowed ? shrunk : plain,
-                 root = order == Order::kTwo ? square_root(sum) : sum;
-    return overflowed ? smaller(root / kShrink, range_of<double>(DType::kFloat64).largest) : root;
+    if (!has_overflowed()) return root(order);
+    return smaller(root(order) / kShrink, range_of<double>(DType::kFloat64).largest);
   }
 };
 
@@ -184,9 +192,11 @@ struct Clipping {
   DType dtype;
 
   // Stores the norm, and returns what the gradients are to be multiplied by.
-  NG_INLINE double finish(double total) const {
+  NG_INLINE double finish(const NormSum& sum, Order order) const {
+    const double total = sum.norm(order);
     const bool finite = is_finite(total);
     store_number(norm, dtype, finite ? smaller(total, range_of<double>(dtype).largest) : total);
+    if (sum.has_overflowed()) return smaller(max_norm / sum.root(order) * NormSum::kShrink, 1.0);
     return finite ? smaller(max_norm / (total + 1e-6), 1.0) : 1;  // torch's own epsilon
   }
 };

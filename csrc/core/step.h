@@ -84,7 +84,7 @@ struct CheckJob {
       if (optimizer_unscales && *scale < 1) row[kBadGradient] = 1;
     }
     const double norm = sums.squares.norm(Order::kTwo);
-    if (clipping.norm) outcome->clip_factor = clipping.finish(norm);
+    if (clipping.norm) outcome->clip_factor = clipping.finish(sums.squares, Order::kTwo);
     if (!finds_spikes) return;
     row[kLossLevel] = sums.level + level_on_host, row[kNormLevel] = norm;
     row[kLossSpike] = row[kLossLevel] > loss_limit, row[kNormSpike] = row[kNormLevel] > norm_limit;

@@ -121,7 +121,7 @@ struct Unprojection {
   }
 
   NG_INLINE Mask<V> fits(V value) const { return magnitude(value) < V(options.range.limit); }
-  NG_INLINE Mask<V> mask() const { return valid && lies_in_image(form, options, pixel.x, pixel.y); }
+  NG_INLINE Mask<V> mask() const { return valid && lies_in_image(form, options, pixel); }
 
   template <class Tally>
   NG_INLINE Point<V> result(Tally& tally) const {

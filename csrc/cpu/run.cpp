@@ -96,7 +96,7 @@ struct alignas(64) OwnLine {
 // Two threads must never write one row, and each row must take its writes in order.
 Counts scatter(const IndexJob& job, int threads) {
   const auto& loop = job.loop;
-  const int shares = shares_for(loop.count, job.row_bytes + 16, threads);
+  const int shares = job.few ? 1 : shares_for(loop.count, job.row_bytes + 16, threads);
   for (int dim = loop.ndim - 1; shares > 1 && dim >= 0; --dim) {
     const int64_t size = loop.extent[dim].size;
     if (loop.stride[dim][kTable] == 0 || (dim == 0 && size < 32)) continue;
@@ -135,8 +135,8 @@ struct PlainMemory {
     at<T>(address) = value;
   }
   template <class T>
-  static void add(const SampleJob&, char* address, T value) {
-    at<T>(address) = combine<Move::kSum>(at<T>(address), value);
+  static void add(char* address, T value) {
+    at<T>(address) += value;
   }
   template <class T, class Function>
   static void update(char* address, Function&& function) {
@@ -226,7 +226,7 @@ Counts run(const ProjectJob& job, int threads) {
   std::vector<Sums> partial(pieces > 1 ? job.cameras * pieces : 0);
   const auto store = [&](int64_t camera, const Sums& sums, Counts& counts) {
     for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) {
-      job.dtype == DType::kFloat64
+      job.in_double
           ? job.store_slot_gradient<double>(camera, i, sums[i], sums[kIncomingProbe], counts)
           : job.store_slot_gradient<float>(camera, i, sums[i], sums[kIncomingProbe], counts);
     }
@@ -263,7 +263,10 @@ std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, in
       isa().scan(tensor, list.loops, effects, part, finding);
       if (squares) isa().total_norm(tensor, list.loops, Order::kTwo, part, sums[share].sum);
     }
-    if (finding.first != kLastIndex) by_share[share].push_back(finding);
+    if (finding.first == kLastIndex) return;
+    for (int64_t& count : finding.count)
+      count *= tensor.loop < 0 ? 1 : list.loops[tensor.loop].repeats;
+    by_share[share].push_back(finding);
   });
   for (const OwnLine& share : sums) squares->add(Order::kTwo, share.sum);
   std::vector<Finding> findings;
@@ -281,7 +284,7 @@ std::vector<Finding> scan(const TensorList& list, const ScanEffects& effects, in
   return findings;
 }
 
-double total_norm(const TensorList& list, Order order, int threads) {
+NormSum total_norm(const TensorList& list, Order order, int threads) {
   const ListShares shares(list, threads);
   std::vector<OwnLine> by_share(shares.count());
   shares.run([&](int share, const ScanTensor& tensor, Span span) {
@@ -289,7 +292,7 @@ double total_norm(const TensorList& list, Order order, int threads) {
   });
   NormSum total = {};
   for (const OwnLine& share : by_share) total.add(order, share.sum);
-  return total.norm(order);
+  return total;
 }
 
 }  // namespace numguard::cpu

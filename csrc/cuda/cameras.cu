@@ -105,8 +105,7 @@ int64_t launch_for(const ProjectJob& job, double* scratch, const Launch& launch)
 }  // namespace
 
 int64_t launch_one_by_one(const ProjectJob& job, double* scratch, const Launch& launch) {
-  return (job.dtype == DType::kFloat64 ? launch_for<double> : launch_for<float>)(job, scratch,
-                                                                                 launch);
+  return (job.in_double ? launch_for<double> : launch_for<float>)(job, scratch, launch);
 }
 
 }  // namespace numguard::cuda

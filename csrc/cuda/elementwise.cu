@@ -111,8 +111,8 @@ struct Packets {
     NG_UNROLL
     for (int k = 0; k < 3; ++k) {
       if (!reads_input<Rule, kBackward>(k)) continue;
-      // torch does not round a single denominator to 16 bits.
-      x[k] = std::is_same_v<Rule, Div> && sizeof(T) == 2 && k == 1 && !job.in[k].data
+      // A number beside 16-bit data has been rounded already, if it is to be.
+      x[k] = Rule::kInputs == 2 && sizeof(T) == 2 && k < 2 && !job.in[k].data
                  ? V(job.in[k].constant)
                  : read(k);
     }

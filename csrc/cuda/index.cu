@@ -12,18 +12,20 @@ namespace {
 template <int N>
 constexpr int kInFlight = N == kIndex + 1 ? 4 : 2;
 
-template <class T>
-constexpr bool kIsPair =
-    std::is_same_v<T, Packet<Half, 2>> || std::is_same_v<T, Packet<BFloat16, 2>>;
+// The bytes of one chunk of the table.
+template <class T, Move kMove>
+constexpr int kChunk = is_wide(kMove) ? sizeof(float) : sizeof(T);
 
 template <class T, Move kMove>
 NG_DEVICE void write(const IndexJob& job, char* address, T value) {
   if constexpr (kMove == Move::kGather || kMove == Move::kAssign) {
     store(address, value);
-  } else if constexpr (kIsPair<T>) {
-    add_pair(address, value);
-  } else if constexpr (kMove == Move::kSum) {
-    add_number(address, value, job.table_begin, job.table_end);
+  } else if constexpr (kMove == Move::kWiden) {
+    store(address, widen(value));
+  } else if constexpr (kMove == Move::kNarrow) {
+    store(job.in_real_table(address), value);
+  } else if constexpr (kMove == Move::kSum || kMove == Move::kWideSum) {
+    add_number(address, widen(value));
   } else {
     atomic_update<T>(address, [&](T held) { return combine<kMove>(held, value); });
   }
@@ -42,10 +44,11 @@ __global__ void __launch_bounds__(kThreads)
   NG_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const int64_t item = first + i * kThreads, position = chunks.quotient(item);
-    const int64_t within = (item - position * chunks.size) * sizeof(T);
+    const int64_t chunk = item - position * chunks.size, within = chunk * sizeof(T);
     exists[i] = position < job.loop.count, is_counted[i] = within == 0 && position < job.counted;
     job.loop.locate(exists[i] ? position : 0, offset[i]);
-    offset[i][kTable] += within, offset[i][kFlat] += within, within_fill[i] = within;
+    offset[i][kTable] += chunk * kChunk<T, kMove>, offset[i][kFlat] += within,
+        within_fill[i] = within;
   }
   Resolved found[kCount];
   NG_UNROLL
@@ -58,7 +61,13 @@ __global__ void __launch_bounds__(kThreads)
       values[i] = found[i].moves ? load<T>(job.data[kTable] + found[i].offset)
                                  : fill_chunk<T>(job.fill, within_fill[i]);
     } else if (found[i].moves) {
-      values[i] = load<T>(job.data[kFlat] + offset[i][kFlat]);
+      const char* const place = job.data[kTable] + found[i].offset;
+      if constexpr (kMove == Move::kNarrow) {
+        values[i] = narrow<T>(load<float>(place));
+      } else {
+        values[i] = load<T>(kMove == Move::kWiden ? job.in_real_table(place)
+                                                  : job.data[kFlat] + offset[i][kFlat]);
+      }
     }
   }
   Tally tally;
@@ -101,8 +110,11 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, Move kMove, int N = kIndex + 1>
 void launch_move(const IndexJob& job, const Launch& launch) {
-  const int64_t chunks = job.row_bytes / sizeof(T);
-  const char* const name = kMove == Move::kGather ? "read" : kIsPair<T> ? "add pairs" : "write";
+  const int64_t chunks = job.row_bytes / kChunk<T, kMove>;
+  const char* const name = kMove == Move::kGather   ? "read"
+                           : kMove == Move::kWiden  ? "widen"
+                           : kMove == Move::kNarrow ? "narrow"
+                                                    : "write";
   start(name, move_rows<T, kMove, N>, ceil_div(job.loop.count * chunks, kInFlight<N> * kThreads),
         kThreads, launch, job, Extent::of(chunks), launch.counts);
 }
@@ -128,7 +140,8 @@ int chunk_bytes(const IndexJob& job) {
 // There is no atomic on one byte, and one on its whole word would touch memory outside the tensor.
 bool can_run(const IndexJob& job) {
   if (job.move == Move::kCheck || job.move == Move::kGather) return true;
-  if (job.indices > 1) return job.move == Move::kSum && is_arithmetic_float(job.dtype);
+  if (job.indices > 1)
+    return is_wide(job.move) || (job.move == Move::kSum && is_arithmetic_float(job.dtype));
   return job.move == Move::kAssign || job.item_size > 1;
 }
 
@@ -150,11 +163,8 @@ void run(const IndexJob& job, const Launch& launch) {
     constexpr Move kMove = decltype(tag)::kMove;
     if constexpr (sizeof(T) > 1) {
       // Several indices write only as the gradient of a read, which is a sum.
-      if constexpr (kMove == Move::kSum && !std::is_integral_v<T>) {
+      if constexpr (is_wide(kMove) || (kMove == Move::kSum && !std::is_integral_v<T>)) {
         if (job.indices > 1) return launch_move<T, kMove, kIndexOperands>(job, launch);
-        if constexpr (sizeof(T) == 2) {
-          if (chunk_bytes(job) >= 4) return launch_move<Packet<T, 2>, kMove>(job, launch);
-        }
       }
       launch_move<T, kMove>(job, launch);
     }

@@ -132,35 +132,6 @@ NG_DEVICE Packet<T, 2> narrow_pair(Widened<T> low, Widened<T> high) {
   return {{narrow<T>(low), narrow<T>(high)}};
 }
 
-// Adds two 16-bit floats atomically, if this architecture can.
-template <class T>
-NG_DEVICE bool try_native_add(char* address, Packet<T, 2> pair) {
-  const unsigned bits = bit_cast<unsigned>(pair);
-#ifndef __CUDACC__
-  emulator::atomic(reinterpret_cast<Packet<T, 2>*>(address), [&](Packet<T, 2> held) {
-    return narrow_pair<T>(widen(held.item[0]) + widen(pair.item[0]),
-                          widen(held.item[1]) + widen(pair.item[1]));
-  });
-  return static_cast<void>(bits), true;
-#else
-  if constexpr (std::is_same_v<T, Half>) {
-    asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
-                 "r"(bits)
-                 : "memory");
-    return true;
-  } else {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
-                 "r"(bits)
-                 : "memory");
-    return true;
-#else
-    return static_cast<void>(bits), false;
-#endif
-  }
-#endif
-}
-
 NG_INLINE bool is_aligned(const void* address, int bytes) {
   return (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) == 0;
 }

@@ -125,7 +125,8 @@ NG_DEVICE void report(const Tile& tile, Faults faults, bool is_classified,
   Counter* const row = reinterpret_cast<Counter*>(effects.rows) + 4 * int64_t{tile.tensor.place};
   if (thread_index() == kFinite && effects.rows) atomic_max(row + kFinite, first);
   if (thread_index() >= kFinite) return;
-  const Counter count = kinds >> kFieldBits * thread_index() & ((1 << kFieldBits) - 1);
+  const Counter count = (kinds >> kFieldBits * thread_index() & ((1 << kFieldBits) - 1)) *
+                        (tile.loop ? tile.loop->repeats : 1);
   if (count && effects.rows) atomic_add(row + thread_index(), count);
   if (count && counts) atomic_add(counts + kNonfiniteInput, count);
 }

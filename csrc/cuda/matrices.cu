@@ -7,11 +7,20 @@ namespace {
 constexpr int64_t kLargestForOneThread = 64;  // numbers
 
 struct WholeBlock {
-  static constexpr int rows = kThreads / kWarp, columns = kWarp;
+  static constexpr int rows = kThreads / kWarp, columns = kWarp, size = kThreads;
   int row, column;
 
   NG_DEVICE bool leads() const { return row == 0 && column == 0; }
+  NG_DEVICE static int rank() { return thread_index(); }
   NG_DEVICE static bool any(bool flag) { return barrier_any(flag); }
+  template <class C>
+  NG_DEVICE static C sum(C number) {
+    return reduce_block(number);
+  }
+  template <class C>
+  NG_DEVICE static C largest(C number) {
+    return reduce_block(number, [](C a, C b) { return maximum(a, b); });
+  }
 };
 
 template <class C, bool kIsLarge>

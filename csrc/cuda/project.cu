@@ -245,7 +245,8 @@ int64_t launch_tier(const ProjectJob& job, double* scratch, const Launch& launch
 int64_t launch_any(const ProjectJob& job, double* scratch, const Launch& launch) {
   const bool streams = job.inverse ? job.form.lens == kNoLens && job.dtype == DType::kFloat32
                                    : job.form.lens < kCommonLenses;
-  if (!streams || has_few_points(job)) return launch_one_by_one(job, scratch, launch);
+  const bool is_mixed = job.in_double && job.dtype != DType::kFloat64;
+  if (!streams || is_mixed || has_few_points(job)) return launch_one_by_one(job, scratch, launch);
   if (job.inverse)
     return (job.backward ? launch_tier<float, true, true>
                          : launch_tier<float, false, true>)(job, scratch, launch);
@@ -267,9 +268,8 @@ void run(const ProjectJob& job, char* memory, const Launch& launch) {
   double* const scratch = reinterpret_cast<double*>(memory);
   const int64_t pieces = launch_any(job, scratch, launch);
   if (!scratch_bytes(job)) return;
-  start("finish cameras",
-        job.dtype == DType::kFloat64 ? finish_cameras<double> : finish_cameras<float>, job.cameras,
-        kThreads, launch, job, pieces, scratch, launch.counts);
+  start("finish cameras", job.in_double ? finish_cameras<double> : finish_cameras<float>,
+        job.cameras, kThreads, launch, job, pieces, scratch, launch.counts);
 }
 
 void run(const FoldJob& job, const Launch& launch) {

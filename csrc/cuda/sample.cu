@@ -16,8 +16,8 @@ struct GlobalMemory {
     store(address, value);
   }
   template <class T>
-  NG_DEVICE static void add(const SampleJob& job, char* address, T value) {
-    add_number(address, value, job.data[kByImage], job.by_image_end);
+  NG_DEVICE static void add(char* address, T value) {
+    add_number(address, value);
   }
   template <class T, class Function>
   NG_DEVICE static void update(char* address, Function&& function) {

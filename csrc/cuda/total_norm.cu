@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
   NormSum sum = {};
   for (int i = thread_index(); i < written; i += kThreads) sum.add(order, by_block[i]);
   sum = join_block(sum, order);
-  if (thread_index() == 0) by_block->plain = clipping.finish(sum.norm(order));
+  if (thread_index() == 0) by_block->plain = clipping.finish(sum, order);
 }
 
 }  // namespace

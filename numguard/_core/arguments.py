@@ -26,9 +26,21 @@ NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 def wants_numpy(*values: Any) -> bool:
     """NumPy in, and no tensor, gives NumPy out."""
-    if any(isinstance(value, Tensor) for value in values):
-        return False
-    return any(isinstance(value, ARRAYS) for value in values)
+    return any(isinstance(value, ARRAYS) for value in values) and not _tensors_in(values)
+
+
+def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """A camera may be a sequence of them."""
+    nested = [_tensors_in(each) for each in values if isinstance(each, (list, tuple))]
+    return [each for each in values if isinstance(each, Tensor)] + [x for y in nested for x in y]
+
+
+def snapshots(values: Sequence[Any], beside: Sequence[Any] = ()) -> Sequence[Any]:
+    """With copies of the arrays if backward may read them, since autograd sees no write to one."""
+    if not any(isinstance(x, np.ndarray) for x in values) or not torch.is_grad_enabled():
+        return values
+    is_recorded = any(x.requires_grad for x in _tensors_in([*values, *beside]))
+    return [x.copy() if is_recorded and isinstance(x, np.ndarray) else x for x in values]
 
 
 def respell(op: str, spelled: dict[str, Any], **given: Any) -> list[Any]:
@@ -114,7 +126,8 @@ def as_dim(op: str, dim: Any, ndim: int) -> int:
     dim, ndim = as_int(op, "dim", dim), max(ndim, 1)
     if not -ndim <= dim < ndim:
         raise ValueError(f"{op}: dim={dim} is not a dimension of a {ndim}-dim input")
-    return dim % ndim
+    # A compiler may have made the number symbolic, and a comparison has it look at the value.
+    return next(each for each in range(ndim) if each == dim % ndim)
 
 
 def as_eps(op: str, eps: float) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numguard._core import gateway, messages, registration
+from numguard._core import gateway, messages, orders, registration
 from numguard._core.arrays import dense_values
 from numguard._core.messages import Fault
 from numguard._core.policy import counts_of, settle, settle_tensor
@@ -41,6 +41,10 @@ class MathOp(TensorOp):
         """Which elements of input `place` get gradient from the marked elements of the result."""
         return marks.any()
 
+    def uses_a_series(self, inputs: Inputs) -> bool:
+        """Whether the reference has only the first `orders.ORDERS` derivatives."""
+        return False
+
     def explain(self, label: str, fault: Fault) -> NumguardError:
         operands = list(zip(self.shown, fault.values, strict=False))
         return NonFiniteError(messages.describe(label, self.unit, fault, operands, self.hint))
@@ -56,6 +60,8 @@ class MathOp(TensorOp):
         return super().route(call, inputs)
 
     def transformed(self, call: Call, inputs: Inputs) -> Result:
+        if self.uses_a_series(inputs):
+            orders.require_few_levels(call.policy.label)
         # Nested forward AD through an autograd.Function is silently zero.
         if internals.in_forward_ad() or internals.is_compiling():
             value, mask = self.without_kernels(call, inputs)
@@ -123,7 +129,10 @@ class MathOp(TensorOp):
         found = outcome.pull_back(value, [inputs[k] for k in places], gradient, functional)
         marks = ~gradient.isfinite()
         results: list[Any] = [None] * self.arity
+        is_limited = self.uses_a_series(inputs) and not (functional or internals.in_forward_ad())
         for place, each in zip(places, found, strict=True):
+            if is_limited and each.requires_grad:
+                each = orders.limited(each, inputs[place], call.policy.label)
             spared = ~self.reach(call, marks, inputs, place).to(each.device)
             results[place] = saturated(each, spared, call.policy) if call.wants(place) else each
         return results

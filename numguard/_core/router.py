@@ -162,7 +162,9 @@ class TensorOp(Op):
     def run(self, out: Any, on_bad: str, return_mask: bool, name: str | None, *rest: Any) -> Any:
         policy = choose(self.name, on_bad, name, self.modes)
         options, inputs = rest[: self.option_count], rest[self.option_count :]
-        value, mask = self.evaluate(Call(options, policy, bool(return_mask)), inputs)
+        value, mask = self.evaluate(
+            Call(options, policy, bool(return_mask)), arguments.snapshots(inputs)
+        )
         return arguments.deliver(value, mask, arguments.wants_numpy(*inputs), self.name, out)
 
     def evaluate(self, call: Call, inputs: Inputs) -> Result:

@@ -33,6 +33,13 @@ def _has_dual_level() -> bool:
 # What torch.compiler.assume_constant_result does, without its slow import of the compiler.
 _has_dual_level._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
+
+def derivative_levels() -> list[str]:
+    """`"grad"` or `"jvp"` for each active transform that differentiates, outermost first."""
+    kinds = (each.key().name.lower() for each in torch._C._functorch.get_interpreter_stack() or ())
+    return [kind for kind in kinds if kind in ("grad", "jvp")]
+
+
 # Dispatch keys that are off inside a mode. Without the first, reading a lazy zero crashes.
 LAZY_KEYS = ("ZeroTensor", "Negative", "Conjugate")
 _TRANSFORM_KEYS = (

@@ -14,6 +14,7 @@ from numguard.reference.lenses import COEFFICIENTS, Lens
 Coordinates = tuple[Tensor, Tensor, Tensor]
 FOCAL, CENTRE, MATRIX, POSE, DISTORTION = range(5)
 OWN_DIMS = (1, 1, 2, 2, 1)
+POSE_ROUNDING = 2.0**-17  # as `kPoseRounding` in csrc/core/camera.h
 
 
 class Camera(NamedTuple):
@@ -22,7 +23,7 @@ class Camera(NamedTuple):
     focal: Tensor | None
     centre: Tensor | None
     matrix: Tensor | None  # 16 numbers
-    pose: Tensor | None  # 12 numbers
+    pose: Tensor | None  # 16 numbers
     distortion: Tensor | None  # 14 numbers, if there is a lens
 
     def detached(self) -> Camera:
@@ -48,6 +49,9 @@ class Camera(NamedTuple):
             if part is not None:
                 finite = finite & part.isfinite().all(-1)
         usable = finite
+        if self.pose is not None:
+            off = self.pose[..., 12:15].abs().sum(-1) + (self.pose[..., 15] - 1).abs()
+            usable = usable & (off <= POSE_ROUNDING)
         if self.matrix is not None:
             # A lens needs nothing but intrinsics.
             for place in (3, 7, 8, 9, 10, 11) * (self.distortion is not None) + (12, 13, 14, 15):
@@ -65,6 +69,8 @@ class View(NamedTuple):
     max_angle: float | None  # None if the sign of z limits a ray instead
     image_size: Any
     wanted: int
+    nearest_seen: float  # the depth up to which a valid point is not in the image
+    arithmetic: torch.dtype
 
     def is_within_angle(self, ray: Coordinates) -> Tensor:
         x, y, z = ray
@@ -72,9 +78,11 @@ class View(NamedTuple):
         least = math.cos(self.max_angle) if self.max_angle < math.pi else -2.0
         return ~(z < least * (x * x + y * y + z * z).sqrt())
 
-    def mask(self, valid: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    def mask(self, valid: Tensor, u: Tensor, v: Tensor, depth: Tensor | None) -> Tensor:
         if self.image_size is None:
             return valid
+        if depth is not None:
+            valid = valid & (depth > self.nearest_seen)
         return valid & (u >= 0) & (u < self.image_size[0]) & (v >= 0) & (v < self.image_size[1])
 
 
@@ -94,9 +102,7 @@ def batch_of(part: Tensor, place: int, ndim: int = 0) -> tuple[int, ...]:
 def flattened(part: Tensor, place: int, ndim: int) -> Tensor:
     """As `Camera` wants it."""
     batch = batch_of(part, place, ndim)
-    if place == POSE:
-        return part[..., :3, :].reshape(*batch, 12)
-    if place == MATRIX:
+    if place in (MATRIX, POSE):
         rows = pad(part, (0, 4 - part.shape[-1])).reshape(*batch, 4 * part.shape[-2])
         return rows if part.shape[-2] == 4 else pad(pad(rows, (0, 3)), (0, 1), value=1.0)
     part = pad(part, (0, COEFFICIENTS - part.shape[-1])) if place == DISTORTION else part

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from numguard.reasons import NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
-from numguard.reference.outcome import Outcome, Settings, first_reason, fits, moved
+from numguard.reference.outcome import Outcome, Settings, first_reason, fits, moved, spared_by_half
 
 
 def div(a: Tensor, b: Tensor, settings: Settings) -> Outcome:
@@ -20,7 +20,10 @@ def div(a: Tensor, b: Tensor, settings: Settings) -> Outcome:
 def rounded(a: Tensor, b: Tensor, mode: str, settings: Settings) -> Outcome:
     """From torch's own operands, since how it rounds depends on their dtypes and devices."""
     dtype = settings.dtype
-    a, b = a.to(dtype), b if b.ndim == 0 and b.is_cpu and a.ndim else b.to(dtype)
+    if dtype is torch.float16 and a.ndim == 0 and a.is_cpu:
+        a, b = spared_by_half(a), b.to(dtype).float()
+    else:
+        a, b = a.to(dtype), b if b.ndim == 0 and b.is_cpu and a.ndim else b.to(dtype)
     given, device = (a, b), b.device if a.is_cpu else a.device
     a, b = moved(a, device), moved(b, device)
     near_zero = (

@@ -46,17 +46,27 @@ def findings(tensor: Tensor) -> Tensor:
     """The row `[NaN, +inf, -inf, LAST_INDEX - first index]`."""
     if tensor.numel() == 0 or not has_floats(tensor):
         return torch.zeros(4, dtype=torch.int64, device=tensor.device)
-    nan, posinf, neginf = classify(tensor)
+    once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    nan, posinf, neginf = classify(once)
     found, first = (nan | posinf | neginf).flatten().to(torch.uint8).max(0)
-    return torch.stack([nan.sum(), posinf.sum(), neginf.sum(), found * (LAST_INDEX - first)])
+    if once.shape != tensor.shape:
+        place, first = first, first * 0
+        for dim, size in enumerate(once.shape):
+            step = math.prod(tensor.shape[dim + 1 :])
+            first = first + place // math.prod(once.shape[dim + 1 :]) % size * step
+    counts = [each.sum() * (tensor.numel() // once.numel()) for each in (nan, posinf, neginf)]
+    return torch.stack([*counts, found * (LAST_INDEX - first)])
+
+
+def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
+    factor = factor.reshape(()).to(tensor.device)
+    if tensor.is_complex():
+        return torch.complex(tensor.real * factor, tensor.imag * factor)
+    return _widened(tensor).clone() * factor
 
 
 def scale_(tensor: Tensor, factor: Tensor) -> None:
-    factor = factor.reshape(()).to(tensor.device)
-    if tensor.is_complex():
-        tensor.copy_(torch.complex(tensor.real * factor, tensor.imag * factor))
-    else:
-        tensor.copy_(_widened(tensor).clone() * factor)
+    tensor.copy_(scaled(tensor, factor))
 
 
 def fill_(tensor: Tensor, fill: float) -> None:

@@ -17,13 +17,23 @@ from numguard.reference.outcome import (
 
 # In half images. Farther out, torch's pixel arithmetic can overflow and then index wildly.
 FARTHEST = 2.0**24
+_REFLECTION_PERIOD = 4
+
+
+def tamed(grid: Tensor, padding: str) -> Tensor:
+    """Coordinates within `FARTHEST` that give the same samples, and 0 for a NaN or inf."""
+    grid = torch.where(grid.isfinite(), grid, 0.0)
+    if padding == "reflection":
+        periods = (grid.detach() / _REFLECTION_PERIOD).floor()
+        return torch.where(grid.abs() > FARTHEST, grid - periods * _REFLECTION_PERIOD, grid)
+    return grid.clamp(-FARTHEST, FARTHEST)
 
 
 def grid_sample(image: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Outcome:
     dtype = image.dtype
     image, wide_grid = image.to(arithmetic_type(dtype)), grid.to(arithmetic_type(dtype))
     placed = grid.isfinite().all(-1)
-    tame = torch.where(placed[..., None], wide_grid, 0.0).clamp(-FARTHEST, FARTHEST)
+    tame = tamed(wide_grid, padding)
     known = image.isfinite()
     value = functional.grid_sample(torch.where(known, image, 0.0), tame, mode, padding, corners)
     # Sampling NaN markers shows which samples touch a bad pixel, even with a weight of 0.

@@ -21,6 +21,10 @@ _AS_BITS = {
     torch.float8_e4m3fn: torch.int8,
     torch.float8_e5m2: torch.int8,
 }
+SHORT_FLOATS = (torch.float16, torch.bfloat16)
+# A sum in which one side has 16 bits and the other 32. See Note [Wide sums] in csrc/core/index.h.
+WIDE_SUM = "wide sum"
+_WIDER = {**dict.fromkeys(SHORT_FLOATS, torch.float32), torch.complex32: torch.complex64}
 
 
 class Addressing(NamedTuple):
@@ -85,6 +89,9 @@ def read(table: Tensor, indices: Sequence[Tensor], how: Addressing, fill: Tensor
     if table.dtype in _AS_BITS:
         bits = _AS_BITS[table.dtype]
         return read(table.view(bits), indices, how, fill.view(bits)).view(table.dtype)
+    if table.dtype in _WIDER and (table.requires_grad or internals.in_func_transform()):
+        wide = _WIDER[table.dtype]  # for the sums of its gradient
+        return read(table.to(wide), indices, how, fill.to(wide)).to(table.dtype)
     shape = how.flat_shape(table, indices)
     table, (place, moves, _) = _flattened(table, indices, how)
     if table.shape[how.dim] == 0:
@@ -104,6 +111,11 @@ def written(
     ):
         bits = _AS_BITS[table.dtype]
         return written(table.view(bits), indices, source.view(bits), how, reduce).view(table.dtype)
+    if reduce == WIDE_SUM:
+        return written(table.float(), indices, source.float(), how, "sum").to(table.dtype)
+    if table.dtype in _WIDER and reduce is not None:  # an extreme's gradient counts its ties
+        wide = _WIDER[table.dtype]
+        return written(table.to(wide), indices, source.to(wide), how, reduce).to(table.dtype)
     if table.dtype is torch.bool and reduce in ("amax", "amin", "prod"):  # which CUDA lacks
         return written(table.byte(), indices, source.byte(), how, reduce).bool()
     if reduce == "prod" and internals.in_forward_ad():  # where torch's own gives zeros, silently
@@ -143,7 +155,14 @@ def _multiplied(table: Tensor, dim: int, place: Tensor, source: Tensor) -> Tenso
 def read_sparsely(table: Tensor, index: Tensor, how: Addressing, fill: Tensor) -> Tensor:
     """`read` through torch's gather with a sparse gradient."""
     place, moves, _ = resolve([index], [table.shape[how.dim]], how.wrap, how.clip, how.padding)
-    return torch.where(moves, table.gather(how.dim, place, sparse_grad=True), fill)
+    value = table.gather(how.dim, place, sparse_grad=True)
+    if table.dtype in _WIDER and internals.is_plain_eager() and value.grad_fn is not None:
+        # Whoever took the gradient next would add up its repeated places in 16 bits.
+        wide, dtype = _WIDER[table.dtype], table.dtype
+        value.grad_fn.register_hook(
+            lambda found, _: (found[0].to(wide).coalesce().to(dtype), *found[1:])
+        )
+    return torch.where(moves, value, fill)
 
 
 def to_index(x: Tensor, size: Tensor, settings: Settings) -> Outcome:

@@ -56,6 +56,14 @@ def normalize(x: Tensor, settings: RowSettings) -> Outcome:
     if settings.eps:
         length = torch.where(length * unit < settings.eps, settings.eps / unit, length)
     nonzero = nonzero & (length > 0)  # an order below 0 gives 0 for a vector with any zero
-    codes = first_reason(~nonzero, ZERO_DENOMINATOR, (~finite, NONFINITE_INPUT))
-    value = torch.where(nonzero, scaled / torch.where(nonzero, length, 1.0), 0.0).to(x.dtype)
-    return Outcome(value, nonzero, codes, ())
+    plain = scaled.detach() / torch.where(nonzero, length.detach(), 1.0)
+    # Below order 0 the length is less than the least entry, so a large one can overflow.
+    fit = fits(plain, x.dtype) | ~nonzero
+    largest = torch.full_like(plain, torch.finfo(x.dtype).max).copysign(plain)
+    value = torch.where(fit, scaled, 0.0) / torch.where(nonzero, length, 1.0)
+    value = torch.where(fit, torch.where(nonzero, value, 0.0), largest).to(x.dtype)
+    genuine = nonzero & fit.all(settings.dim, keepdim=True)
+    codes = first_reason(
+        ~genuine, ZERO_DENOMINATOR, (~finite, NONFINITE_INPUT), (nonzero, OVERFLOW)
+    )
+    return Outcome(value, genuine, codes, ())

@@ -55,7 +55,17 @@ def fits(value: Tensor, dtype: torch.dtype) -> Tensor:
     """Where the value is finite once it is stored as `dtype`."""
     # Not a cast, which a compiler may fuse away.
     limit = {torch.float16: 65520.0, torch.bfloat16: 2.0**128 - 2.0**119}.get(dtype)
+    if (
+        value.dtype is torch.float64 and dtype is not torch.float64
+    ):  # it is rounded to float32 first
+        limit = (limit or 2.0**128) * (1 - 2.0**-25)
     return value.isfinite() if limit is None else value.abs() < limit
+
+
+def spared_by_half(number: Tensor) -> Tensor:
+    """In float32: rounded to float16 as torch would, unless it lies outside the normal numbers."""
+    size, wide = number.detach().abs(), number.float()
+    return torch.where((size < 2.0**-14) | (size > 65504), wide, wide.half().float())
 
 
 def moved(x: Tensor, device: torch.device) -> Tensor:

@@ -78,7 +78,7 @@ def project(
 ) -> Outcome:
     """`points` is already expanded over the cameras."""
     dtype = points.dtype
-    world = points.to(arithmetic_type(dtype))
+    world = points.to(view.arithmetic)
     finite, usable = camera.judge(world.isfinite().all(-1))
 
     # A first pass, outside autograd, finds the valid points.
@@ -114,7 +114,7 @@ def project(
     ]
     if keep_depth:
         columns.append(torch.where(has_depth, z, view.fill))
-    mask = view.mask(valid, plain.x, plain.y)
+    mask = view.mask(valid, plain.x, plain.y, distance)
     return Outcome(torch.stack(columns, -1).to(dtype), mask, codes, context(points, camera))
 
 

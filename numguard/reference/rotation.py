@@ -1,6 +1,7 @@
 """Rotations, through quaternions (w, x, y, z). No matmul, which autocast and TF32 would round.
 
-Inputs come in the type of the arithmetic. What is no rotation is replaced by the identity first.
+Inputs come in the type of the arithmetic. A matrix is first replaced by its nearest rotation, and
+what has none by the identity.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from torch import Tensor
 from numguard.reasons import DOMAIN, NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
 from numguard.reference.outcome import Outcome, first_reason
 from numguard.reference.trigonometry import angle_ratio, turn
+
+_STEPS = {torch.float32: 6, torch.float64: 7}  # of Newton's iteration, for any matrix
 
 
 def axis_angle_to_matrix(x: Tensor, wanted: int) -> Outcome:
@@ -27,17 +30,16 @@ def quaternion_to_matrix(x: Tensor, wanted: int) -> Outcome:
 
 
 def matrix_to_quaternion(x: Tensor, wanted: int) -> Outcome:
-    genuine = _is_in_range(x.detach())
-    value = _unit(_pivoted(_or_identity(x, genuine)))[0]
-    return _outcome(value, genuine, OVERFLOW, x.flatten(-2))
+    rotation, genuine = _nearest(x)
+    return _outcome(_unit(_pivoted(rotation))[0], genuine, DOMAIN, x.flatten(-2))
 
 
 def matrix_to_axis_angle(x: Tensor, wanted: int) -> Outcome:
-    genuine = _is_in_range(x.detach())
-    q = _unit(_pivoted(_or_identity(x, genuine)))[0]
+    rotation, genuine = _nearest(x)
+    q = _unit(_pivoted(rotation))[0]
     w, vector = q[..., :1], q[..., 1:]
     value = 2 * angle_ratio(vector.square().sum(-1, keepdim=True), w) * vector
-    return _outcome(value, genuine, OVERFLOW, x.flatten(-2))
+    return _outcome(value, genuine, DOMAIN, x.flatten(-2))
 
 
 def rotation_angle(a: Tensor, b: Tensor, wanted: int) -> Outcome:
@@ -47,9 +49,9 @@ def rotation_angle(a: Tensor, b: Tensor, wanted: int) -> Outcome:
         genuine, q = has_first & has_second, _between_quaternions(first, second)
         reason, rows = ZERO_DENOMINATOR, (a, b)
     else:
-        genuine = _is_in_range(_between_matrices(a.detach(), b.detach()))
-        q = _pivoted(_between_matrices(_or_identity(a, genuine), _or_identity(b, genuine)))
-        reason, rows = OVERFLOW, (a.flatten(-2), b.flatten(-2))
+        (first, has_first), (second, has_second) = _nearest(a), _nearest(b)
+        genuine, q = has_first & has_second, _pivoted(_between_matrices(first, second))
+        reason, rows = DOMAIN, (a.flatten(-2), b.flatten(-2))
     w, vector = q[..., 0], q[..., 1:]
     size = vector.detach().abs().amax(-1)
     turns = genuine & (size > 0)
@@ -105,13 +107,31 @@ def _pivoted(matrix: Tensor) -> Tensor:
     return torch.where(row[..., :1] < 0, -row, row)
 
 
-def _is_in_range(matrix: Tensor) -> Tensor:
-    return _pivoted(matrix).square().sum(-1).isfinite()
-
-
-def _or_identity(matrix: Tensor, keep: Tensor) -> Tensor:
+def _nearest(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest rotation, and where there is one. csrc/core/nearest_rotation.h has the method."""
+    limits, fixed = torch.finfo(matrix.dtype), matrix.detach()
+    first, second, third = _scaled(fixed).unbind(-2)
+    ahead, behind = second.roll(-1, -1) * third.roll(1, -1), second.roll(1, -1) * third.roll(-1, -1)
+    terms = (first.abs() * (ahead.abs() + behind.abs())).sum(-1)
+    exists = (first * (ahead - behind)).sum(-1) > 8 * limits.eps * terms + 64 * limits.tiny
     identity = torch.eye(3, dtype=matrix.dtype, device=matrix.device)
-    return torch.where(keep[..., None, None], matrix, identity)
+    x = torch.where(exists[..., None, None], matrix, identity)
+    for _ in range(_STEPS[matrix.dtype]):
+        x = _scaled(x)
+        x = x + _scaled(_cofactors(x))
+    x = x * (3 / x.square().sum((-1, -2), keepdim=True)).sqrt()
+    # A rotation keeps its own digits.
+    is_given = (x.detach() - fixed).abs().amax((-1, -2), keepdim=True) <= 8 * limits.eps
+    return torch.where(is_given, fixed + (x - x.detach()), x), exists
+
+
+def _scaled(matrix: Tensor) -> Tensor:
+    matrix = matrix / matrix.detach().abs().amax((-1, -2), keepdim=True)
+    return matrix * matrix.square().sum((-1, -2), keepdim=True).rsqrt()
+
+
+def _cofactors(matrix: Tensor) -> Tensor:
+    return torch.linalg.cross(matrix.roll(-1, -2), matrix.roll(1, -2))
 
 
 def _between_matrices(a: Tensor, b: Tensor) -> Tensor:

@@ -8,10 +8,14 @@ from torch import Tensor
 from numguard.reasons import NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
 from numguard.reference.outcome import Outcome, first_reason, fits
 
+_LOST_SHARE = 1 / 16
+
 
 def inv(matrices: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
     plain, info = torch.linalg.inv_ex(matrices.detach())
-    genuine, codes = _judge(_all(matrices.isfinite()), info, plain, dtype)
+    genuine, codes = _judge(
+        _all(matrices.isfinite()), (info != 0) | _is_lost(matrices, plain), plain, dtype
+    )
     value = torch.linalg.inv_ex(_or_identity(matrices, genuine))[0]
     return Outcome(torch.where(genuine[..., None, None], value, fill), genuine, codes, ())
 
@@ -19,7 +23,9 @@ def inv(matrices: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
 def solve(matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
     """The two have one batch shape, and `right` holds matrices."""
     plain, info = _solved(matrices.detach(), right.detach())
-    genuine, codes = _judge(_all(matrices.isfinite()) & _all(right.isfinite()), info, plain, dtype)
+    singular = (info != 0) | _is_lost(matrices, torch.linalg.inv_ex(matrices.detach())[0])
+    finite = _all(matrices.isfinite()) & _all(right.isfinite())
+    genuine, codes = _judge(finite, singular, plain, dtype)
     keep = genuine[..., None, None]
     value = _solved(_or_identity(matrices, genuine), torch.where(keep, right, 0.0))[0]
     return Outcome(torch.where(keep, value, fill), genuine, codes, ())
@@ -30,12 +36,18 @@ def _solved(matrices: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.lu_solve(factors, pivots, right), info
 
 
+def _is_lost(matrices: Tensor, inverses: Tensor) -> Tensor:
+    """Whether each is singular to working precision, as csrc/core/conditioning.h explains."""
+    changes = (matrices.detach() * inverses.mT).square().sum((-1, -2)).sqrt()
+    return _all(inverses.isfinite()) & (changes * torch.finfo(changes.dtype).eps > _LOST_SHARE)
+
+
 def _judge(
-    finite: Tensor, info: Tensor, plain: Tensor, dtype: torch.dtype
+    finite: Tensor, singular: Tensor, plain: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    genuine = finite & (info == 0) & _all(fits(plain, dtype))
+    genuine = finite & ~singular & _all(fits(plain, dtype))
     return genuine, first_reason(
-        ~genuine, OVERFLOW, (~finite, NONFINITE_INPUT), (info != 0, ZERO_DENOMINATOR)
+        ~genuine, OVERFLOW, (~finite, NONFINITE_INPUT), (singular, ZERO_DENOMINATOR)
     )
 
 

@@ -12,7 +12,6 @@ from numguard import reasons
 from numguard.reference.camera import Camera, Coordinates, View, largest_of
 from numguard.reference.outcome import (
     Outcome,
-    arithmetic_type,
     first_reason,
     fits,
     nan_unless_finite,
@@ -89,7 +88,7 @@ def unproject(
 
     `search(targets, coefficients)` is `distortion.search` for the lens.
     """
-    dtype, wide = pixels.dtype, pixels.to(arithmetic_type(pixels.dtype))
+    dtype, wide = pixels.dtype, pixels.to(view.arithmetic)
     depth = None if depth is None else depth.to(wide.dtype)
     finite = wide.isfinite().all(-1)
     finite, usable = camera.judge(finite if depth is None else finite & depth.isfinite())
@@ -125,6 +124,6 @@ def unproject(
         view,
         None if state is None else torch.where(keep, state, 0.0),
     )[0]
-    mask = view.mask(valid, *wide.unbind(-1))
+    mask = view.mask(valid, wide[..., 0], wide[..., 1], depth)
     shown = (pixels,) if depth is None else (pixels, depth)
     return Outcome(torch.where(keep, value, view.fill).to(dtype), mask, codes, shown)

@@ -31,6 +31,8 @@ def metered(gpu):
 
 
 def draw(*shape, dtype=torch.float32):
+    if shape[1:] == (3, 3):
+        return ng.safe_quaternion_to_matrix(torch.randn(shape[0], 4))
     return (torch.rand(shape) * 0.9 + 0.05).to(dtype)
 
 
@@ -301,12 +303,15 @@ def test_checks_and_lookups(gpu):
 
 
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
-@pytest.mark.parametrize(("width", "atomics"), [(8, 4), (3, 3)])
-def test_16_bit_sums_into_one_row_take_no_swap(gpu, dtype, width, atomics):
-    table, source = torch.zeros(3, width, dtype=dtype), torch.ones(200, width, dtype=dtype)
+@pytest.mark.parametrize(
+    ("rows", "kernels", "moved"), [(3, ["write"], 6), (5000, ["widen", "write", "narrow"], 18)]
+)
+def test_16_bit_sums_take_no_swap_and_spare_a_large_table(gpu, dtype, rows, kernels, moved):
+    table, source = torch.zeros(rows, 3, dtype=dtype), torch.ones(200, 3, dtype=dtype)
     with metered(gpu) as cost:
         ng.safe_index_add_(table, 0, torch.ones(200, dtype=torch.int64), source, on_bad="drop")
-    assert (cost.atomics, cost.swaps) == (200 * atomics, 0) and table[:, 0].tolist() == [0, 200, 0]
+    assert (cost.kernels, cost.atomics, cost.swaps, cost.bytes) == (kernels, 600, 0, 600 * moved)
+    assert table[:3, 0].tolist() == [0, 200, 0] and ("aten::copy_" in cost.torch_ops) == (rows == 3)
 
 
 def test_a_maximum_that_changes_nothing_takes_no_swap(gpu):

@@ -76,7 +76,7 @@ def test_each_matrix_gets_its_own_least_jitter(device, scale):
     rotation = torch.linalg.qr(definite(4))[0].to(device)
     spectra = torch.stack([-deficits, *[torch.ones_like(deficits)] * 3], 1)
     x = rotation @ spectra.diag_embed() @ rotation.mT
-    factor = ng.safe_cholesky(x * scale) / scale**0.5
+    factor = ng.safe_cholesky(x * scale, max_jitter=0.01) / scale**0.5
     added = factor @ factor.mT - x
     jitter = added[:, 0, 0]
     assert (jitter > deficits).all() and (jitter <= 2.01 * deficits).all()
@@ -94,9 +94,23 @@ def test_a_large_block_does_not_swamp_a_small_singular_one():
 def test_a_mended_matrix_has_the_gradient_of_the_shifted_one():
     x = torch.tensor([[1.0, 1.001], [1.001, 1.0]], dtype=torch.float64)
     incoming = torch.randn_like(x)
-    value, gradient = with_gradient(ng.safe_cholesky, x, incoming)
+    value, gradient = with_gradient(ng.safe_cholesky, x, incoming, max_jitter=0.01)
     expected = with_gradient(torch.linalg.cholesky, value @ value.mT, incoming)[1]
     torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("size", [2, 3, 40])
+def test_by_default_only_what_rounding_has_done_is_mended(device, dtype, size):
+    thin = torch.randn(200, size, size // 2, dtype=dtype)
+    singular = (thin @ thin.mT).to(device)
+    largest = singular.diagonal(0, 1, 2).amax(1)[:, None, None]
+    factor, eps = ng.safe_cholesky(singular), torch.finfo(dtype).eps
+    assert ((factor @ factor.mT - singular).abs() <= 10 * size * eps * largest).all()
+    assert {reason for _, reason in ng.events(reset=True)} == {"zero_denominator"}
+    indefinite = singular - 20 * size * eps * largest * torch.eye(size, device=device)
+    assert not ng.safe_cholesky(indefinite).any()
+    assert ng.events() == {("safe_cholesky", "domain"): 200}
 
 
 def test_max_jitter_is_a_share_of_the_largest_diagonal_entry():
@@ -110,7 +124,7 @@ def test_max_jitter_is_a_share_of_the_largest_diagonal_entry():
 def test_jitter_grows_where_the_whole_batch_rounds_otherwise(monkeypatch):
     monkeypatch.setattr("numguard.reference.cholesky._bisect", lambda x, upper, most: most / 2**12)
     x = torch.stack([torch.tensor([1.0, -1e-3]).diag(), torch.tensor([1.0, -1.0]).diag()])
-    factor = ng.safe_cholesky(x)
+    factor = ng.safe_cholesky(x, max_jitter=0.01)
     assert factor[0, 1, 1].square().item() == pytest.approx(1e-2 / 8 - 1e-3, rel=1e-3)
     assert not factor[1].any()
 
@@ -155,7 +169,10 @@ def test_every_mode_is_heard(device):
         "  first at [1]: diagonal = (1, 1, 1), largest entry = 1",
     ]
     assert "e-16 to the diagonal" in str(caught.value)
-    with ng.strict(), pytest.raises(ng.NonFiniteError, match="beyond what max_jitter mends"):
+    with (
+        ng.strict(),
+        pytest.raises(ng.NonFiniteError, match="further from it than rounding explains"),
+    ):
         ng.safe_cholesky(x[INDEFINITE])
     assert ng.events() == {} and not out.any()
     with pytest.warns(ng.NumguardWarning) as heard:

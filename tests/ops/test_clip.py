@@ -66,3 +66,11 @@ def test_sparse_complex_and_missing_gradients(device):
     assert ng.clip_grad_norm_([*parameters, torch.nn.Parameter(torch.ones(1))], 1.0) == 5
     torch.testing.assert_close(parameters[0].grad.to_dense().cpu(), torch.tensor([0, 0.6, 0]))
     assert ng.clip_grad_norm_([], 1.0) == 0
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_norm_beyond_float64_still_clips_to_the_limit(device, order):
+    x = torch.zeros(100, dtype=torch.float64, device=device, requires_grad=True)
+    x.grad = torch.full_like(x, 1e308)
+    assert ng.clip_grad_norm_(x, 1e3, order) == torch.finfo(x.dtype).max
+    assert x.grad.norm(order).item() == pytest.approx(1e3, rel=1e-12)

@@ -131,6 +131,37 @@ def test_a_compiled_write_that_raises_leaves_its_target_untouched():
     assert fast(torch.tensor([0, 3])).tolist() == table.tolist() == [1, 0, 0, 1]
 
 
+def test_a_dimension_may_be_an_argument():
+    def every_op(x, index, dim):
+        ops = ng.safe_norm, ng.safe_normalize, ng.safe_softmax, ng.safe_logsumexp, ng.safe_std
+        return [
+            *[op(x, dim=dim) for op in ops],
+            ng.safe_var(x, (dim, 0)),
+            ng.safe_index_select(x, dim, index),
+            ng.safe_index_add_(x.clone(), dim, index, x),
+        ]
+
+    fast, x, index = compiled(every_op, backend="aot_eager"), torch.rand(4, 3, 3), torch.arange(3)
+    for dim in (-1, 1):
+        torch.testing.assert_close(fast(x, index, dim), every_op(x, index, dim))
+
+
+def test_a_sum_into_a_transposed_tensor_has_its_gradient_under_inductor():
+    index, incoming = torch.tensor([2, 0, 2]), torch.rand(4, 3)
+    inputs = torch.rand(3, 4).T.requires_grad_(), torch.rand(3, 3, requires_grad=True)
+    fast = torch.compile(lambda x, y: ng.safe_index_add_(x * 1, 0, index, y), fullgraph=True)
+    found = torch.autograd.grad(fast(*inputs), inputs, incoming)
+    torch.testing.assert_close(found, (incoming, incoming[index]))
+
+
+def test_two_views_of_one_tensor_are_unscaled_once(compiler):
+    def unscale(x):
+        ng.check_finite_([x, x.view(2, 2)], on_bad="report", inv_scale=torch.tensor([0.5]))
+
+    compiled(unscale, backend=compiler)(x := torch.ones(4))
+    assert x.tolist() == [0.5] * 4
+
+
 def test_unscaling_filling_and_clipping(compiler):
     parameter = torch.nn.Parameter(torch.zeros(3))
     parameter.grad, found_inf = torch.tensor([6.0, torch.nan, 8.0]), torch.zeros(1)

@@ -26,11 +26,11 @@ def test_random_bits_equal_torch_or_are_filled_and_counted(device, dtype):
     plain = a / b
     good, finite = plain.isfinite(), a.isfinite() & b.isfinite()
     for x, y in zip(layouts(a), reversed(list(layouts(b))), strict=True):
-        value, mask = ng.safe_div(x, y, fill=7, return_mask=True)
+        value, mask = ng.safe_div(x, y, fill=7, overflow="fill", return_mask=True)
         assert_same_bits(value, torch.where(good, plain, 7))
         assert torch.equal(mask, good)
     ng.events(reset=True)
-    assert_same_bits(ng.safe_div(a, b), torch.where(good, plain, 0))
+    assert_same_bits(ng.safe_div(a, b), torch.where(b != 0, plain.nan_to_num(0.0), 0))
     assert ng.events() == {
         ("safe_div", "nonfinite_input"): int((~good & ~finite).sum()),
         ("safe_div", "zero_denominator"): int((finite & (b == 0)).sum()),
@@ -221,3 +221,38 @@ def test_a_sum_of_gradients_overflows_only_if_the_whole_does(device, backend, wi
     ng.safe_div(a, torch.ones(2, width, device=device)).backward(incoming)
     assert a.grad[1] == torch.finfo().max and a.grad.isfinite().all()
     assert backend == "reference" or a.grad[0].item() == pytest.approx(3e38)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1e5, 10.0), (1e-8, 1e-4), (-7e4, 3.0)])
+@pytest.mark.parametrize("rounding", [None, "trunc"])
+def test_a_number_need_not_fit_float16(device, a, b, rounding):
+    half = torch.tensor([b], dtype=torch.float16, device=device)
+    exact = torch.div(a, half.double(), rounding_mode=rounding).half()
+    assert_same_bits(ng.safe_div(a, half, rounding_mode=rounding, on_bad="raise"), exact)
+    assert ng.safe_div(a, half.cpu().numpy(), rounding_mode=rounding).item() == exact.item()
+
+
+def test_an_overflow_keeps_its_sign_and_rank(device):
+    x = torch.tensor([6e4, 3e4, -6e4], dtype=torch.float16, device=device)
+    assert ng.safe_div(x, 0.5).tolist() == [65504, 60000, -65504]
+    assert ng.safe_pow(x, 3).tolist() == [65504, 65504, -65504]
+    assert ng.safe_softmax(x / 0.5, 0).tolist() == [1, 0, 0]
+
+
+def test_cuda_takes_a_numbers_reciprocal_for_the_gradient_too(cuda_device):
+    x, incoming = leaf(torch.randn(3000), cuda_device), torch.randn(3000, device=cuda_device)
+    ng.safe_div(x, 3.0).backward(incoming)
+    assert_same_bits(x.grad, incoming * (1 / 3))
+
+
+def test_overflows_of_both_signs_in_one_gradient_are_counted(device):
+    a, b = torch.tensor([1.0, -1.0], device=device), leaf([1e-30], device)
+    ng.safe_div(a, b).sum().backward()
+    assert b.grad.item() == 0 and ng.events()["safe_div", "saturated_gradient"] > 0
+    with pytest.raises(ng.NonFiniteError, match="overflowed in backward"):
+        ng.safe_div(a, b, on_bad="raise").sum().backward()
+
+
+def test_a_tangent_that_overflows_shows_it(device):
+    b = torch.tensor([1e-30], device=device)
+    assert torch.func.jvp(lambda b: ng.safe_div(1.0, b), (b,), (b / b,))[1].item() == -INF

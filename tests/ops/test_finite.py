@@ -274,3 +274,14 @@ def test_a_tensor_subclass_is_not_passed_over(device):
         ng.check_finite_(image)
     assert findings(image, on_bad="fill") == [("tensor", 1, 0, 0, (1,))]
     assert image.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 3, 1), (2, 1, 3)])
+def test_an_expanded_tensor_is_read_once(device, shape):
+    """Reading all 2^42 elements would take hours."""
+    small = torch.ones(shape, device=device)
+    small.view(-1)[-1] = torch.nan
+    x = small.expand([size if size > 1 else 2 ** (42 // shape.count(1)) for size in shape])
+    (bad,) = ng.check_finite_(x, on_bad="report").bad
+    assert (bad.nan, bad.first_index) == (2**42, tuple(size - 1 for size in shape))
+    assert not ng.all_finite(x) and ng.all_finite(torch.ones(1, device=device).expand(2**42))

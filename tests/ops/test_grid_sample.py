@@ -96,3 +96,14 @@ def test_a_pixels_gradient_saturates_but_an_incoming_nan_passes(device):
     assert gradient.flatten().tolist() == pytest.approx([torch.finfo().min, -2e38])
     assert ng.events()["safe_grid_sample", "saturated_gradient"] > 0
     assert torch.autograd.grad(value, image, torch.full_like(value, NAN))[0].isnan().all()
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_a_far_coordinate_is_reflected_exactly(device, corners):
+    image = torch.rand(1, 2, 3, 4, dtype=torch.float64, device=device)
+    near = (torch.randint(-64, 64, (1, 5, 5, 2)) / 16 + 1 / 32).to(image)
+    results = []
+    for grid in near, near + 2**40, near - 2**26:
+        value = ng.safe_grid_sample(image, grid.requires_grad_(), "bilinear", "reflection", corners)
+        results.append([value, *torch.autograd.grad(value.sum(), grid)])
+    torch.testing.assert_close(results[1:], results[:1] * 2)

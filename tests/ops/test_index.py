@@ -408,3 +408,11 @@ def test_a_16_bit_sum_leaves_its_neighbours_bits_alone(device, dtype):
     table, index = torch.full((8,), -0.0, dtype=dtype, device=device), torch.tensor([2, 5])
     ng.safe_index_add_(table, 0, index.to(device), torch.ones(2, dtype=dtype, device=device))
     assert table.signbit().tolist() == [place not in (2, 5) for place in range(8)]
+
+
+def test_a_uint8_mask_is_not_read_as_rows(device):
+    x, mask = torch.arange(4.0, device=device), torch.tensor([1, 0, 1, 0], dtype=torch.uint8)
+    for given in mask, mask.numpy():
+        with pytest.raises(TypeError, match="torch reads as a mask"):
+            ng.safe_index(x, given)
+    assert ng.safe_index(x.cpu().numpy(), mask.numpy()).tolist() == [1, 0, 1, 0]  # as NumPy has it

@@ -114,9 +114,40 @@ def test_a_healthy_decomposition_is_torchs(device, shape, full):
     ]:
         assert all(torch.equal(getattr(ours, name), getattr(theirs, name)) for name in ours._fields)
         weights = [torch.randn_like(part) for part in theirs]
+        if len(weights) == 3:  # torch ignores the vectors that complete a basis
+            weights[0][..., min(shape[-2:]) :], weights[2][..., min(shape[-2:]) :, :] = 0, 0
         torch.testing.assert_close(
             *[torch.autograd.grad(each, x, weights, retain_graph=True) for each in (ours, theirs)]
         )
+
+
+@pytest.mark.parametrize("shape", [(8, 9), (2, 5), (5, 3)])
+def test_a_null_space_has_its_gradient(device, shape):
+    def projector(x):
+        u, _, vh = ng.safe_svd(x)
+        basis = (u.T if shape[0] > shape[1] else vh)[min(shape) :]
+        return basis.T @ basis
+
+    check_derivatives(projector, [leaf(torch.randn(shape), device, DOUBLE)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE], ids=str)
+@pytest.mark.parametrize("size", [2, 3, 6, 20])
+def test_singular_to_working_precision_whatever_the_scale(device, dtype, size):
+    count = 2400 // size
+    thin = torch.randn(count, size, size - 1, dtype=dtype)
+    rows, columns = (10 ** (8 * torch.rand(2, count, size, 1) - 4)).to(dtype)
+    hard = torch.logspace(0, -4 if dtype is torch.float32 else -12, size, dtype=DOUBLE).tolist()
+    for matrices, is_regular in [
+        (thin @ thin.mT, False),
+        (thin @ torch.randn_like(thin).mT * columns.mT, False),
+        (regular(count, size, size).to(dtype) * rows * columns.mT, True),
+        (torch.stack([with_values(hard, size, size) for _ in range(20)]).to(dtype), True),
+    ]:
+        x, right = matrices.to(device), torch.ones(size, dtype=dtype, device=device)
+        for _, mask in ng.safe_inv(x, return_mask=True), ng.safe_solve(x, right, return_mask=True):
+            assert mask.tolist() == [is_regular] * len(x)
+        assert reasons() == ({} if is_regular else {"zero_denominator": count})
 
 
 @pytest.mark.parametrize("gap", [0, 1e-15, 1e-7, 1e-3])

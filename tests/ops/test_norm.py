@@ -136,3 +136,11 @@ def test_few_long_vectors_that_are_zero_tiny_huge_or_bad(device, shape, dim):
             )
             scale = expected.abs().amax(dim, keepdim=True) + 1e-300
             torch.testing.assert_close(gradient / scale, expected / scale, rtol=0, atol=1e-5)
+
+
+def test_a_direction_below_order_zero_can_overflow(device):
+    x = leaf([[6e4, -6e4, 1e-3], [1, 2, 4]], device, torch.float16)
+    value, mask = ng.safe_normalize(x, p=-1, return_mask=True)
+    assert value.tolist() == [[65504, -65504, 1], [1.75, 3.5, 7]] and mask.tolist() == [False, True]
+    assert ng.events() == {("safe_normalize", "overflow"): 1}
+    assert not torch.autograd.grad(value.sum(), x)[0].isnan().any()

@@ -131,3 +131,24 @@ def test_a_mask_is_never_dropped():
     assert ng.check_finite_(masked)
     with pytest.raises(TypeError, match="masked"):
         ng.safe_div(masked, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "array"),
+    [
+        (lambda x, a: ng.safe_project(x, 500, (320, 240), pose=a), np.eye(3, 4) + 1),
+        (lambda x, a: ng.safe_project(a, (x[0, 0], 2), (320, 240)), np.ones((2, 3))),
+        (ng.safe_div, np.ones((3, 3))),
+        (ng.safe_solve, np.ones((3, 3))),
+        (ng.safe_index, np.array([0, 1])),
+        (lambda x, a: ng.safe_index_add_(x * 1, 0, a, x[:2] ** 2), np.array([0, 1])),
+        (lambda x, a: ng.safe_scatter_(x * 1, 0, np.eye(3, dtype=int), a, "amax"), np.ones((3, 3))),
+    ],
+)
+def test_an_array_may_change_before_backward(call, array):
+    x = (torch.rand(3, 3, dtype=torch.float64) + torch.eye(3)).requires_grad_()
+    reused = array.copy()
+    expected, found = call(x, array), call(x, reused)
+    reused[:1] += 1
+    weights = torch.rand_like(found)
+    assert torch.equal(*[torch.autograd.grad(y, x, weights)[0] for y in (found, expected)])

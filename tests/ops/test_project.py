@@ -12,6 +12,7 @@ from tests.ops.support import (
     layouts,
     leaf,
     random_bits,
+    reasons,
 )
 
 LENS = [0.1, -0.02, 0.003, -0.002, 0.01, 0.05, 0.01, 0.002]
@@ -36,7 +37,10 @@ def cameras(form, *batch):
         "bare": {},
         "focal": focal,
         "homography": {"camera": near(torch.eye(3), 0.05)},
-        "matrix": {"camera": near(torch.eye(4)[:3], 0.05), "pose": near(torch.eye(4), 0.05)},
+        "matrix": {
+            "camera": near(torch.eye(4)[:3], 0.05),
+            "pose": near(torch.eye(4), 0.05 * torch.tensor([[1], [1], [1], [0]])),
+        },
         "pinhole": {
             "camera": intrinsics,
             "pose": near(torch.eye(4)[:3], 0.05),
@@ -396,3 +400,80 @@ def test_values_and_gradients_equal_kornia(device, model):
     for each in found:
         each[4] = each[4][:, :3]  # kornia also divides by the pose's last row
     torch.testing.assert_close(*found, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "seen", "events"),
+    [
+        ({}, [True, False], {}),
+        ({"near": -INF}, [True, True], {}),
+        ({"near": -0.5}, [True, False], {"behind_camera": 1}),
+        ({"model": "fisheye", "max_angle": 3.1}, [True, True], {}),
+    ],
+)
+def test_a_point_behind_the_camera_is_not_in_the_image(device, options, seen, events):
+    points = torch.tensor([[0.1, 0, 1], [0.1, 0, -1]], device=device)
+    camera = {"camera": 50, "princpt": (320, 240), **options}
+    uvz, mask = ng.safe_project(points, **camera, image_size=(640, 480), return_mask=True)
+    assert mask.tolist() == seen and reasons() == events
+    assert torch.equal(uvz, ng.safe_project(points, **camera))
+    back = ng.safe_unproject(
+        uvz[:, :2], uvz[:, 2], **camera, image_size=(640, 480), return_mask=True
+    )
+    assert back[1].tolist() == seen
+
+
+@pytest.mark.parametrize("form", ["pose", "matrix", "numbers", "batch", "lens"])
+@pytest.mark.parametrize("count", [3, 70])
+@pytest.mark.each_isa
+def test_a_float64_transform_is_applied_in_float64(device, form, count):
+    """As for map coordinates, where a float32 has steps of half a metre."""
+    pose = torch.eye(4, dtype=torch.float64)
+    pose[:3, :3] = ng.safe_axis_angle_to_matrix(torch.tensor([0.1, 0.2, 0.3]).double())
+    centre = torch.tensor([4200000.3, 500000.7, 100.1], dtype=torch.float64)
+    pose[:3, 3] = -pose[:3, :3] @ centre
+    start = (centre + torch.rand(2, count, 3) * 4 + torch.tensor([0, 0, 6])).float()
+    pose = pose.to(device).requires_grad_()
+    camera = {
+        "pose": {"pose": pose},
+        "matrix": {"camera": pose[:3]},
+        "numbers": {"pose": pose.tolist()},
+        "batch": {"pose": pose.expand(2, 4, 4)},
+        "lens": {"pose": pose, "distortion": [0.1, 0, 0, 0]},
+    }[form]
+
+    def results(dtype):
+        x = leaf(start, device, dtype)
+        uvz = ng.safe_project(x, **camera, on_bad="raise")
+        seen = uvz.detach().float().to(dtype).requires_grad_()
+        back = ng.safe_unproject(seen[..., :2], seen[..., 2], **camera, on_bad="raise")
+        wanted = [x, seen] if form == "numbers" else [x, seen, pose]
+        return [uvz, back, *torch.autograd.grad(uvz.sum() + back.sum(), wanted, retain_graph=True)]
+
+    for found, exact in zip(results(torch.float32), results(torch.float64), strict=True):
+        assert found.dtype is (torch.float64 if found.shape == (4, 4) else torch.float32)
+        torch.testing.assert_close(found, exact.to(found.dtype), rtol=2e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_what_fits_float64_but_not_the_points_dtype_is_an_overflow(device, dtype):
+    pose = torch.eye(3, 4, dtype=torch.float64).repeat(2, 1, 1)
+    pose[:, 0, 3] = torch.tensor([3, 1e39], dtype=torch.float64)
+    points = torch.ones(2, 3, dtype=dtype, device=device)
+    uvz, mask = ng.safe_project(points, pose=pose.to(device), return_mask=True)
+    assert uvz.tolist() == [[4, 1, 1], [0, 0, 1]] and mask.tolist() == [True, False]
+    assert reasons() == {"overflow": 1}
+
+
+@pytest.mark.parametrize("op", [ng.safe_project, ng.safe_unproject])
+def test_a_transposed_pose_is_never_applied(device, backend, op):
+    poses = torch.eye(4).repeat(2, 1, 1)
+    poses[:, :3, 3], poses[0, 3] = 1, torch.tensor([1e-7, 0, 0, 1 - 1e-7])  # as after an inversion
+    poses[1] = poses[1].T.clone()
+    x = torch.ones(2, 3 if op is ng.safe_project else 2, device=device)
+    if backend in ("reference", "cuda"):  # which cannot look first
+        assert op(x, pose=poses.to(device), return_mask=True)[1].tolist() == [True, False]
+        assert reasons() == {"domain": 1}
+    if backend != "reference":
+        with pytest.raises(ValueError, match=r"not \[1.0, 1.0, 1.0, 1.0\]. It may be transposed"):
+            op(x, pose=poses)

@@ -54,7 +54,8 @@ def test_a_swallowed_nan_warns_once_for_each_op(device):
         for _ in range(3):
             ng.safe_sqrt(x), ng.safe_log(x), ng.safe_div(healthy(device=device), 0)
             counted = ng.events()
-    assert [str(each.message).split()[0] for each in heard] == ["safe_sqrt", "safe_log"]
+    # A GPU's ledger is read in the order in which this process first used each label.
+    assert sorted(str(each.message).split()[0] for each in heard) == ["safe_log", "safe_sqrt"]
     assert counted == {
         ("safe_sqrt", "nonfinite_input"): 3,
         ("safe_log", "nonfinite_input"): 3,

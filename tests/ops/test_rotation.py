@@ -73,6 +73,61 @@ def test_values_equal_scipy(device, dtype):
     check(ng.safe_rotation_angle, [quaternion, torch.tensor(other.as_quat()).roll(1, 1)], apart)
 
 
+def of_matrices(matrix, other, **options):
+    ops = ng.safe_matrix_to_quaternion, ng.safe_matrix_to_axis_angle, ng.safe_rotation_angle
+    pairs = (matrix, other), (other, matrix)
+    return [op(matrix, **options) for op in ops] + [ops[2](*pair, **options) for pair in pairs]
+
+
+@pytest.mark.parametrize("dtype", [DOUBLE, torch.float32], ids=str)
+@pytest.mark.parametrize(("scale", "stretch"), [(0.1, 0), (1, 1e-5), (1e30, 0.3), (1e-30, 3)])
+@pytest.mark.each_isa
+def test_a_scaled_or_sheared_matrix_stands_for_its_nearest_rotation(device, dtype, scale, stretch):
+    rotation, axes = exponential(vectors(torch.rand(70) * 2 + 0.2)), rotations((3, 3), 70)
+    other = exponential(vectors([0.1]))
+    sizes = (torch.rand(70, 1, 3, dtype=DOUBLE) * stretch).exp() * scale
+    sizes[::3] = 1  # some lanes need no search
+    matrix = leaf(rotation @ (axes * sizes @ axes.mT), device, dtype)
+    exact = leaf(matrix.detach(), "cpu", DOUBLE)
+    # Newton's iteration as the books have it, whose derivative holds at equal singular values too.
+    nearest = exact / sizes.amax(2, keepdim=True)
+    for _ in range(12):
+        nearest = (nearest + nearest.inverse().mT) / 2
+    assert_near(nearest, rotation, 1e-5)
+    found = of_matrices(matrix, other.to(matrix), on_bad="raise")
+    for ours, theirs in zip(found, of_matrices(nearest, other), strict=True):
+        weights, tolerance = torch.randn_like(theirs), 300 * torch.finfo(dtype).eps
+        assert_near(ours, theirs, tolerance)
+        (gradient,) = torch.autograd.grad(ours, matrix, weights.to(ours))
+        (expected,) = torch.autograd.grad(theirs, exact, weights, retain_graph=True)
+        unit = sizes.amax(2, keepdim=True)
+        assert_near(gradient.cpu() * unit, expected * unit, tolerance)
+
+
+def test_a_sheared_matrix_has_scipys_rotation(device):
+    scipy = pytest.importorskip("scipy.spatial.transform").Rotation
+    matrix = torch.randn(300, 3, 3, dtype=DOUBLE)
+    matrix = matrix * matrix.det().sign()[:, None, None]
+    u, _, vh = torch.linalg.svd(matrix)  # which SciPy does itself from 1.15 on
+    expected = scipy.from_matrix((u @ vh).numpy()).as_rotvec()
+    assert_near(ng.safe_matrix_to_axis_angle(matrix.to(device), on_bad="raise"), expected, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [DOUBLE, torch.float32], ids=str)
+def test_a_mirror_or_a_singular_matrix_is_no_rotation(device, dtype):
+    sizes = torch.tensor([[1, 1, -1], [-2, -2, -2], [1, 1, 0], [3, 0, 0], [0, 0, 0]]).repeat(20, 1)
+    matrix = leaf(rotations((3, 3), 100) * sizes[:, None] @ rotations((3, 3), 100), device, dtype)
+    for value, mask in of_matrices(matrix, matrix.detach(), return_mask=True):
+        assert not mask.any() and torch.autograd.grad(value.sum(), matrix)[0].eq(0).all()
+    assert ng.events() == {
+        ("safe_matrix_to_quaternion", "domain"): 100,
+        ("safe_matrix_to_axis_angle", "domain"): 100,
+        ("safe_rotation_angle", "domain"): 300,
+    }
+    with pytest.raises(ng.NonFiniteError, match="A mirror or a singular matrix"):
+        ng.safe_matrix_to_quaternion(matrix, on_bad="raise")
+
+
 def test_a_tiny_rotation_keeps_its_digits(device):
     vector = vectors([1e-30, 1e-20, 1e-10, 1e-4]).float().to(device)
     matrix = ng.safe_axis_angle_to_matrix(vector)
@@ -206,7 +261,8 @@ def test_random_bits_stay_finite_and_spare_the_healthy(device, name, dtype):
     counts, mask = reasons(), mask.cpu()
     assert value.isfinite().all() and mask[~spoilt].all() and not mask[~finite].any()
     assert counts["nonfinite_input"] == (~finite).sum()
-    assert sum(counts.values()) - counts.get("domain", 0) == (~mask).sum()
+    kinks = (mask & ((value == 0) | (value >= 3.14)).cpu()).sum() if "angle of" in name else 0
+    assert 0 <= sum(counts.values()) - (~mask).sum() <= kinks
     assert_same_bits(value.cpu()[~spoilt], op(*[x.to(device) for x in clean]).cpu()[~spoilt])
     value.backward(random_bits(value.shape, dtype).nan_to_num().to(device))
     for x in inputs:

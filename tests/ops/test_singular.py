@@ -87,7 +87,9 @@ def test_binary_ops_on_random_bits(device, dtype, name):
     exact = getattr(torch, name)(*pairs.double())
     keep = exact.to(dtype).isfinite() & ((name == "pow") | (pairs != 0).any(0))
     value = getattr(ng, f"safe_{name}")(a, b)
-    assert_within_ulps(value, torch.where(keep, exact, 0), 0.51 if dtype.itemsize == 2 else 2)
+    overflows = exact.to(dtype).isinf() & (pairs[0] != 0)
+    other = torch.where(overflows, exact.sign() * torch.finfo(dtype).max, 0)
+    assert_within_ulps(value, torch.where(keep, exact, other), 0.51 if dtype.itemsize == 2 else 2)
     value.backward(random_bits(value.shape, dtype).nan_to_num().to(device))
     for gradient in (a.grad.cpu(), b.grad.cpu()):
         assert gradient[~keep].eq(0).all()

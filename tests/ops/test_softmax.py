@@ -20,7 +20,7 @@ from tests.ops.support import (
 def test_masks_are_no_event_and_bad_rows_are_zero(device, dtype):
     x = leaf([[1, -INF, 2], [-INF, -INF, -INF], [1, 2, NAN], [1, INF, 2]], device, dtype)
     assert_same_bits(ng.safe_softmax(x[:1], 1, on_bad="raise"), x[:1].softmax(1))
-    value, mask = ng.safe_softmax(x.t(), 0, return_mask=True)
+    value, mask = ng.safe_softmax(x.t(), 0, overflow="fill", return_mask=True)
     assert mask.tolist() == [True, False, False, False] and value[:, 1:].eq(0).all()
     assert ng.events() == {
         ("safe_softmax", "zero_denominator"): 1,

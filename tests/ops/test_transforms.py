@@ -212,6 +212,7 @@ def test_every_registered_op_passes_opcheck(is_short):
         )
         for name in ("project", "unproject", "cholesky"):
             grad(loss_of(CATALOGUE[name].call))(x.detach())
+        torch.func.hessian(lambda y: ng.safe_svd(y).S.sum())(x.detach())
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("numguard::")
     }
@@ -240,3 +241,18 @@ def test_the_reference_works_inside_a_dispatch_mode():
         actual = torch.autograd.grad(CATALOGUE["grid_sample"].call(x).sum(), x)
         assert ng.all_finite(zeros) and ng.safe_acos(zeros).gt(1.5).all()
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["svd", "eigh", "unproject"])
+@pytest.mark.torch_from(2, 6)
+def test_a_fourth_derivative_of_a_series_is_refused(name):
+    x, loss = healthy(1).requires_grad_(), loss_of(CATALOGUE[name].call)
+    value = loss(x)
+    for _ in range(3):
+        value = torch.autograd.grad(value, x, create_graph=True)[0].sum()
+    with pytest.raises(ng.NumguardError, match="past the third"):
+        torch.autograd.grad(value, x)
+    for _ in range(4):
+        loss = loss_of(grad(loss))
+    with pytest.raises(ng.NumguardError, match="past the third"):
+        loss(x.detach())

@@ -26,6 +26,17 @@ def test_modes_and_transforms_are_seen():
     assert seen == [(False, False), (True, False), (False, True), (False, True)]
 
 
+def test_the_levels_that_differentiate_are_listed_outermost_first():
+    seen, x = [for_ops.derivative_levels()], torch.ones(2)
+
+    def look(x):
+        seen.append(for_ops.derivative_levels())
+        return x.sum()
+
+    torch.func.jvp(torch.vmap(torch.func.grad(look)), (x,), (x,))
+    assert seen == [[], ["jvp", "grad"]]
+
+
 def test_a_mark_nests_and_travels_with_autograd():
     x, seen = torch.ones(1, requires_grad=True), []
     x.register_hook(lambda _: seen.append(for_ops.is_marked("test")))

@@ -60,6 +60,17 @@ struct Cursor {
   }
 };
 
+// Calls `body()`. For rotation matrices the compiler gets a second copy of it, from which it can
+// drop the search for the nearest rotation, and with that the moves that join the two ways.
+template <class Rule, class V, class Body>
+NG_INLINE void specialised(const V* x, Body&& body) {
+  if constexpr (Rule::kIn.dims == 2) {
+    if (NG_LIKELY(all(is_rotation(x)) && all(is_rotation(x + 9 * (Rule::kInputs - 1)))))
+      return body();
+  }
+  body();
+}
+
 template <class C, class Rule, bool kBackward>
 void run(const FixedJob& job, Span span, Counts& counts) {
   using V = Pack<C>;
@@ -85,13 +96,15 @@ void run(const FixedJob& job, Span span, Counts& counts) {
           if constexpr (kBackward) {
             V by[Rule::kInputs * kIn];
             at[kIncoming].template read<kOut>(lanes, y);
-            Rule::backward(y, x, by, options, tally);
+            specialised<Rule>(x, [&]() NG_LAMBDA { Rule::backward(y, x, by, options, tally); });
             NG_UNROLL
             for (int k = 0; k < Rule::kInputs; ++k) {
               if (wanted[k]) at[k].template write<kIn>(lanes, by + k * kIn);
             }
           } else {
-            const Mask<V> genuine = Rule::forward(x, y, options, tally);
+            Mask<V> genuine;
+            specialised<Rule>(x,
+                              [&]() NG_LAMBDA { genuine = Rule::forward(x, y, options, tally); });
             at[kFirstOut].template write<kOut>(lanes, y);
             const Cursor<C>& mask = at[kSecondOut];
             if (wanted[1]) store_mask(genuine, mask.data + row * mask.stride, mask.stride, lanes);

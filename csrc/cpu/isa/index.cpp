@@ -60,12 +60,18 @@ NG_INLINE int64_t move_while_valid(const IndexJob& job, Run run, Step&& step) {
   return run.count - left;
 }
 
+// The bytes of one number of the table.
+template <class T, Move kMove>
+constexpr int64_t kItem = kMove == Move::kWideSum ? sizeof(float) : sizeof(T);
+
 template <class T, Move kMove>
 NG_INLINE void move_element(char* table, char* flat) {
   if constexpr (kMove == Move::kGather) {
     memcpy(flat, table, sizeof(T));
   } else if constexpr (kMove == Move::kAssign) {
     memcpy(table, flat, sizeof(T));
+  } else if constexpr (kMove == Move::kWideSum) {
+    at<float>(table) += widen(at<T>(flat));
   } else {
     at<T>(table) = combine<kMove>(at<T>(table), at<T>(flat));
   }
@@ -80,13 +86,52 @@ int64_t move_elements(const IndexJob& job, Run run) {
 
 template <class T, Move kMove>
 NG_INLINE void reduce_row(char* __restrict table, char* __restrict flat, int64_t bytes) {
+  constexpr int64_t kSize = kItem<T, kMove>;
   int64_t i = 0;
-  if constexpr (kMove == Move::kSum && !std::is_integral_v<T>) {
-    constexpr int64_t kStep = Pack<Widened<T>>::kLanes * sizeof(T);
-    for (; i + kStep <= bytes; i += kStep)
-      store_pack<T>(table + i, load_pack<T>(table + i) + load_pack<T>(flat + i));
+  if constexpr ((kMove == Move::kSum || kMove == Move::kWideSum) && !std::is_integral_v<T>) {
+    using C = Widened<T>;
+    for (; (i + Pack<C>::kLanes) * kSize <= bytes; i += Pack<C>::kLanes) {
+      char* const sum = table + i * kSize;
+      store_pack<C>(sum, load_pack<C>(sum) + load_pack<T>(flat + i * sizeof(T)));
+    }
   }
-  for (; i < bytes; i += sizeof(T)) move_element<T, kMove>(table + i, flat + i);
+  for (; i * kSize < bytes; ++i) move_element<T, kMove>(table + i * kSize, flat + i * sizeof(T));
+}
+
+// Adds rows of `Term` to a 16-bit table, each time rounding from the sums so far.
+template <class T, class Term>
+void add_few_rows(const IndexJob& job, const Block& block) {
+  using V = Pack<float>;
+  FewSums few = *job.few;
+  const int64_t width = job.row_bytes / sizeof(T);
+  const auto slot_of = [&](const char* row) NG_LAMBDA {
+    return reinterpret_cast<uintptr_t>(row) * uint64_t{0x9e3779b97f4a7c15} >> (64 - few.bits);
+  };
+  for (int n = 0; n < block.count; ++n) {
+    if (const char* const ahead = block.table[n + kRowsAhead])
+      width > 1 ? prefetch_row(ahead, job.row_bytes) : prefetch(ahead),
+          prefetch(few.slots + slot_of(ahead));
+    char *const row = block.table[n], *const terms = block.flat[n];
+    uint64_t place = slot_of(row);
+    while (few.slots[place] && few.rows[few.slots[place] - 1] != row)
+      place = (place + 1) & ((uint64_t{1} << few.bits) - 1);
+    const bool is_new = !few.slots[place];
+    if (is_new) few.rows[few.entries] = row, few.slots[place] = ++few.entries;
+    float* const sums = few.sums + (few.slots[place] - 1) * width;
+    int64_t i = 0;
+    for (; i + V::kLanes <= width; i += V::kLanes) {
+      const V before =
+          is_new ? load_pack<T>(row + i * sizeof(T)) : V(load_vector<Vector<float>>(sums + i));
+      const V sum = before + load_pack<Term>(terms + i * sizeof(Term));
+      store_vector(sums + i, sum.raw), store_pack<T>(row + i * sizeof(T), sum);
+    }
+    for (; i < width; ++i) {
+      T& stored = at<T>(row + i * sizeof(T));
+      sums[i] = (is_new ? widen(stored) : sums[i]) + widen(at<Term>(terms + i * sizeof(Term)));
+      stored = narrow<T>(sums[i]);
+    }
+  }
+  *job.few = few;
 }
 
 template <class T, Move kMove>
@@ -94,7 +139,7 @@ void move_rows(const IndexJob& job, const Block& block) {
   const int64_t bytes = job.row_bytes;
   const int count = block.count;
   const FillRow fill(job.fill, kMove == Move::kGather ? bytes : 0);
-  if (bytes == sizeof(T)) {
+  if (bytes == kItem<T, kMove>) {
     for (int i = 0; i < count; ++i) prefetch(block.table[i]);
     for (int i = 0; i < count; ++i) {
       char* const table = block.table[i];
@@ -122,7 +167,7 @@ void move_rows(const IndexJob& job, const Block& block) {
 
 template <class T, Move kMove>
 Mover mover_of(const IndexJob& job) {
-  const bool single = job.row_bytes == sizeof(T) && job.indices == 1 && !pads_inside(job);
+  const bool single = job.row_bytes == kItem<T, kMove> && job.indices == 1 && !pads_inside(job);
   return {move_rows<T, kMove>, single ? move_elements<T, kMove> : nullptr};
 }
 
@@ -136,9 +181,15 @@ Mover copier(const IndexJob& job) {
 Mover choose_mover(const IndexJob& job) {
   if (job.move == Move::kGather) return copier<Move::kGather>(job);
   if (job.move == Move::kAssign) return copier<Move::kAssign>(job);
+  if (job.few) {
+    const bool is_half = job.few->dtype == DType::kFloat16;
+    if (job.dtype == DType::kFloat32)
+      return {is_half ? add_few_rows<Half, float> : add_few_rows<BFloat16, float>, nullptr};
+    return {is_half ? add_few_rows<Half, Half> : add_few_rows<BFloat16, BFloat16>, nullptr};
+  }
   Mover mover{};
   with_reduction(job.move, job.dtype, [&](auto element, auto tag) {
-    mover = mover_of<decltype(element), tag.kMove>(job);
+    if constexpr (tag.kMove <= Move::kWideSum) mover = mover_of<decltype(element), tag.kMove>(job);
   });
   return mover;
 }

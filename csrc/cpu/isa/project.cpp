@@ -73,7 +73,7 @@ void run_series(const ProjectJob& job, const InverseCamera<V>& camera, Packs ser
                 Counts& counts) {
   const ProjectForm form = job.form;
   const ProjectOptions<C> options = job.options<C>();
-  const DType dtype = job.dtype;
+  const DType dtype = sizeof(C) == 8 ? DType::kFloat64 : job.dtype;  // see `run_widened`
   const int64_t lanes = series.lanes;
   Lanes &depth = series.depth, &by_depth = series.by_depth;
   Tally tally;
@@ -115,13 +115,74 @@ auto loop_for(const ProjectJob& job) {
   return job.backward ? run_series<Forth, true, V> : run_series<Forth, false, V>;
 }
 
+// Some packs of one array of narrower numbers, as dense rows of doubles.
+struct Widened64 {
+  static constexpr int kPacks = 32;
+  alignas(kBytes) double numbers[kPacks * 3 * Pack<double>::kLanes];
+
+  Lanes in_place_of(const Lanes& array, int64_t lanes) {
+    const int64_t row = array.width * sizeof(double);
+    return !array.data ? array
+                       : Lanes{reinterpret_cast<char*>(numbers), row, 8, row * lanes, array.width};
+  }
+
+  // Copies one way or the other, and moves `array` on.
+  template <bool kWrites>
+  void exchange(Lanes& array, DType dtype, int64_t packs, int64_t lanes) {
+    if (!array.data) return;
+    with_float_type(dtype, [&](auto stored) NG_LAMBDA {
+      using T = decltype(stored);
+      const auto copy = [](T& narrower, double& wide) NG_LAMBDA {
+        kWrites ? void(narrower = narrow<T>(wide)) : void(wide = widen(narrower));
+      };
+      const int64_t count = packs * lanes * array.width;
+      double* __restrict const wide = numbers;
+      if (array.are_rows(sizeof(T)) && array.step == lanes * array.lane_stride) {
+        T* __restrict const run = reinterpret_cast<T*>(array.data);
+        for (int64_t i = 0; i < count; ++i) copy(run[i], wide[i]);
+        return;
+      }
+      for (int64_t pack = 0, i = 0; pack < packs; ++pack) {
+        for (int64_t lane = 0; lane < lanes; ++lane) {
+          char* const point = array.data + pack * array.step + lane * array.lane_stride;
+          for (int axis = 0; axis < array.width; ++axis)
+            copy(at<T>(point + axis * array.coordinate_stride), wide[i++]);
+        }
+      }
+    });
+    array.data += packs * array.step;
+  }
+};
+
+// For narrower points under a float64 transform: calls `run(piece)` on copies in double.
+template <class Run>
+__attribute__((noinline)) void run_widened(const ProjectJob& job, Packs series, Run&& run) {
+  Widened64 copies[5];
+  Lanes Packs::* const arrays[] = {&Packs::in, &Packs::incoming, &Packs::depth, &Packs::out,
+                                   &Packs::by_depth};
+  while (series.packs > 0) {
+    Packs piece = series;
+    piece.packs = smaller<int64_t>(series.packs, Widened64::kPacks);
+    for (int k = 0; k < 5; ++k)
+      piece.*arrays[k] = copies[k].in_place_of(series.*arrays[k], series.lanes);
+    for (int k = 0; k < 3; ++k)
+      copies[k].exchange<false>(series.*arrays[k], job.dtype, piece.packs, series.lanes);
+    run(piece);
+    for (int k = 3; k < 5; ++k)
+      copies[k].exchange<true>(series.*arrays[k], job.dtype, piece.packs, series.lanes);
+    series.packs -= piece.packs, series.mask.data += piece.packs * series.mask.step;
+    series.first += piece.packs * (series.mask.lane_stride == 1 ? series.lanes : 1);
+  }
+}
+
 template <class V>
 void run_series(const ProjectJob& job, const InverseCamera<V>& camera, const Packs& series,
                 V (&sums)[kSlots], Counts& counts) {
   for (int i = 0; job.form.camera_gradients && i < kSlots; ++i) sums[i] = V(0);
   const bool bends = job.form.lens != kNoLens;
-  (bends ? loop_for<V, kAllLenses>(job) : loop_for<V, kNoLenses>(job))(job, camera, series, sums,
-                                                                       counts);
+  const auto loop = bends ? loop_for<V, kAllLenses>(job) : loop_for<V, kNoLenses>(job);
+  const auto run = [&](const Packs& piece) { loop(job, camera, piece, sums, counts); };
+  job.in_double&& job.dtype != DType::kFloat64 ? run_widened(job, series, run) : run(series);
 }
 
 template <class V>
@@ -189,12 +250,11 @@ void run_cameras(const ProjectJob& job, Span span, Counts& counts) {
 
 void project_points(const ProjectJob& job, int64_t camera, Span span, double* sums,
                     Counts& counts) {
-  (job.dtype == DType::kFloat64 ? run_points<double> : run_points<float>)(job, camera, span, sums,
-                                                                          counts);
+  (job.in_double ? run_points<double> : run_points<float>)(job, camera, span, sums, counts);
 }
 
 void project_cameras(const ProjectJob& job, Span span, Counts& counts) {
-  (job.dtype == DType::kFloat64 ? run_cameras<double> : run_cameras<float>)(job, span, counts);
+  (job.in_double ? run_cameras<double> : run_cameras<float>)(job, span, counts);
 }
 
 }  // namespace numguard::cpu::NG_ISA

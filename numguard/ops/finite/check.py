@@ -178,8 +178,11 @@ class _Check(Op):
             for k, x in enumerate(inputs)
             if effects.writes and not any(x is y for y in inputs[:k])
         ]
-        for tensor in distinct if effects.inv_scale is not None else ():
-            reference.scale_(tensor, effects.inv_scale)
+        if effects.inv_scale is not None:
+            # All are read before any is written, so that two views of one tensor scale it once.
+            products = [reference.scaled(x, effects.inv_scale) for x in distinct]
+            for tensor, product in zip(distinct, products, strict=True):
+                tensor.copy_(product)
         names = [path.__str__() for path in paths]
         rows = _check_op(call.policy, [x.detach() for x in inputs], _SEPARATOR.join(names))
         if effects.found_inf is not None:

@@ -24,6 +24,7 @@ from numguard.reference import finite as reference
 
 _OP = "clip_grad_norm_"
 _TORCH_EPSILON = 1e-6  # torch's own clipping adds this to the norm
+_SHRINK = 2.0**-100
 
 
 @public_op
@@ -79,13 +80,17 @@ class _Clip(Op):
         finite = norm.isfinite()
         factor = torch.where(finite, (max_norm / (norm + _TORCH_EPSILON)).clamp(max=1), 1.0)
         values = [dense_values(each) for each in inputs]
+        is_wide = any(each.dtype in (torch.float64, torch.complex128) for each in inputs)
+        if is_wide:  # a norm past float64's range has saturated, so measure in a larger unit too
+            shrunk = _norm([x * _SHRINK for x in inputs], order, Policy(_OP, _OP, "report"))
+            is_saturated = norm == torch.finfo(norm.dtype).max
+            factor = torch.where(is_saturated, (max_norm / shrunk * _SHRINK).clamp(max=1), factor)
         if eager and gateway.call("scale", values, factor):
             increment_version(inputs)
         else:
             for place, tensor in enumerate(values):
                 if not any(inputs[place] is earlier for earlier in inputs[:place]):
                     reference.scale_(tensor, factor)
-        is_wide = any(each.dtype in (torch.float64, torch.complex128) for each in inputs)
         dtype = torch.float64 if is_wide else torch.float32
         return torch.where(finite, norm.clamp(max=torch.finfo(dtype).max), norm).to(dtype)
 

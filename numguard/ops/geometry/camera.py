@@ -19,8 +19,10 @@ PARTS = ("the focal length", "princpt", "the camera matrix", "pose", "distortion
 def read(op: str, given: Sequence[Any], model: str, dtype: torch.dtype) -> list[Any]:
     """Camera, princpt, pose and distortion as tensors or None. `dtype` is for numbers."""
     names = "camera", "princpt", "pose", "distortion"
+    # Python's numbers are doubles, and in a transform their last digits can matter.
+    transforms = "pose", "camera" if given[1] is None else ""
     camera, centre, pose, lens = (
-        None if x is None else _tensor(op, name, x, dtype)
+        None if x is None else _tensor(op, name, x, torch.float64 if name in transforms else dtype)
         for name, x in zip(names, given, strict=True)
     )
     if centre is not None:

@@ -18,7 +18,9 @@ from numguard.reference.camera import (
     CENTRE,
     DISTORTION,
     FOCAL,
+    MATRIX,
     OWN_DIMS,
+    POSE,
     Camera,
     View,
     batch_of,
@@ -33,7 +35,7 @@ CAMERA_SCHEMA = "Tensor? camera, Tensor? princpt, Tensor? pose, Tensor? distorti
 class CameraOp(MathOp):
     family = "project"
     options_schema = (
-        "str model, float eps, float near, float fill, bool keep_depth, float? max_angle, "
+        "str model, float eps, float? near, float fill, bool keep_depth, float? max_angle, "
         "float[]? image_size"
     )
 
@@ -58,8 +60,7 @@ class CameraOp(MathOp):
             raise ValueError(
                 f"{op}: model must be one of {', '.join(map(repr, WIDTHS))}, not {model!r}"
             )
-        near = -math.inf if near is None else float(near)
-        if not near < math.inf:
+        if near is not None and not (near := float(near)) < math.inf:
             raise ValueError(f"{op}: near must be a finite number or None, not {near}")
         if max_angle is not None:
             if model == "pinhole":
@@ -80,7 +81,9 @@ class CameraOp(MathOp):
         x, shape = inputs[0], self.shape(inputs)
         given = dict(zip(cameras.places(inputs[1:5]), inputs[1:5], strict=True))
         place = PLACES.get((model, 0 if inputs[4] is None else inputs[4].shape[-1]), -1)
-        dtype = arithmetic_type(x.dtype)
+        transforms = given[POSE], given.get(MATRIX) if place < 0 else None
+        in_double = any(each is not None and each.dtype is torch.float64 for each in transforms)
+        dtype = torch.float64 if in_double else arithmetic_type(x.dtype)
         if place >= 0 and inputs[4] is None:
             given[DISTORTION] = torch.zeros(COEFFICIENTS, dtype=dtype, device=x.device)
         if model == "equirectangular":
@@ -94,9 +97,9 @@ class CameraOp(MathOp):
             if value is not None:
                 moved = arguments.to_device(value, x.device).to(dtype)
                 parts[part] = flattened(moved, part, len(shape))
-        view = View(
-            LENSES[place] if place >= 0 else None, eps, near, fill, max_angle, size, call.wanted
-        )
+        nearest_seen = 0.0 if near is None and max_angle is None else -math.inf
+        lens, near = LENSES[place] if place >= 0 else None, -math.inf if near is None else near
+        view = View(lens, eps, near, fill, max_angle, size, call.wanted, nearest_seen, dtype)
         return x.expand(*shape, x.shape[-1]), Camera(*parts), view, place
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
@@ -129,6 +132,12 @@ class CameraOp(MathOp):
             if numbers[8:11] != [0, 0, 1]
             else f"{self.name}: with a lens, camera must hold intrinsics alone, but it translates "
             f"by {numbers[3:12:4]}. Pass extrinsics as pose."
+        )
+
+    def refuse_pose(self, *row: float) -> None:
+        raise ValueError(
+            f"{self.name}: the last row of a 4 x 4 pose must be [0, 0, 0, 1], not {list(row)}. It "
+            "may be transposed: if it is stored for row vectors, pass pose.mT."
         )
 
     def refuse_host_camera(self, place: int) -> None:

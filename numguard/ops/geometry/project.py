@@ -80,15 +80,17 @@ def safe_project(
             matrix `(..., 3, 3)`, `(..., 3, 4)` or `(..., 4, 4)`. The batch dimensions of every
             camera argument line up with the leading dimensions of `points`.
         princpt: the principal point, `(..., 2)`.
-        pose: world to camera, `(..., 3, 4)` or `(..., 4, 4)`, applied first.
+        pose: world to camera, `(..., 3, 4)` or `(..., 4, 4)`, applied first. A float64 pose or
+            matrix is applied in float64.
         distortion: the model's coefficients, `(..., n)`. For a pinhole, 4, 5, 8, 12 or 14.
         model: the lens. `colmap_camera` picks it for a COLMAP camera.
-        image_size: `(width, height)`. The mask is then also false outside the image, which is not
-            counted and changes no value.
+        image_size: `(width, height)`. The mask is then also false outside the image and behind the
+            camera, which is not counted and changes no value.
         max_angle: for a wide lens, the widest angle from the axis that it sees, in radians. Without
             it, all but a panorama see only what has `z > 0`.
         eps: the largest depth that counts as 0.
-        near: 0.0 rejects points behind a pinhole. None projects them as the formula says.
+        near: a depth up to this is invalid. Without it, a point behind a pinhole is projected as
+            the formula says, but is not in the image. An OpenGL camera passes `-math.inf`.
         keep_depth: give `[u, v, z]`, and not `[u, v]`.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         fill: the `u` and `v` of an invalid point.

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Form = tuple[int, ...]
 _AXIS_ANGLE, _QUATERNION, _MATRIX = (3,), (4,), (3, 3)
 _TOO_LARGE = f"Its numbers are far too large for a rotation. {HOW_TO_REPAIR}"
+_NO_ROTATION = f"A mirror or a singular matrix is no rotation: check its axes. {HOW_TO_REPAIR}"
 
 
 class _Rotation(MathOp):
@@ -97,10 +98,10 @@ _AXIS_ANGLE_TO_MATRIX = _Rotation(
     "axis_angle_to_matrix", ["axis_angle"], [_AXIS_ANGLE], _MATRIX, _TOO_LARGE
 )
 _MATRIX_TO_AXIS_ANGLE = _Rotation(
-    "matrix_to_axis_angle", ["matrix"], [_MATRIX], _AXIS_ANGLE, _TOO_LARGE
+    "matrix_to_axis_angle", ["matrix"], [_MATRIX], _AXIS_ANGLE, _NO_ROTATION
 )
 _MATRIX_TO_QUATERNION = _Rotation(
-    "matrix_to_quaternion", ["matrix"], [_MATRIX], _QUATERNION, _TOO_LARGE
+    "matrix_to_quaternion", ["matrix"], [_MATRIX], _QUATERNION, _NO_ROTATION
 )
 _QUATERNION_TO_MATRIX = _Rotation(
     "quaternion_to_matrix",
@@ -178,7 +179,8 @@ def safe_matrix_to_axis_angle(
     """Axis-angle vectors from rotation matrices, accurate at the identity and at half a turn.
 
     At exactly half a turn, where a vector and its opposite both serve, the largest coordinate is
-    positive and the gradient is the limit from that side. A matrix that is not finite gives zeros.
+    positive and the gradient is the limit from that side. A scaled or sheared matrix stands for its
+    nearest rotation. A mirror, or one that is singular or not finite, gives zeros.
 
     Args:
         matrix: `(..., 3, 3)`.
@@ -252,7 +254,8 @@ def safe_matrix_to_quaternion(
 ) -> MaybeMasked:
     """Unit quaternions from rotation matrices, with a true gradient at every rotation.
 
-    A matrix that is not finite gives `(1, 0, 0, 0)`.
+    A scaled or sheared matrix stands for its nearest rotation. A mirror, or one that is singular or
+    not finite, gives `(1, 0, 0, 0)`.
 
     Args:
         matrix: `(..., 3, 3)`.
@@ -298,7 +301,7 @@ def safe_rotation_angle(
     """The angle between two rotations, accurate near 0 and near pi.
 
     At exactly those two it has no gradient, so it passes 0, and is counted if one is required.
-    What is no rotation gives 0.
+    A scaled or sheared matrix stands for its nearest rotation, and what has none gives 0.
 
     Args:
         a: matrices `(..., 3, 3)` or quaternions `(..., 4)`.

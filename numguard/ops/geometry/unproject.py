@@ -87,8 +87,8 @@ def safe_unproject(
         pose: world to camera, as for `safe_project`. The result is then in the world's frame.
         distortion: the model's coefficients, `(..., n)`.
         model: the lens. `colmap_camera` picks it for a COLMAP camera.
-        image_size: `(width, height)`. The mask is then also false outside the image, which is not
-            counted and changes no value.
+        image_size: `(width, height)`. The mask is then also false outside the image and, without
+            `near`, at a depth of 0 or less. That is not counted and changes no value.
         max_angle: for a wide lens, the widest angle from the axis that it sees, in radians.
         near: a depth up to this is invalid. 0.0 rejects the holes of a depth map.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
@@ -141,6 +141,9 @@ class _Unproject(CameraOp):
                 )
         options, parts = self.tidy_camera(options, inputs, pixels.dtype)
         return options, [pixels, *parts, depth]
+
+    def uses_a_series(self, inputs: Inputs) -> bool:
+        return inputs[4] is not None
 
     def first(self, inputs: Inputs) -> Tensor:
         pixels, depth = inputs[0], inputs[_DEPTH]

@@ -314,12 +314,20 @@ def safe_index_add_(
         result = INDEX_ADD.native(*given, "sum", input, source, index)
         if result is not None:
             return result
-    call = Operands(INDEX_ADD, *given, input, [index])
-    slices = call.source("source", source)
-    if alpha != 1:
-        alpha = arguments.as_element(call.name, "alpha", alpha, slices.dtype)
-        slices = slices * (bool(alpha) if slices.dtype is torch.bool else alpha)
-    return call.write_(slices, "sum")
+    call = Operands(INDEX_ADD, *given, input, [index], source)
+    slices = call.source("source")
+    if alpha == 1:
+        return call.write_(slices, "sum")
+    alpha = arguments.as_element(call.name, "alpha", alpha, slices.dtype)
+    if slices.dtype not in reference.SHORT_FLOATS or alpha == -1:
+        return call.write_(slices * (bool(alpha) if slices.dtype is torch.bool else alpha), "sum")
+    # In 16 bits each product would round or underflow. So widen the smaller of the two sides.
+    if slices.numel() <= call.table.numel():
+        return call.write_(slices.float().mul_(alpha), "sum")
+    sums = torch.zeros_like(call.table, dtype=torch.float32)
+    result = call.write_(slices, "sum", twin=sums)
+    call.table.copy_(sums.mul_(alpha).add_(call.table))
+    return result
 
 
 @overload
@@ -401,14 +409,16 @@ def safe_scatter_(
     given = on_bad, return_mask, name, dim, wrap_negative, padding_idx
     reduce = _OLDER_NAMES.get(reduce, reduce)
     is_mean = reduce == "mean"
-    is_plain = not is_mean or (type(input) is Tensor and input.is_floating_point())
+    is_plain = not is_mean or (
+        type(input) is Tensor and input.dtype in (torch.float32, torch.float64)
+    )
     if include_self and is_plain and not is_dynamo_compiling():
         result = SCATTER.native(*given, "sum" if is_mean else reduce, input, src, index)
         if result is not None:
             if is_mean:
                 _divide_by_counts(input, index, given[3:], on_bad, True, SCATTER.native)
             return result
-    call = Operands(SCATTER, *given, input, [index])
+    call = Operands(SCATTER, *given, input, [index], src)
     table = call.table
     if reduce not in _REDUCTIONS:
         raise ValueError(f"{call.name}: reduce must be one of {_REDUCTIONS}, not {reduce!r}")
@@ -417,9 +427,14 @@ def safe_scatter_(
     ):
         raise TypeError(f"{call.name}: input is {dtype_name(table.dtype)}, which has no {reduce}")
     identity = None if include_self or reduce is None else reference.identity(reduce, table.dtype)
-    result = call.write_(call.source("src", src), "sum" if is_mean else reduce, identity)
-    if is_mean:
-        _divide_by_counts(table, call.indices[0], call.call.options[:3], on_bad, include_self)
+    if not is_mean:
+        return call.write_(call.source("src"), reduce, identity)
+    twin = table.float() if table.dtype in reference.SHORT_FLOATS else None
+    result = call.write_(call.source("src"), "sum", identity, twin)
+    rule = call.call.options[:3]
+    _divide_by_counts(table if twin is None else twin, call.indices[0], rule, on_bad, include_self)
+    if twin is not None:
+        table.copy_(twin)
     return result
 
 
@@ -427,7 +442,7 @@ def _divide_by_counts(
     table: Any, index: Any, rule: Any, on_bad: str, counts_self: bool, native: Any = None
 ) -> None:
     """The second half of a mean. `rule` is dim, wrap_negative and padding_idx."""
-    # Integer counts, since a 16-bit float stops counting at 256 or 2048.
+    # Integer counts, since a float stops counting at 2^24.
     dtype = torch.int32 if index.shape[rule[0]] < 2**31 - 1 else torch.int64
     counts = torch.full_like(table, counts_self, dtype=dtype)
     ones = counts.new_ones(()).expand(index.shape)
@@ -438,7 +453,5 @@ def _divide_by_counts(
     counts = counts if counts_self else counts.clamp(min=1)
     if not (table.is_floating_point() or table.is_complex()):
         table.copy_(table.div(counts, rounding_mode="floor"))
-    elif table.element_size() == 2:
-        table.copy_(table.float() / counts)
     else:
         table.div_(counts)

@@ -13,6 +13,7 @@ from numguard.ledger import Policy
 from numguard.ops.index import bounds
 from numguard.reference import index as reference
 from numguard.reference.index import Addressing
+from numguard.reference.outcome import arithmetic_type
 
 _EXTREMES = ("amax", "amin")
 
@@ -126,15 +127,18 @@ class Write(_Move):
             before, source = before.detach(), source.detach()
             after = write_(before.clone(), indices, source, how, reduce)
             table_won, source_won = before == after, source == read(after, indices, how)
-            share = gradient / write_(
-                table_won.to(gradient.dtype), indices, source_won.to(gradient.dtype), how, "sum"
-            )
+            wide = arithmetic_type(gradient.dtype)
+            winners = write_(table_won.to(wide), indices, source_won.to(wide), how, "sum")
+            share = (gradient / winners).to(gradient.dtype)
             return [table_won * share, source_won * read(share, indices, how), *others]
         if call.wants(0) and reduce is None:
             zeros = gradient.new_zeros(()).expand(how.flat_shape(gradient, indices))
             by_table = write_(
                 gradient.clone(memory_format=torch.contiguous_format), indices, zeros, how, None
             )
+        elif call.wants(0):
+            # Inductor would hand on the incoming tensor itself, and then mistake its strides.
+            by_table = gradient.clone(memory_format=torch.contiguous_format)
         return [by_table, read(gradient, indices, how) if call.wants(1) else None, *others]
 
 

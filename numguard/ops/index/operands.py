@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from numguard.ops.finite.writes import require_distinct_elements
 from numguard.ops.index import moves
 from numguard.reference import index as reference
 
+_BYTES = (torch.uint8, np.uint8)
+
 
 class Operands:
     """The arguments that all five share, with 0-dim tensors given one dimension."""
@@ -25,6 +28,7 @@ class Operands:
     def __init__(
         self, op: Any, on_bad: str, with_mask: bool, name: str | None,
         dim: int, wrap: bool, padding: int | None, input: Any, indices: Sequence[Any],
+        source: Any = None,
     ) -> None:  # fmt: skip
         self.op, self.name, self.original = op, op.name, input
         policy = choose(op.name, on_bad, name, op.modes)
@@ -36,6 +40,7 @@ class Operands:
                 f"{op.name}: a {self.input.ndim}-dim input cannot take {len(indices)} indices"
             )
         dim = arguments.as_dim(op.name, dim, table.ndim)
+        self._source, *indices = arguments.snapshots([source, *indices], [input])
         self.indices = self._broadcast([self._index(index) for index in indices])
         self.index_shape = self.indices[0].shape
         if on_bad == "clip" and 0 in table.shape[dim : dim + len(indices)]:  # nothing to clip to
@@ -52,6 +57,12 @@ class Operands:
         if type(value) is int:
             return torch.full(
                 (), arguments.as_int(self.name, "index", value), device=self.table.device
+            )
+        is_bytes = isinstance(value, (Tensor, np.ndarray)) and value.dtype in _BYTES
+        if is_bytes and self.op.rule == "slices" and not self.numpy:
+            raise TypeError(
+                f"{self.name}: index is uint8, which torch reads as a mask. Pass index.long() for "
+                "row numbers, or use input[index.bool()] for a mask"
             )
         index = arguments.as_integers(self.name, "index", value)
         # `x[i]` takes an index on the CPU, too.
@@ -84,8 +95,9 @@ class Operands:
             )
         return index
 
-    def source(self, argument: str, value: Any) -> Tensor:
+    def source(self, argument: str) -> Tensor:
         """With the shape of what is to be written."""
+        value = self._source
         table, shape = self.table, tuple(self.how.flat_shape(self.table, self.indices))
         if self.how.pointwise and isinstance(value, (int, float, complex)):
             return table.new_full(
@@ -132,8 +144,13 @@ class Operands:
         mask = None if mask is None else mask.reshape(self.index_shape)
         return arguments.deliver(value, mask, self.numpy, self.name, out)
 
-    def write_(self, source: Tensor, reduce: str | None, identity: Any = None) -> Any:
-        """With an `identity`, that first replaces each element that is to be written."""
+    def write_(
+        self, source: Tensor, reduce: str | None, identity: Any = None, twin: Tensor | None = None
+    ) -> Any:
+        """With an `identity`, that first replaces each element that is to be written.
+
+        A `twin` of the table, in float32, is written in its place.
+        """
         table, is_array = self.table, not isinstance(self.original, Tensor)
         if (eager := internals.is_plain_eager()) or is_array:
             require_writable(self.original, f"{self.name}: input")
@@ -143,6 +160,8 @@ class Operands:
             raise TypeError(
                 f"{self.name}: input is an array, so it cannot take a source that requires grad"
             )
+        table = table if twin is None else twin
+        reduce = reduce if source.dtype is table.dtype else reference.WIDE_SUM
         if identity is not None:  # the source may be a part of the table
             later, source = source.clone(), table.new_full((), identity).expand(source.shape)
         self.call.options = *self.call.options[:-1], reduce if identity is None else None

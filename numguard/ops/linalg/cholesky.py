@@ -23,15 +23,19 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _OP = "safe_cholesky"
+# Rounding each entry of an n x n matrix a few times moves its eigenvalues by at most n times that.
+_ROUNDINGS, _MOST_BY_DEFAULT = 8, 0.01
 
 
 class _Cholesky(MatrixOp):
     inputs_schema = "Tensor x"
-    options_schema = "float fill, bool upper, float max_jitter"
+    options_schema = "float fill, bool upper, float? max_jitter"
     waits = True
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
         (fill, upper, max_jitter), inputs = super().tidy(options, inputs)
+        if max_jitter is None:
+            return (fill, upper, None), inputs
         if not 0 <= float(max_jitter) < math.inf:
             raise ValueError(f"{_OP}: max_jitter must be finite and 0 or more, not {max_jitter}")
         return (fill, upper, float(max_jitter)), inputs
@@ -56,17 +60,27 @@ class _Cholesky(MatrixOp):
         if x.numel() == 0:
             value, sound = reference.attempt(x, upper)
             return Outcome(value, sound, torch.zeros_like(sound, dtype=torch.uint8), ())
-        return reference.cholesky(x, _least_jitter(x.detach(), upper, max_jitter), upper, fill)
+        jitter = _least_jitter(x.detach(), upper, max_jitter, torch.finfo(dtype).eps)
+        return reference.cholesky(x, jitter, upper, fill)
 
     def explain(self, label: str, fault: Fault) -> NumguardError:
         diagonal, largest, jitter = fault.values
         if jitter > 0:
             advice = f'on_bad="fill" adds {jitter:.3g} to the diagonal of that one, which mends it'
         else:
-            advice = "That one is beyond what max_jitter mends, so check how it is built"
+            advice = (
+                "That one is further from it than rounding explains, or than max_jitter if that is "
+                "given, so check how it is built"
+            )
         shown = [("diagonal", diagonal), ("largest entry", largest)]
         hint = f"A Cholesky factor needs a positive definite matrix. {advice}."
         return NonFiniteError(messages.describe(label, "factor", fault, shown, hint))
+
+
+def _search(x: Tensor, upper: bool, max_jitter: float | None, eps: float) -> Tensor:
+    if max_jitter is None:
+        max_jitter = min(_ROUNDINGS * x.shape[-1] * eps, _MOST_BY_DEFAULT)
+    return reference.least_jitter(x, upper, max_jitter).contiguous()
 
 
 def _least_jitter_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
@@ -76,8 +90,8 @@ def _least_jitter_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[
 # An op of its own, since a compiler or a transform cannot follow a search that reads values.
 _least_jitter: Any = registration.define(
     "cholesky_jitter",
-    "(Tensor x, bool upper, float max_jitter) -> Tensor",
-    lambda *given: reference.least_jitter(*given).contiguous(),
+    "(Tensor x, bool upper, float? max_jitter, float eps) -> Tensor",
+    _search,
     lambda x, *_: x.new_empty(x.shape[:-2]),
     waits=True,
     vmap=_least_jitter_vmap,
@@ -111,7 +125,7 @@ def safe_cholesky(
     x: Values | None = None,
     upper: bool = False,
     *,
-    max_jitter: float = 0.01,
+    max_jitter: float | None = None,
     on_bad: OnBad = "fill",
     fill: float = 0.0,
     return_mask: bool = False,
@@ -127,7 +141,8 @@ def safe_cholesky(
     Args:
         x: symmetric matrices, `(..., n, n)`. Also spelled `input`.
         upper: read the upper triangle, and give the upper factor.
-        max_jitter: the most to add to a diagonal, as a share of its largest entry.
+        max_jitter: the most to add to a diagonal, as a share of its largest entry. By default
+            it is what rounding can explain: `8 * n` times the dtype's epsilon, up to 0.01.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         fill: every entry of the result for a matrix that is not finite, or that `max_jitter` does
             not mend. Its gradient is 0.

@@ -12,11 +12,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
+from numguard._core.policy import choose
 from numguard._core.router import Call, Inputs, Result
+from numguard._torch import for_ops as internals
 from numguard._torch.versions import public_op
+from numguard.ops.linalg import ties
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import spectral as reference
 from numguard.reference.outcome import Outcome
+from numguard.reference.spectral import TIED_ROUNDINGS, Packing
 from numguard.typing import Data, OnBad, OutOptions, SvdOptions, Triangle, Values
 
 if TYPE_CHECKING:
@@ -24,8 +28,7 @@ if TYPE_CHECKING:
 
 _HINT = (
     "The values overflow, or two are equal, so that their vectors have no gradient of their own. "
-    'on_bad="fill" drops the coupling between those two, which is exact for a loss that does not '
-    "tell them apart."
+    'on_bad="fill" moves them apart a little, which gives any smooth loss its gradient.'
 )
 
 
@@ -50,9 +53,10 @@ class _Decomposition(MatrixOp):
 
     def decompose(self, out: Any, *given: Any) -> Any:
         """A whole public function, in one frame. `given` is as for `enter`."""
-        *_, full, _, matrices = given
+        on_bad, _, name, _, full, _, matrices = given
         is_eager = not is_dynamo_compiling()
         found = self.native(*given) if is_eager else None
+        is_plain = found is not None
         if found is None:
             found, matrices = self.run(None, *given), arguments.as_tensor(self.name, "A", matrices)
         *batch, rows, columns = matrices.shape
@@ -62,6 +66,20 @@ class _Decomposition(MatrixOp):
         shapes = [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
         sizes, parts = [*map(math.prod, shapes)], []
         is_array = isinstance(row, np.ndarray)
+        if not is_array and rank and (row.requires_grad if is_plain else _is_differentiated(row)):
+            near = None
+            if is_plain or _can_be_read(row):
+                # Which matrices hold a tie, or a gap whose rounding would be 1% of the gradient.
+                values = row.detach().narrow(-1, is_svd * sizes[0], rank)
+                values = values.movedim(-1, 0).contiguous()
+                values = values if rows == columns else torch.cat([values, values[:1] * 0])
+                gaps, values = values.diff(dim=0).abs_(), values.abs()
+                floor = torch.maximum(values[0], values[-1]) * max(8, 3 * TIED_ROUNDINGS / rank)
+                reach = floor.add(torch.maximum(values[1:], values[:-1]), alpha=TIED_ROUNDINGS)
+                near = (gaps <= reach.mul_(torch.finfo(row.dtype).eps)).any(0)
+            if near is None or near.any():
+                policy = choose(self.name, on_bad, name, self.modes)
+                row = ties.untie(row, matrices, near, Packing(tuple(shapes)), policy)
         pieces = (
             np.split(row, np.cumsum(sizes[:-1]), -1)
             if is_array
@@ -77,6 +95,9 @@ class _Decomposition(MatrixOp):
         result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
         return (result, found[1]) if isinstance(found, tuple) else result
 
+    def uses_a_series(self, inputs: Inputs) -> bool:
+        return True
+
     def allocate(self, call: Call, inputs: Inputs) -> Result:
         *batch, rows, columns = inputs[0].shape
         size = self.packed_size(rows, columns, call.options[1])
@@ -84,6 +105,17 @@ class _Decomposition(MatrixOp):
 
     def packed_size(self, rows: int, columns: int, full: bool) -> int:
         raise NotImplementedError
+
+
+def _is_differentiated(row: Tensor) -> bool:
+    if internals.is_compiling():
+        return row.requires_grad or internals.in_forward_ad()
+    return internals.needs_derivative(row) or internals.is_tracked(row)
+
+
+def _can_be_read(row: Tensor) -> bool:
+    is_recorded = internals.is_compiling() or internals.is_transformed() or torch.jit.is_tracing()
+    return not is_recorded and type(row) is Tensor and internals.has_values(row)
 
 
 class _Svd(_Decomposition):
@@ -138,15 +170,14 @@ def safe_svd(
     name: str | None = None,
     out: Any = None,
 ) -> SVD[Any] | tuple[SVD[Any], Any]:
-    """`torch.linalg.svd`, with a finite gradient at equal or zero singular values.
+    """`torch.linalg.svd`, with the right gradient at equal or zero singular values too.
 
-    There only the undefined coupling between them is dropped, and the matrix is counted. That is
-    exact for a nearest rotation, a plane's normal, and a low-rank part that leaves those values
-    out. A matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
+    If a gradient is required, such values are moved apart a little, and the matrix is counted. A
+    matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
 
     Args:
         A: matrices, `(..., m, n)`.
-        full_matrices: give square `U` and `Vh`. As in torch, the extra vectors pass no gradient.
+        full_matrices: give square `U` and `Vh`. Unlike torch's, the extra vectors pass gradients.
         driver: torch's choice of a CUDA routine.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         return_mask: also return a bool for each matrix, false where it gave zeros.
@@ -159,8 +190,8 @@ def safe_svd(
     Example:
         >>> matrix = torch.eye(3, requires_grad=True)  # torch's gradient is NaN here
         >>> U, S, Vh = safe_svd(matrix)
-        >>> torch.autograd.grad((U @ Vh)[0, 1], matrix)[0][0].tolist()
-        [0.0, 0.5, 0.0]
+        >>> torch.autograd.grad((U @ Vh)[0, 1], matrix)[0][0, 1]
+        tensor(0.5000)
     """
     return _SVD.decompose(out, on_bad, return_mask, name, 0.0, full_matrices, driver, A)
 
@@ -191,10 +222,9 @@ def safe_eigh(
     name: str | None = None,
     out: Any = None,
 ) -> Eigh[Any] | tuple[Eigh[Any], Any]:
-    """`torch.linalg.eigh`, with a finite gradient at equal eigenvalues.
+    """`torch.linalg.eigh`, with the right gradient at equal eigenvalues too.
 
-    There only the undefined coupling between them is dropped, and the matrix is counted. That is
-    exact for a loss that does not tell their vectors apart, such as one on a plane's normal. A
+    If a gradient is required, such values are moved apart a little, and the matrix is counted. A
     matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
 
     Args:

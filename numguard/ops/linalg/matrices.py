@@ -58,7 +58,7 @@ class MatrixOp(MathOp):
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
         dtype = inputs[0].dtype
-        with _without_autocast(inputs[0].device.type):
+        with without_autocast(inputs[0].device.type):
             found = self.factored(call, dtype, *[x.to(arithmetic_type(dtype)) for x in inputs])
         context = found.context or tuple(self.context(call, inputs)[1])
         return Outcome(found.value.to(dtype), found.genuine, found.codes, context)
@@ -68,7 +68,7 @@ class MatrixOp(MathOp):
         return rows.any(-2, keepdim=True) if marks.ndim == inputs[0].ndim else rows[..., None]
 
 
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()

@@ -120,7 +120,7 @@ def safe_inv(
     The other matrices of the batch keep torch's result and gradient. It never waits for a GPU.
 
     Args:
-        A: matrices, `(..., n, n)`. As in torch, singular means a pivot of exactly 0.
+        A: matrices, `(..., n, n)`. Singular means to working precision, however it is scaled.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         fill: every entry of the result for a bad matrix. Its gradient is 0.
         return_mask: also return a bool for each matrix, false where it was filled.
@@ -166,7 +166,7 @@ def safe_solve(
     The other systems of the batch keep their solution and gradient. It never waits for a GPU.
 
     Args:
-        A: matrices, `(..., n, n)`. As in torch, singular means a pivot of exactly 0.
+        A: matrices, `(..., n, n)`. Singular means to working precision, however it is scaled.
         B: right sides, `(..., n, k)`; or vectors, `(n,)` or of the shape `A.shape[:-1]`.
         left: solve `A X = B`. If false, solve `X A = B`.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.

@@ -85,7 +85,7 @@ def safe_div(
     *,
     rounding_mode: Rounding | None = None,
     eps: float = 0.0,
-    overflow: Overflow = "fill",
+    overflow: Overflow = "saturate",
     on_bad: OnBad = "fill",
     fill: float = 0.0,
     return_mask: bool = False,
@@ -93,9 +93,10 @@ def safe_div(
     out: Any = None,
     **spelled: Any,
 ) -> MaybeMasked:
-    """`torch.div(a, b)`, but `fill` where `|b| <= eps` or the quotient is not finite.
+    """`torch.div(a, b)`, but `fill` where `|b| <= eps` or the quotient is NaN.
 
-    The other elements are torch's, bit for bit. A replaced element passes no gradient.
+    An overflow saturates. The other elements are torch's, bit for bit. A replaced element passes
+    no gradient.
 
     Args:
         a: the numerators. Also spelled `input`.
@@ -103,8 +104,8 @@ def safe_div(
             in NumPy if they are arrays.
         rounding_mode: `"trunc"` or `"floor"`, as in torch.
         eps: the largest size of a denominator that counts as 0. It is never added to one.
-        overflow: with `"saturate"`, a result too large for the dtype becomes its largest number,
-            with its sign.
+        overflow: a result too large for the dtype becomes its largest number, with its sign. With
+            `"fill"` it is replaced like the others.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         fill: the value of a replaced element.
         return_mask: also return a bool for each element, false where it was replaced.

@@ -14,7 +14,7 @@ from numguard._core.arguments import FLOATS
 from numguard._core.arrays import torch_dtype
 from numguard._core.math_op import MathOp
 from numguard._core.router import Call, Inputs, Options, Result
-from numguard.reference.outcome import Outcome, Settings, arithmetic_type, moved
+from numguard.reference.outcome import Outcome, Settings, arithmetic_type, moved, spared_by_half
 
 
 class ElementwiseOp(MathOp):
@@ -45,7 +45,7 @@ class ElementwiseOp(MathOp):
             dtype = torch_dtype(
                 common if common.kind == "f" else np.result_type(common, self._numpy_integers)
             )
-            tensors = [x if x.ndim else x.to(dtype) for x in tensors]
+            tensors = [x if x.ndim or dtype is torch.float16 else x.to(dtype) for x in tensors]
         dtype = dtype or _promoted(inputs, tensors)
         tensors = [
             x if x.dtype in FLOATS else self.converted(x, k, dtype) for k, x in enumerate(tensors)
@@ -77,6 +77,8 @@ class ElementwiseOp(MathOp):
         is_denominator = self.rule == "div" and place == 1
         if is_denominator and dtype.itemsize == 2 and x.numel() == 1 and x.is_cpu:
             return x if x.dtype in FLOATS else x.float()
+        if dtype is torch.float16 and _is_host_number(x):
+            return spared_by_half(x)
         return x.to(dtype)
 
     def allocate(self, call: Call, inputs: Inputs, dtype: torch.dtype | None = None) -> Result:

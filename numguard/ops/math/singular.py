@@ -378,19 +378,19 @@ def safe_pow(
     input: Values,
     exponent: Values,
     *,
-    overflow: Overflow = "fill",
+    overflow: Overflow = "saturate",
     on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
 ) -> MaybeMasked:
-    """`torch.pow`, but 0 where that is not finite. An undefined partial derivative is 0.
+    """`torch.pow`, but 0 where that is NaN or divides by 0. An undefined partial derivative is 0.
 
     Args:
         input: the bases.
         exponent: a number, or a tensor that broadcasts with `input`.
-        overflow: with `"saturate"`, a result too large for the dtype becomes its largest number,
-            with its sign.
+        overflow: a result too large for the dtype becomes its largest number, with its sign. With
+            `"fill"` it is replaced like the others.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         return_mask: also return a bool for each element, false where it was replaced.
         name: a label for the counts in `events()` and for messages.

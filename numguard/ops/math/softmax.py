@@ -57,20 +57,20 @@ def safe_softmax(
     dim: int | None = None,
     dtype: torch.dtype | None = None,
     *,
-    overflow: Overflow = "fill",
+    overflow: Overflow = "saturate",
     on_bad: OnBad = "fill",
     return_mask: bool = False,
     name: str | None = None,
     out: Any = None,
     **spelled: Any,
 ) -> MaybeMasked:
-    """`torch.softmax`, but zeros for a row that is all -inf, or holds a NaN or +inf.
+    """`torch.softmax`, but zeros for a row that is all -inf, or holds a NaN.
 
     Args:
         x: scores, of any shape. -inf as a mask is not counted. Also spelled `input`.
         dim: the dimension of a row.
         dtype: convert `x` to this first.
-        overflow: with `"saturate"`, a row that holds +inf is shared among those entries.
+        overflow: a row that holds +inf is shared among those entries. With `"fill"` it is zeros.
         on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
         return_mask: also return a bool for each row, false where it was replaced.
         name: a label for the counts in `events()` and for messages.

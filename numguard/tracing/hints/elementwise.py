@@ -81,8 +81,8 @@ RULES = (
         "div true_divide reciprocal floor_divide",
         lambda seen: seen.phase == "forward" and divides_by_little(seen),
         "The quotient is beyond {dtype}'s limit of {limit}. Divide in a wider dtype. If only the "
-        "order matters, as for logits over a temperature, use numguard.safe_div(a, b, "
-        'overflow="saturate"), where only overflows tie.',
+        "order matters, as for logits over a temperature, use numguard.safe_div(a, b), which "
+        "saturates, so that only overflows tie.",
     ),
     Rule(
         "remainder by 0",

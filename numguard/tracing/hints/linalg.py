@@ -29,16 +29,16 @@ RULES = (
         divides_by_zero,
         "There are equal singular values, or one is 0 in a matrix that is not square, and the "
         "gradient of the singular vectors divides by the gap. Use numguard.safe_svd, which is "
-        "exact if the loss does not tell the tied vectors apart, as for a nearest rotation. If the "
-        "values are enough, use torch.linalg.svdvals.",
+        "right there for any smooth loss, as one on a nearest rotation. If the values are "
+        "enough, use torch.linalg.svdvals.",
     ),
     Rule(
         "equal eigenvalues",
         "linalg_eigh",
         divides_by_zero,
         "There are equal eigenvalues, and the gradient of the eigenvectors divides by their gap. "
-        "Use numguard.safe_eigh, which is exact if the loss does not tell the tied vectors apart, "
-        "as for a plane's normal. If the values are enough, use torch.linalg.eigvalsh.",
+        "Use numguard.safe_eigh, which is right there for any smooth loss, as one on a plane's "
+        "normal or a matrix root. If the values are enough, use torch.linalg.eigvalsh.",
     ),
     Rule(
         "equal eigenvalues of a general matrix",
