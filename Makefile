@@ -49,9 +49,10 @@ kernels:
 	$(BIN)/python tools/check_kernels.py
 
 bench: build .venv/test.extra
-	$(BIN)/python -m benchmarks --without tracing --without training --output benchmarks/results/cpu.json
+	$(BIN)/python -m benchmarks --without tracing --without training --without precision --output benchmarks/results/cpu.json
 	$(BIN)/python -m benchmarks --suite tracing --output benchmarks/results/cpu_tracing.json
 	$(BIN)/python -m benchmarks --suite training --output benchmarks/results/cpu_training.json
+	$(BIN)/python -m benchmarks --suite precision --output benchmarks/results/cpu_precision.json
 	$(BIN)/python -m benchmarks.report
 
 .venv/tools:

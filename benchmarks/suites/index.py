@@ -145,13 +145,6 @@ def cases(device: torch.device) -> Iterator[Case]:
             level,
         )
 
-    def crowded(count: int, rows: int) -> list[Tensor]:
-        table, source = (torch.randn(n, 64, device=device).bfloat16() for n in (rows, count))
-        return [table, torch.randint(rows, (count,), device=device), source]
-
-    for count, rows in ((50_000, 100), (10_000, 1)):
-        name = f"safe_index_add_, {count:,} rows of 64 into {rows}, bfloat16"
-        yield on_inputs(name, add, partial(crowded, count, rows))
     for count in (100_000, 1_000_000, 10_000_000):
         yield on_inputs(f"safe_gather, {count:,} elements", gather, partial(draw, count), level)
         for reduce in (None, "sum", "amax", "mean") if count < 10**7 else ("sum",):
