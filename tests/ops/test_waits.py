@@ -68,14 +68,17 @@ def test_a_number_on_either_side_never_waits(cuda_device, name, number):
 
 
 @pytest.mark.parametrize("name", ["svd", "eigh", "cholesky"])
-def test_a_factorisation_waits_no_more_than_torchs(mock_gpu, name):
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_factorisation_waits_as_torchs_does_and_once_to_find_ties(mock_gpu, name, gradient):
     entry, waits = CATALOGUE[name], []
     for call in (entry.call, entry.plain):
-        x = healthy(device="cuda").requires_grad_()
+        x = healthy(device="cuda").requires_grad_(gradient)
         with mock_gpu() as journal:
-            call(x).sum().backward()
+            value = call(x)
+            if gradient:
+                value.sum().backward()
         waits.append(journal.waits)
-    assert 1 <= waits[0] <= waits[1]
+    assert 1 <= waits[0] <= waits[1] + (gradient and name != "cholesky")
 
 
 def test_checks_lookups_and_host_cameras_never_wait(cuda_device):

@@ -173,7 +173,8 @@ def safe_svd(
     """`torch.linalg.svd`, with the right gradient at equal or zero singular values too.
 
     If a gradient is required, such values are moved apart a little, and the matrix is counted. A
-    matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
+    matrix that is not finite gives zeros. It waits for a GPU as torch's op does, and with a
+    gradient once more.
 
     Args:
         A: matrices, `(..., m, n)`.
@@ -225,7 +226,8 @@ def safe_eigh(
     """`torch.linalg.eigh`, with the right gradient at equal eigenvalues too.
 
     If a gradient is required, such values are moved apart a little, and the matrix is counted. A
-    matrix that is not finite gives zeros. It waits for a GPU as torch's op does.
+    matrix that is not finite gives zeros. It waits for a GPU as torch's op does, and with a
+    gradient once more.
 
     Args:
         A: symmetric matrices, `(..., n, n)`.
