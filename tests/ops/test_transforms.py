@@ -212,7 +212,7 @@ def test_every_registered_op_passes_opcheck(is_short):
         )
         for name in ("project", "unproject", "cholesky"):
             grad(loss_of(CATALOGUE[name].call))(x.detach())
-        torch.func.hessian(lambda y: ng.safe_svd(y).S.sum())(x.detach())
+        torch.func.jvp(grad(lambda y: ng.safe_svd(y).S.sum()), (x.detach(),), (x.detach(),))
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("numguard::")
     }
