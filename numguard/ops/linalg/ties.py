@@ -10,6 +10,7 @@ from torch import Tensor
 from numguard._core import registration
 from numguard._core.math_op import saturated
 from numguard._torch import for_ops as internals
+from numguard._torch import versions
 from numguard.errors import NumguardError
 from numguard.ledger import Policy
 from numguard.ops.linalg.matrices import without_autocast
@@ -43,6 +44,9 @@ def _untie_all(row: Tensor, matrices: Tensor, packing: Packing, policy: Policy) 
             follows = not internals.is_transformed()
         else:
             follows = "jvp" not in internals.derivative_levels()[1:]
+            # A Hessian maps over backward, whose ops an older torch cannot map.
+            is_mapped = forward_mode and internals.in_func_transform()
+            follows = follows and (versions.has(versions.VMAP) or not is_mapped)
         if not follows:  # where an autograd.Function would be ignored, or give zeros
             _refuse(untied.dropped.any(), policy.label, _NESTED)
             return row
