@@ -14,16 +14,20 @@ constexpr double kLostShare = 1.0 / 16;
 template <class C>
 constexpr C kLostSquares = kLostShare * kLostShare / (double{kEpsilon<C>} * kEpsilon<C>);
 
-// That sum, from a matrix and its inverse. It is not finite if either of them is not.
+// That sum, from a matrix and its inverse. It is not finite if either of them is not. Rows of mixed
+// scales can make LAPACK invert a regular neighbour of a singular matrix. The trace of the product
+// is then off by the share of the determinant that it lost.
 template <class C, class Team>
 NG_INLINE C squared_changes(const Matrices& matrix, const Matrices& inverse, int64_t item,
                             const Team& team) {
   C sum = 0;
+  double trace = 0;
   matrix.for_each<C>(item, team, [&](C x, int64_t row, int64_t column) NG_LAMBDA {
     const C change = x * inverse.at<C>(item, column, row);
-    sum += change * change;
+    sum += change * change, trace += change;
   });
-  return team.sum(sum);
+  return team.sum(sum) +
+         (magnitude(team.sum(trace) - matrix.rows) > kLostShare ? 2 * kLostSquares<C> : 0);
 }
 
 // The same question for LAPACK's L and U, without the time that an inverse would take. The

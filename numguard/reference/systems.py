@@ -38,8 +38,10 @@ def _solved(matrices: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_lost(matrices: Tensor, inverses: Tensor) -> Tensor:
     """Whether each is singular to working precision, as csrc/core/conditioning.h explains."""
-    changes = (matrices.detach() * inverses.mT).square().sum((-1, -2)).sqrt()
-    return _all(inverses.isfinite()) & (changes * torch.finfo(changes.dtype).eps > _LOST_SHARE)
+    changes = matrices.detach() * inverses.mT
+    share = changes.square().sum((-1, -2)).sqrt() * torch.finfo(changes.dtype).eps
+    falls_short = (changes.sum((-1, -2)) - matrices.shape[-1]).abs() > _LOST_SHARE
+    return _all(inverses.isfinite()) & ((share > _LOST_SHARE) | falls_short)
 
 
 def _judge(
