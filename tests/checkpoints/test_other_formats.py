@@ -8,35 +8,29 @@ import sys
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from numguard.checkpoints import check_file, check_folder
 from tests.checkpoints.samples import INF, NAN, faults, network, spoiled, stepped
-from tests.launching import Launch, side_by_side
+from tests.groups import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-def save_sharded(rank, folder):
+def save_sharded():
     from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
 
-    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     whole = torch.ones(5, 4)
     whole[4, 1], whole[3, 3] = NAN, INF
     mesh = init_device_mesh("cpu", (2,))
     state = {f"by{dim}": distribute_tensor(whole, mesh, [Shard(dim)]) for dim in (0, 1)}
     state["one_row"] = distribute_tensor(torch.ones(1, 2), mesh, [Shard(0)])
-    dcp.save({"model": state, "loss": NAN}, checkpoint_id=f"{folder}/step_1")
-    dist.barrier()
-    dist.destroy_process_group()
+    dcp.save({"model": state, "loss": NAN}, checkpoint_id="step_1")
 
 
 def test_a_checkpoint_of_two_ranks(tmp_path):
-    code = "import sys; from tests.checkpoints.test_other_formats import save_sharded as save; "
-    code += "save(int(sys.argv[1]), sys.argv[2])"
-    side_by_side([Launch("-c", code, rank, tmp_path) for rank in range(2)])
+    on_two_ranks(save_sharded, tmp_path)
     folder = tmp_path / "step_1"
     report = check_file(folder)
     assert (report.format, report.tensors) == ("torch-distributed", 3)

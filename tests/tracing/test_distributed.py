@@ -1,16 +1,12 @@
 """Two gloo ranks on loopback run every scenario once, and the tests read their findings."""
 
-import datetime
-import json
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from numguard import trace
-from tests.launching import Launch, side_by_side
+from tests.groups import on_two_ranks
 
 
 class Network(nn.Module):
@@ -44,9 +40,7 @@ def findings(wrap, scale, scaler=None):
     return harm and [harm.phase, harm.cause, harm.op, "gradient" in harm.harm]
 
 
-def run_rank(rank, folder):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+def run_scenarios():
     wraps = {
         "ddp": nn.parallel.DistributedDataParallel,
         "ddp_views": lambda m: nn.parallel.DistributedDataParallel(m, gradient_as_bucket_view=True),
@@ -57,20 +51,15 @@ def run_rank(rank, folder):
         wraps["fsdp"] = lambda m: fully_shard(m, mesh=dist.init_device_mesh("cpu", (2,)))
     results = {}
     for name, wrap in wraps.items():
-        results[name] = findings(wrap, 1.0), findings(wrap, 1.0 - rank)
+        results[name] = findings(wrap, 1.0), findings(wrap, 1.0 - dist.get_rank())
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**12)
     results["scaled"] = findings(wraps["ddp"], 1.0, scaler), scaler.get_scale()
-    dist.destroy_process_group()
-    print(json.dumps(results))
+    return results
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    results = side_by_side(
-        [Launch("-m", "tests.tracing.test_distributed", rank, folder) for rank in range(2)]
-    )
-    return [json.loads(each.stdout.splitlines()[-1]) for each in results]
+    return on_two_ranks(run_scenarios, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +75,3 @@ def test_each_rank_says_where_its_bad_gradient_came_from(ranks, wrapper):
 def test_another_ranks_overflow_is_no_harm(ranks):
     for harm, scale in (rank["scaled"] for rank in ranks):
         assert harm is None and scale < 2.0**12
-
-
-if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), sys.argv[2])

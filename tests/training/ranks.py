@@ -1,6 +1,5 @@
 """What each of two gloo processes does for `test_distributed.py`."""
 
-import datetime
 import importlib.util
 import logging
 import logging.handlers
@@ -278,15 +277,7 @@ def under_lightning():
     }
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
-        init_method=(folder / "rendezvous").as_uri(),
-        rank=rank,
-        world_size=2,
-        timeout=datetime.timedelta(seconds=60),
-    )
+def run_scenarios():
     handler = logging.handlers.BufferingHandler(1000)
     logging.getLogger("numguard").addHandler(handler)
     scenarios = [(own_groups,)]
@@ -305,10 +296,4 @@ def main(rank, folder):
         value = scenario(*arguments)
         log = [record.getMessage() for record in handler.buffer]
         outcomes[(scenario.__name__, *arguments)] = {"value": value, "log": log}
-    torch.save(outcomes, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    return outcomes

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from tests.launching import Launch, side_by_side
-from tests.training.ranks import WRAPPERS
+from tests.groups import on_two_ranks
+from tests.training.ranks import WRAPPERS, run_scenarios
 from tests.training.runs import assert_identical
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
@@ -15,9 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Runs every scenario of `ranks.py` in one pair of processes. A hang there is a timeout."""
-    folder = tmp_path_factory.mktemp("ranks")
-    side_by_side([Launch("-m", "tests.training.ranks", rank, folder) for rank in range(2)])
-    by_rank = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
+    by_rank = on_two_ranks(run_scenarios, tmp_path_factory.mktemp("ranks"))
     return lambda *key, part="value": [each[key][part] for each in by_rank]
 
 

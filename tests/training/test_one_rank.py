@@ -7,12 +7,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import numguard
 from numguard.training.guard.verdict import reachable_device
+from tests.groups import one_rank
 from tests.training.runs import assert_identical, guarded_step, make_model, plain_step, snapshot
 
 
 def assert_a_poisoned_run_equals_the_clean_one(backend, device, fused):
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with one_rank(backend):
         clean, poisoned = (DistributedDataParallel(make_model().to(device)) for _ in range(2))
         plain, guarded = (torch.optim.Adam(x.parameters(), fused=fused) for x in (clean, poisoned))
         guard = numguard.StepGuard(poisoned, guarded)
@@ -22,8 +22,6 @@ def assert_a_poisoned_run_equals_the_clean_one(backend, device, fused):
             guarded_step(guard, 99, poison)
         assert guard.skipped_steps == 3
         assert_identical(snapshot(poisoned, guarded), snapshot(clean, plain))
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -53,10 +51,7 @@ def test_the_verdict_lies_where_the_back_end_reaches(name, preferred, expected):
 
 
 def test_a_group_without_a_named_back_end_still_lists_its_devices():
-    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with one_rank():
         device = reachable_device(torch.device("cpu"), dist.get_backend_config())
         dist.all_reduce(total := torch.ones(1, device=device))
         assert total.item() == 1
-    finally:
-        dist.destroy_process_group()
