@@ -3,6 +3,8 @@
 //   read   then fill     inputs: the table and the indices
 //   write  then reduce   inputs: the table, the source and the indices
 //   check  dim is each index's size, or None if input 0 has one for each element; then the indices
+#include <memory>
+
 #include "bindings/target.h"
 
 namespace numguard::bindings {
@@ -18,10 +20,14 @@ bool is_short_float(DType dtype) { return dtype == DType::kFloat16 || dtype == D
 bool is_short(const View& view) { return view.parts == 1 && is_short_float(view.dtype); }
 bool is_single(const View& view) { return view.parts == 1 && view.dtype == DType::kFloat32; }
 
-// Whether `FewSums` takes well less memory than a twin. Then it is faster. A row takes its sums,
-// its address and up to eight slots.
+// How many sums of a row lie outside its slot.
+int64_t sums_apart(const IndexJob& job) { return job.row_bytes > 2 ? job.row_bytes / 2 : 0; }
+
+// Whether `FewSums` takes well less memory than a twin. Then it is faster.
 bool suits_few_sums(const IndexJob& job, const View& table) {
-  return job.loop.count < INT32_MAX && job.loop.count * (2 * job.row_bytes + 40) < 3 * table.count;
+  const int64_t bytes =
+      FewSums::kSlotsPerPosition * sizeof(FewSums::Slot) + sums_apart(job) * sizeof(float);
+  return job.loop.count < INT32_MAX && job.loop.count * bytes < 3 * table.count;
 }
 
 // Some indices, broadcast together, and the sizes that bound them.
@@ -176,18 +182,10 @@ class Addressing : public Indices {
     }
     IndexJob direct = plan_move(target, move, table, moved);
     if (!target.on_gpu() && suits_few_sums(direct, table)) {
-      FewSums few = {};
-      while (int64_t{1} << few.bits <= 4 * direct.loop.count) ++few.bits;
-      few.bits = std::max(few.bits, 1), few.dtype = table.dtype;
-      const auto held = [&](int64_t count, DType dtype) {
-        return new_empty(tensor, Shape().append(count), dtype_object(dtype));
-      };
-      const py::object slots = held(int64_t{1} << few.bits, DType::kInt32),
-                       rows = held(direct.loop.count, DType::kInt64),
-                       sums = held(moved.count, DType::kFloat32);
-      few.slots = target.output(slots).as<uint32_t>();
-      std::fill_n(few.slots, int64_t{1} << few.bits, 0);
-      few.rows = target.output(rows).as<char*>(), few.sums = target.output(sums).as<float>();
+      const uint64_t capacity = FewSums::kSlotsPerPosition * direct.loop.count;
+      const auto slots = std::make_unique<FewSums::Slot[]>(capacity);
+      const std::unique_ptr<float[]> sums(new float[direct.loop.count * sums_apart(direct)]);
+      FewSums few = {slots.get(), capacity, sums.get(), 0, table.dtype};
       direct.few = &few;
       return body(direct);
     }

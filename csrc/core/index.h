@@ -67,12 +67,30 @@ struct Resolved {
 
 // A hash table from a row's address to its sums. It has room for every position of its job.
 struct FewSums {
-  uint32_t* slots;  // 0, or the number of an entry, from 1
-  int bits;         // of the number of slots
-  uint32_t entries;
-  char** rows;  // of each entry, as are the sums
+  static constexpr int kSlotsPerPosition = 3;
+  struct __attribute__((packed)) Slot {
+    const char* row;  // null while the slot is free
+    union {
+      float sum;       // of a row of one number
+      uint32_t entry;  // where in `sums` a longer row is, counted in rows
+    };
+  };
+  Slot* slots;
+  uint64_t capacity;
   float* sums;
+  uint32_t entries;
   DType dtype;  // of the table
+
+  NG_INLINE Slot* home(const char* row) const {
+    return slots + multiply_high(reinterpret_cast<uintptr_t>(row) * 0x9e3779b97f4a7c15, capacity);
+  }
+
+  // The row's slot, or the free one that it is to take.
+  NG_INLINE Slot& find(const char* row) const {
+    Slot* slot = home(row);
+    while (slot->row && slot->row != row) slot = slot + 1 == slots + capacity ? slots : slot + 1;
+    return *slot;
+  }
 };
 
 struct IndexJob {

@@ -244,9 +244,8 @@ struct BetweenMatrices {
   NG_INLINE explicit BetweenMatrices(const V* x) : x(x), a(x), b(x + 9), row(Product(a.r, b.r).m) {}
   NG_INLINE const V* quaternion() const { return row.q; }
   NG_INLINE Mask<V> exists() const { return a.exists && b.exists; }
-  NG_INLINE V probe(const V*) const {
-    return a.probe + b.probe;
-  }  // so the inputs need no registers
+  // Not from the inputs, which then need no registers.
+  NG_INLINE V probe(const V*) const { return a.probe + b.probe; }
 
   NG_INLINE void backward(const V* g, V* by) const {
     V by_turn[3];

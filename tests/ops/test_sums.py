@@ -34,6 +34,22 @@ def test_index_add(device, dtype, rows, width, alpha):
     assert ng.events() == {("safe_index_add_", "out_of_bounds"): len(index[::7])}
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_scattered_places_each_keep_their_own_sum(device, dtype, width, index_dtype):
+    """A few writes to a long table. In the small calls, a search may pass the last slot."""
+    for places in [2000, *[3] * 40]:
+        rows = 64 * places
+        index = torch.randint(rows, (places,)).repeat(2)
+        # One term is lost in a rounding to 16 bits, and two are not.
+        start = 1 + torch.randint(64, (rows, width)) / 64
+        source = torch.full((len(index), width), 0.375 * torch.finfo(dtype).eps)
+        exact = start.index_add(0, index, source).to(dtype)
+        table, index = start.to(device, dtype), index.to(device, index_dtype)
+        ng.safe_index_add_(table, 0, index, source.to(device, dtype))
+        assert_same_bits(table.cpu(), exact)
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod"])
 @pytest.mark.parametrize("include_self", [True, False])
 def test_scatter(device, dtype, reduce, include_self):

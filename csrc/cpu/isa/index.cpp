@@ -98,26 +98,40 @@ NG_INLINE void reduce_row(char* __restrict table, char* __restrict flat, int64_t
   for (; i * kSize < bytes; ++i) move_element<T, kMove>(table + i * kSize, flat + i * sizeof(T));
 }
 
-// Adds rows of `Term` to a 16-bit table, each time rounding from the sums so far.
+// These add `Term`s to a 16-bit table, each time rounding from the sums so far.
+template <class T, class Term>
+NG_INLINE void add_to_few(const FewSums& few, char* place, const char* term) {
+  FewSums::Slot& slot = few.find(place);
+  const float sum = (slot.row ? slot.sum : widen(at<T>(place))) + widen(at<Term>(term));
+  slot.row = place, slot.sum = sum, at<T>(place) = narrow<T>(sum);
+}
+
+template <class T, class Term>
+int64_t add_few_elements(const IndexJob& job, Run run) {
+  const auto step = [few = *job.few](char* place, char* term)
+                        NG_LAMBDA { add_to_few<T, Term>(few, place, term); };
+  return job.is_int64[0] ? move_while_valid<int64_t>(job, run, step)
+                         : move_while_valid<int32_t>(job, run, step);
+}
+
 template <class T, class Term>
 void add_few_rows(const IndexJob& job, const Block& block) {
   using V = Pack<float>;
   FewSums few = *job.few;
   const int64_t width = job.row_bytes / sizeof(T);
-  const auto slot_of = [&](const char* row) NG_LAMBDA {
-    return reinterpret_cast<uintptr_t>(row) * uint64_t{0x9e3779b97f4a7c15} >> (64 - few.bits);
-  };
+  if (width == 1) {
+    for (int n = 0; n < block.count; ++n) prefetch(block.table[n]);
+    for (int n = 0; n < block.count; ++n) add_to_few<T, Term>(few, block.table[n], block.flat[n]);
+    return;
+  }
   for (int n = 0; n < block.count; ++n) {
     if (const char* const ahead = block.table[n + kRowsAhead])
-      width > 1 ? prefetch_row(ahead, job.row_bytes) : prefetch(ahead),
-          prefetch(few.slots + slot_of(ahead));
+      prefetch_row(ahead, job.row_bytes), prefetch(few.home(ahead));
     char *const row = block.table[n], *const terms = block.flat[n];
-    uint64_t place = slot_of(row);
-    while (few.slots[place] && few.rows[few.slots[place] - 1] != row)
-      place = (place + 1) & ((uint64_t{1} << few.bits) - 1);
-    const bool is_new = !few.slots[place];
-    if (is_new) few.rows[few.entries] = row, few.slots[place] = ++few.entries;
-    float* const sums = few.sums + (few.slots[place] - 1) * width;
+    FewSums::Slot& slot = few.find(row);
+    const bool is_new = !slot.row;
+    if (is_new) slot.row = row, slot.entry = few.entries++;
+    float* const sums = few.sums + slot.entry * width;
     int64_t i = 0;
     for (; i + V::kLanes <= width; i += V::kLanes) {
       const V before =
@@ -131,7 +145,7 @@ void add_few_rows(const IndexJob& job, const Block& block) {
       stored = narrow<T>(sums[i]);
     }
   }
-  *job.few = few;
+  job.few->entries = few.entries;
 }
 
 template <class T, Move kMove>
@@ -165,10 +179,20 @@ void move_rows(const IndexJob& job, const Block& block) {
   }
 }
 
+bool suits_tight_loop(const IndexJob& job, int64_t item) {
+  return job.row_bytes == item && job.indices == 1 && !pads_inside(job);
+}
+
 template <class T, Move kMove>
 Mover mover_of(const IndexJob& job) {
-  const bool single = job.row_bytes == kItem<T, kMove> && job.indices == 1 && !pads_inside(job);
+  const bool single = suits_tight_loop(job, kItem<T, kMove>);
   return {move_rows<T, kMove>, single ? move_elements<T, kMove> : nullptr};
+}
+
+template <class T, class Term>
+Mover few_adder(const IndexJob& job) {
+  const bool single = suits_tight_loop(job, sizeof(T));
+  return {add_few_rows<T, Term>, single ? add_few_elements<T, Term> : nullptr};
 }
 
 template <Move kMove>
@@ -184,8 +208,8 @@ Mover choose_mover(const IndexJob& job) {
   if (job.few) {
     const bool is_half = job.few->dtype == DType::kFloat16;
     if (job.dtype == DType::kFloat32)
-      return {is_half ? add_few_rows<Half, float> : add_few_rows<BFloat16, float>, nullptr};
-    return {is_half ? add_few_rows<Half, Half> : add_few_rows<BFloat16, BFloat16>, nullptr};
+      return is_half ? few_adder<Half, float>(job) : few_adder<BFloat16, float>(job);
+    return is_half ? few_adder<Half, Half>(job) : few_adder<BFloat16, BFloat16>(job);
   }
   Mover mover{};
   with_reduction(job.move, job.dtype, [&](auto element, auto tag) {
