@@ -12,7 +12,7 @@ from numguard._core import arguments
 from numguard.reference.camera import CENTRE, DISTORTION, FOCAL, MATRIX, POSE, batch_of
 from numguard.reference.lenses import WIDTHS
 
-# As `Part` in csrc/bindings/project.cpp.
+# As `Part` in csrc/bindings/camera_argument.h.
 PARTS = ("the focal length", "princpt", "the camera matrix", "pose", "distortion")
 
 
