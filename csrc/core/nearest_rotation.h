@@ -1,19 +1,10 @@
 // The rotation nearest to a 3 x 3 matrix: R of its polar decomposition M = R S. Row by row.
 #pragma once
 
+#include "core/cofactors.h"
 #include "core/fixed.h"
 
 namespace numguard {
-
-// The inverse's transpose, times the determinant. A rotation is its own.
-template <class V>
-NG_INLINE void cofactors(const V* m, V* out) {
-  NG_UNROLL
-  for (int n = 0; n < 9; ++n) {
-    const int a = (n / 3 + 1) % 3 * 3, b = (n / 3 + 2) % 3 * 3, j = (n + 1) % 3, k = (n + 2) % 3;
-    out[n] = m[a + j] * m[b + k] - m[a + k] * m[b + j];
-  }
-}
 
 template <class V>
 NG_INLINE V largest_entry(const V* m) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/camera.h"
+#include "core/cofactors.h"
 
 namespace numguard {
 
@@ -12,14 +13,14 @@ struct Inverse {
 
   // Returns where there is one.
   NG_INLINE Mask<V> find(const V* m) {
-    const Point<V> a{m[0], m[1], m[2]}, b{m[4], m[5], m[6]}, c{m[8], m[9], m[10]};
-    column[0] = cross(b, c), column[1] = cross(c, a), column[2] = cross(a, b);
-    const V determinant = dot(a, column[0]);
+    V c[9];
+    cofactors<4>(m, c);
+    const V determinant = dot(Point<V>{m[0], m[1], m[2]}, Point<V>{c[0], c[1], c[2]});
     V probe = determinant * V(0);
     NG_UNROLL
     for (int i = 0; i < 3; ++i) {
       Point<V>& p = column[i];
-      p = {p.x / determinant, p.y / determinant, p.z / determinant};
+      p = {c[3 * i] / determinant, c[3 * i + 1] / determinant, c[3 * i + 2] / determinant};
       probe = probe + (p.x + p.y + p.z) * V(0);
     }
     return probe == V(0);
