@@ -55,9 +55,8 @@ def fits(value: Tensor, dtype: torch.dtype) -> Tensor:
     """Where the value is finite once it is stored as `dtype`."""
     # Not a cast, which a compiler may fuse away.
     limit = {torch.float16: 65520.0, torch.bfloat16: 2.0**128 - 2.0**119}.get(dtype)
-    if (
-        value.dtype is torch.float64 and dtype is not torch.float64
-    ):  # it is rounded to float32 first
+    if value.dtype is torch.float64 and dtype is not torch.float64:
+        # It is rounded to float32 first.
         limit = (limit or 2.0**128) * (1 - 2.0**-25)
     return value.isfinite() if limit is None else value.abs() < limit
 

@@ -182,7 +182,8 @@ void run_series(const ProjectJob& job, const InverseCamera<V>& camera, const Pac
   const bool bends = job.form.lens != kNoLens;
   const auto loop = bends ? loop_for<V, kAllLenses>(job) : loop_for<V, kNoLenses>(job);
   const auto run = [&](const Packs& piece) { loop(job, camera, piece, sums, counts); };
-  job.in_double&& job.dtype != DType::kFloat64 ? run_widened(job, series, run) : run(series);
+  if (job.in_double && job.dtype != DType::kFloat64) return run_widened(job, series, run);
+  run(series);
 }
 
 template <class V>
