@@ -19,15 +19,18 @@ from benchmarks import harness, suites
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def checked_out() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def environment(device: torch.device, commit: str) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = [line.split(": ")[1] for line in lines if line.startswith("model name")]
-    try:
-        command = ["git", "describe", "--always", "--dirty"]
-        commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
-    except (OSError, subprocess.CalledProcessError):
-        commit = "unknown"
     return {
         "cpu": models[0] if models else platform.processor(),
         "cpu_isa": numguard.build_info()["cpu_isa"],
@@ -50,11 +53,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each case")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--output", type=Path, help="write the results to this JSON file")
+    parser.add_argument("--commit", help="the commit to record, in a copy without git")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
 
-    results: dict[str, Any] = {"environment": environment(arguments.device), "suites": {}}
+    where = environment(arguments.device, arguments.commit or checked_out())
+    results: dict[str, Any] = {"environment": where, "suites": {}}
     for suite in (each for each in arguments.suite or SUITES if each not in arguments.without):
         torch.manual_seed(0)
         module = importlib.import_module(f"benchmarks.suites.{suite}")

@@ -1,15 +1,23 @@
 #!/usr/bin/env bash
-# Usage: tools/gpu_check.sh [--rehearse] FOLDER [PART...]
+# Usage: tools/gpu_check.sh [--rehearse] [--built] FOLDER [PART...]
 # Builds offline with the interpreter at hand ($PYTHON, or python3), then runs the parts that are
 # named, or all, in under 8 minutes. The results go to FOLDER.
 # Parts: build ops guard tracer nccl compile memcheck racecheck benchmarks
 # --rehearse needs no GPU: the mock stands in, on two cases of each test, and the CPU for the
 # benchmarks. NCCL, Inductor and the sanitizer are left out.
+# --built uses the extension that is in place. In a copy without git, set $COMMIT for the benchmarks.
 set -uo pipefail
-usage() { sed -n '2,7s/^# //p' "$0" >&2; exit 2; }
+usage() { sed -n '2,8s/^# //p' "$0" >&2; exit 2; }
 checks=(ops guard tracer nccl compile memcheck racecheck)
-rehearse=false
-[[ ${1:-} == --rehearse ]] && { rehearse=true; shift; }
+rehearse=false built=false
+while [[ ${1:-} == --* ]]; do
+  case $1 in
+    --rehearse) rehearse=true ;;
+    --built) built=true ;;
+    *) usage ;;
+  esac
+  shift
+done
 (($# >= 1)) || usage
 parts=("${@:2}")
 ((${#parts[@]})) || parts=("${checks[@]}" benchmarks)
@@ -28,7 +36,8 @@ step() {  # name, seconds allowed, command
   local name=$1 limit=$2 began=$SECONDS
   shift 2
   $rehearse && limit=$((limit * 5))  # the limits assume a GPU machine's many cores
-  timeout --kill-after=5 "$limit" "$@" > "$out/$name.log" 2>&1
+  # Interrupted, pytest still reports what has failed.
+  timeout --signal=INT --kill-after=5 "$limit" "$@" > "$out/$name.log" 2>&1
   local status=$?
   echo "$name: exit $status after $((SECONDS - began)) s" | tee -a "$out/summary.txt"
   tail -n 8 "$out/$name.log"
@@ -44,15 +53,15 @@ print("%d.%d" % torch.cuda.get_device_capability(), torch.cuda.get_device_name()
   device=cuda mock=() cases=()
 fi
 workers=()
-"$python" -c 'import xdist' 2> /dev/null && workers=(-n 4)
+"$python" -c 'import xdist' 2> /dev/null && workers=(-n 4 --dist worksteal)
 
 check() {
   $rehearse && [[ $1 == nccl || $1 == compile ]] && return
   # An offline machine may lack the packages that some tests compare with.
-  local command=("${mock[@]}" "$python" -m pytest -q -p no:cacheprovider --backend cuda --require-gpu
-    --any-skip "${cases[@]}")
+  local command=(env OMP_NUM_THREADS=1 "${mock[@]}" "$python" -m pytest -q -rfEs -p no:cacheprovider
+    --backend cuda --require-gpu --any-skip "${cases[@]}")
   case $1 in
-    ops) command+=("${workers[@]}" tests/ops tests/test_benchmarks.py --ignore tests/ops/test_compile.py) ;;
+    ops) command+=("${workers[@]}" tests/ops tests/test_benchmarks.py tests/test_docs.py --ignore tests/ops/test_compile.py) ;;
     guard) command+=("${workers[@]}" tests/training --ignore tests/training/test_one_rank.py) ;;
     tracer) command+=("${workers[@]}" tests/tracing tests/cli) ;;
     nccl) command+=(tests/training/test_one_rank.py) ;;
@@ -70,7 +79,8 @@ check() {
 
 wanted() { [[ " ${parts[*]} " == *" $1 "* ]]; }
 
-NUMGUARD_CUDA=1 TORCH_CUDA_ARCH_LIST=$arch step build $build_seconds "$python" setup.py build_ext --inplace || exit 1
+$built || NUMGUARD_CUDA=1 TORCH_CUDA_ARCH_LIST=$arch step build $build_seconds "$python" setup.py build_ext --inplace ||
+  exit 1
 "$python" -m numguard info | tee -a "$out/summary.txt"
 
 for part in "${checks[@]}"; do
@@ -82,7 +92,7 @@ wait
 if wanted benchmarks; then
   step benchmarks $benchmark_seconds "$python" -m benchmarks --device "$device" --seconds 0.1 --no-compile \
     --suite training --suite tracing --suite finite --suite project --suite elementwise --suite rows --suite index \
-    --suite geometry --output "$out/cuda-$card.json"
+    --suite geometry ${COMMIT:+--commit "$COMMIT"} --output "$out/cuda-$card.json"
 fi
 cat "$out/summary.txt"
 ! grep -q ": exit [1-9]" "$out/summary.txt"
