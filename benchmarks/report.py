@@ -21,7 +21,7 @@ SUMMARY_MARKER = "<!-- This table is written by `python -m benchmarks.report`. -
 DECISIONS = [
     ("Guard every training step", "no guard", "step: ResNet-18, batch 8x3x96x96", "unguarded"),
     ("Trace a failing run", "no trace", "trace: transformer 4x256, 8x128 tokens", "untraced"),
-    ("Trace a tiny model", "anomaly mode", "trace: transformer 2x64, 8x32 tokens", "anomaly mode"),
+    ("Trace a tiny model", "no trace", "trace: transformer 2x64, 8x32 tokens", "untraced"),
     (
         "Check all gradients",
         "a loop of `isfinite`",
