@@ -108,6 +108,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         f"{size} half bad": lambda: [*draw(1), draw(1)[0].round()],
         "40M": lambda: draw(2, 40 * M),
     }
+    if not on_cpu:
+        variants[f"{size} bfloat16 by float32"] = lambda: draw(1, dtype=torch.bfloat16) + draw(1)
     for variant, make in variants.items():
         yield on_inputs(f"safe_div, {variant}", _functions("safe_div"), make)
     yield on_inputs(

@@ -42,8 +42,11 @@ def cases(device: torch.device) -> Iterator[Case]:
         definite = x @ x.mT + torch.eye(size, device=device)
         return [definite, x[..., :1].clone()][:count]
 
+    shapes = [(10**6, 3), (256, 64)]
+    if device.type == "cuda":
+        shapes.append((1, 1024))  # hard to spread over a GPU
     for op, (count, ours, theirs) in OPS.items():
-        for batch, size in (10**6, 3), (256, 64):
+        for batch, size in shapes:
             case = on_inputs(
                 f"{op}, {batch:,} of {size} x {size}, forward and backward",
                 {"numguard": with_backward(ours), "torch": with_backward(theirs)},

@@ -86,3 +86,22 @@ def cases(device: torch.device) -> Iterator[Case]:
         samplers,
         lambda: draw(batch, 16, 128, 128) + draw(batch, 128, 128, 2),
     )
+    if on_cpu:
+        return
+
+    # Shapes that are hard to spread over a GPU's threads.
+    yield from _both_ways(
+        "safe_grid_sample, 256 channels at 1,024 points",
+        samplers,
+        lambda: draw(1, 256, 64, 64) + draw(1, 32, 32, 2),
+    )
+    units = {
+        "numguard": partial(numguard.safe_normalize, dim=1),
+        "F.normalize": functional.normalize,
+    }
+    for shape in (16, 3, 1024, 1024), (2**23, 6):
+        yield on_inputs(f"safe_normalize, {shape}, dim=1", units, partial(draw, *shape))
+    yield on_inputs(f"safe_softmax, {(2**22, 10)}", softmaxes, partial(draw, 2**22, 10))
+    for shape in (2**18, 197), (1024, 50257):
+        make = partial(draw, *shape, dtype=torch.bfloat16)
+        yield on_inputs(f"safe_softmax, {shape}, bfloat16", softmaxes, make)
