@@ -25,13 +25,25 @@ struct Matrices {
 
   template <class C, class Team, class Body>
   NG_INLINE void for_each(int64_t item, const Team& team, Body&& body) const {
+    // The whole team shares a lone row, such as a packed decomposition.
+    const bool is_lone = rows == 1;
+    const int first = is_lone ? team.rank() : team.column,
+              step = is_lone ? team.size : team.columns;
     NG_NO_UNROLL
-    for (int64_t row = team.row; row < rows; row += team.rows) {
+    for (int64_t row = is_lone ? 0 : team.row; row < rows; row += team.rows) {
       const int64_t end = read == Triangle::kLower ? row + 1 : columns;
+      int64_t column = (read == Triangle::kUpper ? row : 0) + first;
+      if constexpr (Team::size > 1) {  // one block must keep many loads in flight
+        constexpr int kRun = 8;
+        NG_NO_UNROLL
+        for (; column + (kRun - 1) * step < end; column += kRun * step) {
+          NG_UNROLL
+          for (int i = 0; i < kRun; ++i)
+            body(at<C>(item, row, column + i * step), row, column + i * step);
+        }
+      }
       NG_NO_UNROLL
-      for (int64_t column = (read == Triangle::kUpper ? row : 0) + team.column; column < end;
-           column += team.columns)
-        body(at<C>(item, row, column), row, column);
+      for (; column < end; column += step) body(at<C>(item, row, column), row, column);
     }
   }
 

@@ -224,6 +224,26 @@ def test_the_nearest_rotation_of_a_rotation_in_float32(device):
     ng.safe_svd(rotation.detach(), on_bad="raise")  # with no gradient, a tie is no fault
 
 
+def test_a_large_matrix_is_read_to_its_last_number(device):
+    """A GPU's block takes a row in runs of 256 numbers, and a packed result in runs of 2,048."""
+    size, places = 290, [(0, 0), (255, 255), (289, 224), (256, 256), (289, 289)]
+    x = torch.randn(size, size, dtype=DOUBLE)
+    x = (x @ x.T / size + torch.eye(size)).repeat(len(places) + 1, 1, 1)
+    for item, place in enumerate(places, 1):
+        x[item][place] = INF
+    x, good = leaf(x, device, DOUBLE), [True] + [False] * len(places)
+    for ours, theirs, loss in [
+        (ng.safe_inv, linalg.inv, lambda inverse: inverse),
+        (ng.safe_cholesky, linalg.cholesky, lambda factor: factor),
+        (ng.safe_eigh, linalg.eigh, lambda parts: parts[1] * parts[0][..., None, :] @ parts[1].mT),
+    ]:
+        value, mask = ours(x, return_mask=True)
+        assert mask.tolist() == good and reasons() == {"nonfinite_input": len(places)}
+        found, expected = with_gradients(loss(value), x), with_gradients(loss(theirs(x[0])), x)
+        torch.testing.assert_close([found[0][0], found[1]], expected)
+        assert found[0].isfinite().all()
+
+
 def test_only_the_triangle_that_is_read_must_be_finite(device):
     x = torch.tensor([[2, NAN], [0, 1]], device=device)
     (values, _), mask = ng.safe_eigh(torch.stack([x, x.T]), return_mask=True)
