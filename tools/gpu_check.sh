@@ -27,6 +27,7 @@ done
 mkdir -p "$1" && out=$(cd "$1" && pwd) || exit 2
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-python3}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}  # nothing is installed, and tests start programs
 : > "$out/summary.txt"
 
 # The checks run side by side, and the benchmarks alone. With 5 s each to stop, that is 475 s.
