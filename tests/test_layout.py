@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import numguard as ng
 from numguard._moved import _NOW_AT
@@ -53,16 +52,3 @@ print(numguard.trace.__name__, numguard.training.StepGuard is numguard.StepGuard
 @pytest.mark.parametrize("old", _NOW_AT)
 def test_a_moved_module_keeps_its_old_name(old):
     assert importlib.import_module(f"numguard.{old}").__name__ == f"numguard.{_NOW_AT[old]}"
-
-
-def test_a_model_pickled_whole_in_format_1_opens():
-    model = torch.load(
-        Path(__file__).parent / "training/fixtures/format_1_model.pt", weights_only=False
-    )
-    assert len(model.names) == 51
-    assert all(each is getattr(ng, name) for name, each in model.names.items())
-    assert model.voxels.lookup(torch.tensor([[2, 3]])).tolist() == [1]
-    assert model.report.bad[0].first_index == (1,) and model.loaded.verified
-    assert (model.result.step, model.result.skipped) == (1, False)
-    model.load_state_dict(model.state_dict())
-    assert model[1].num_batches_tracked == 1

@@ -1,0 +1,86 @@
+"""Pickles that name numguard: those of today, and those that releases have written."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import numguard as ng
+
+FIXTURES = Path(__file__).parent / "fixtures"
+GOOD, BAD = torch.tensor([[1.0, 2.0], [3.0, 5.0]]), torch.zeros(2, 2)
+
+
+@pytest.fixture
+def stored():
+    return torch.load(FIXTURES / "guards_1.pt", weights_only=False)
+
+
+def step(guard, model, x, scaler=None):
+    model.zero_grad()
+    loss = model(x / x.sum()).pow(3).sum()
+    (scaler.scale(loss) if scaler else loss).backward()
+    return guard.step(loss)
+
+
+def counters(guard):
+    return guard.steps, guard.skipped_steps, guard.consecutive_skips
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("deferred", (3, 1, 1)), ("protected", (2, 1, 1)), ("holder", (2, 1, 0))]
+)
+def test_a_stored_guard_goes_on_guarding_its_model(stored, name, expected):
+    guard = getattr(stored[name], "guard", stored[name])
+    assert counters(guard) == expected
+    before = {key: each.clone() for key, each in guard.model.state_dict().items()}
+    assert step(guard, guard.model, BAD).skipped
+    torch.testing.assert_close(guard.model.state_dict(), before, rtol=0, atol=0)
+    assert not step(guard, guard.model, GOOD).skipped
+    assert not guard.model[0].weight.equal(before["0.weight"])
+
+
+def test_a_stored_guard_has_its_options_history_and_incidents(stored):
+    guard, result = stored["watched"], stored["result"]
+    assert (guard.max_grad_norm, guard.metrics()["loss_scale"]) == (2.0, 8.0)
+    history = guard.state_dict()["history"]
+    assert history["recent_skips"] == [3] and len(history["levels"]["loss of 0"]) == 2
+    (incident,) = guard.incidents
+    assert (incident.step, incident.origin.op, incident.origin.stack[-1].lineno) == (3, "div", 13)
+    assert (result.step, result.cause, result.report.bad[0].name) == (3, "loss", "loss")
+    guard = stored["protected"]
+    with pytest.raises(ng.TrainingStalledError, match="5 steps in a row"):
+        for _ in range(4):
+            step(guard, guard.model, BAD)
+
+
+def test_a_stored_guard_of_a_dict_keeps_its_rows(stored):
+    guard = stored["gathered"]
+    assert guard.metrics()["zeroed_rows"] == 1
+    (guard.model.points.sqrt().sum() + guard.model.net(GOOD).sum()).backward()
+    assert not guard.step(torch.nan).skipped
+    assert guard.bad_rows("points").all()
+
+
+def test_a_stored_dataset_keeps_its_patterns(stored):
+    assert stored["dataset"][0]["depth"].isnan()
+    with pytest.raises(ng.NonFiniteError, match="pose"):
+        stored["dataset"][1]
+
+
+def test_stored_callbacks_keep_their_options_and_counters(stored):
+    assert pickle.loads(stored["lightning"]).state_dict()["skipped_steps"] == 1
+    arguments = pickle.loads(stored["huggingface"]).state()["args"]
+    assert arguments == {"dump": None, "limit": 2, "spikes": 5.0}
+
+
+def test_a_model_pickled_whole_in_format_1_opens():
+    model = torch.load(FIXTURES / "format_1_model.pt", weights_only=False)
+    assert len(model.names) == 51
+    assert all(each is getattr(ng, name) for name, each in model.names.items())
+    assert model.voxels.lookup(torch.tensor([[2, 3]])).tolist() == [1]
+    assert model.report.bad[0].first_index == (1,) and model.loaded.verified
+    assert (model.result.step, model.result.skipped) == (1, False)
+    model.load_state_dict(model.state_dict())
+    assert model[1].num_batches_tracked == 1
