@@ -11,6 +11,8 @@ from typing import Any
 
 # Each held a public name, or a part of a `StepGuard` or of a `StepResult`.
 _NOW_AT = {
+    "optimizer_state.names": "_trees",
+    "training.names": "_trees",
     "native": "_core.gateway",
     "checkpoints.scan": "checkpoints.file_check",
     "training.optimizer_state": "optimizer_state.resume",
@@ -22,8 +24,13 @@ _NOW_AT = {
             ("ops", "ops.math", "div norm singular softmax"),
             ("ops", "ops.geometry", "grid_sample project"),
             ("ops", "ops.index", "bounds coordinates sparse to_index"),
-            ("training", "training.guard", "audit gradients scaling skip_log step verdict"),
-            ("training", "optimizer_state", "live_state names parameters remap"),
+            (
+                "training",
+                "training.guard",
+                "audit buffers good_copies gradients scaling skip_log step verdict",
+            ),
+            ("training", "training.loops", "protection"),
+            ("training", "optimizer_state", "live_state parameters remap"),
         ]
         for name in names.split()
     },

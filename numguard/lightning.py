@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
-from numguard.optimizer_state.names import without_wrappers
+from numguard._trees import without_wrappers
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.optimizer_state.resume import (
     LoadReport,

@@ -9,7 +9,7 @@ import torch
 
 import numguard
 from numguard._core import deferred, gateway
-from numguard.training import protection
+from numguard.training.loops import protection
 from tests.emulator.loading import emulated, on_cpu, using
 from tests.mock_gpu.journal import recording
 from tests.selection import BACKENDS, BEST_ISA, HAS_GPU, ISAS

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numguard._text import listing
+from numguard._trees import NamePatterns
 from numguard.checkpoints import optimizers, values
 from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, UnreadableError
@@ -21,7 +23,6 @@ from numguard.checkpoints.run_facts import RunFacts, read_facts
 from numguard.checkpoints.stored import PIECE_BYTES, StoredTensor
 from numguard.checkpoints.tree import Node, Place, walk
 from numguard.ops.finite.report import BadTensor
-from numguard.optimizer_state.names import NamePatterns, listing
 
 Progress = Callable[[int, int], None]
 

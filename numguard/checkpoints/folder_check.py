@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numguard._trees import NamePatterns
 from numguard.checkpoints import file_names, newest, optimizers, runs, shards, trainers
 from numguard.checkpoints.file_check import Examined, add_findings, examine
 from numguard.checkpoints.findings import EXIT_CODES, FileReport
@@ -18,7 +19,6 @@ from numguard.checkpoints.runs import Checkpoint
 from numguard.checkpoints.save_names import OPTIMIZER_WORDS, read_name
 from numguard.checkpoints.settings_files import SettingsCheck
 from numguard.checkpoints.unfinished import mark_unfinished
-from numguard.optimizer_state.names import NamePatterns
 
 FolderProgress = Callable[[str, int, int], None]
 

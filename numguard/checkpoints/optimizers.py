@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from numguard._trees import without_wrappers
 from numguard.checkpoints.errors import MALFORMED
 from numguard.checkpoints.findings import Finding
 from numguard.checkpoints.tree import Node, Place, fields_of, walk
 from numguard.errors import OptimizerStateError
-from numguard.optimizer_state.names import without_wrappers
 from numguard.optimizer_state.saved import SavedParameter, is_optimizer_state, read_saved_parameters
 from numguard.optimizer_state.shapes import shape_of
 from numguard.optimizer_state.weights_fit import WeightsFit, compare_with_weights

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from numguard._text import listing
 from numguard.checkpoints.file_check import Examined
 from numguard.checkpoints.file_names import RANK, SHARD
 from numguard.checkpoints.findings import FileReport
-from numguard.optimizer_state.names import listing
 
 _LONGEST_INDEX = 1 << 28
 _WORLD_SIZE = re.compile(r"world_size[._-]?(\d+)")

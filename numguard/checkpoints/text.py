@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from numguard._text import listing
 from numguard.checkpoints import file_names
 from numguard.checkpoints.findings import FileReport, Finding
 from numguard.checkpoints.folder_check import FolderReport
 from numguard.checkpoints.runs import Checkpoint
-from numguard.optimizer_state.names import listing
 
 _LONGEST_TEXT = 500
 _WIDEST_COLUMN = 60

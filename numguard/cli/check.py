@@ -10,12 +10,12 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
+from numguard._trees import NamePatterns
 from numguard.checkpoints import FileReport, FolderReport, check_file, text
 from numguard.checkpoints.findings import EXIT_CODES
 from numguard.checkpoints.folder_check import FolderCheck
 from numguard.checkpoints.progress import Progress
 from numguard.checkpoints.runs import Checkpoint
-from numguard.optimizer_state.names import NamePatterns
 
 SUMMARY = "scan checkpoints for NaN, infinities and optimizer state that does not fit"
 

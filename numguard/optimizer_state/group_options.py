@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import optim
 
+from numguard._text import listing
 from numguard.errors import OptimizerStateError
-from numguard.optimizer_state.names import listing
 from numguard.optimizer_state.saved import SavedParameter
 
 Group = Mapping[str, Any]

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from numguard._text import indented, listing
+from numguard._trees import named_leaves
 from numguard.errors import OptimizerStateError
 from numguard.ops.finite.check import check_finite_
-from numguard.ops.finite.containers import named_leaves
 from numguard.ops.finite.report import FiniteReport
-from numguard.optimizer_state.names import indented, listing
 from numguard.optimizer_state.parameters import (
     Optimizers,
     as_optimizers,

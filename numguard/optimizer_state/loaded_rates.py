@@ -7,8 +7,8 @@ import weakref
 from torch.optim import Optimizer
 
 from numguard import ledger
+from numguard._text import indented
 from numguard._torch.for_training import innermost
-from numguard.optimizer_state.names import indented
 
 _NEAR = 2.0  # a factor; the second step of a linear warm-up doubles the rate
 _loaded: weakref.WeakKeyDictionary[Optimizer, list[float]] = weakref.WeakKeyDictionary()

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numguard._text import indented, listing
 from numguard.errors import OptimizerStateError
-from numguard.optimizer_state.names import comparable_names, indented, listing
+from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import SavedParameter
 from numguard.optimizer_state.shapes import Shape, ShapeRule, shape_of
 

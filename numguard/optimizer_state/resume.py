@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from numguard._text import indented, listing
 from numguard._torch.for_ops import is_dtensor
+from numguard._trees import without_wrappers
 from numguard.errors import OptimizerStateError
 from numguard.optimizer_state import loaded_rates
 from numguard.optimizer_state.group_options import (
@@ -22,7 +24,6 @@ from numguard.optimizer_state.group_options import (
 )
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.matching import Match, SavedNames, Slot, match_parameters
-from numguard.optimizer_state.names import indented, listing, without_wrappers
 from numguard.optimizer_state.parameters import HeldParameter, held_parameters, parameters_of
 from numguard.optimizer_state.saved import (
     FORMAT_KEY,

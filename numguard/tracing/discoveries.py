@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
-from numguard.optimizer_state.names import NamePatterns
+from numguard._trees import NamePatterns
 from numguard.tracing.origin import Origin
 
 MOST_LISTED = 64

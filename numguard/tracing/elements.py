@@ -14,8 +14,8 @@ from torch import Tensor
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
+from numguard._trees import spell
 from numguard.ops.finite.check import is_clean
-from numguard.ops.finite.containers import spell
 from numguard.reference.finite import classify, has_floats
 
 KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`

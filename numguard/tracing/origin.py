@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from numguard._core.messages import dtype_name
+from numguard._text import counted
 from numguard.tracing.elements import kind_of
 from numguard.tracing.terminal import wants_color
 
@@ -151,10 +152,6 @@ def _plain(value: Any) -> Any:
 
 def short_place(filename: str | None, lineno: int | None) -> str:
     return "" if filename is None else f"{os.path.basename(filename)}:{lineno}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def step_cells(step: Step) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from numguard.optimizer_state.resume import (
 from numguard.training.dataset import CheckedDataset
 from numguard.training.guard.result import StepResult
 from numguard.training.guard.step_guard import StepGuard
+from numguard.training.loops.protection import protect
 from numguard.training.missing import MissingGrad, missing_grads
-from numguard.training.protection import protect
 from numguard.training.replay.incident import Incident, load_incident
 
 __all__ = [

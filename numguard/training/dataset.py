@@ -11,10 +11,10 @@ from typing import Any, Literal
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from numguard import ledger
+from numguard._text import MOST_LISTED
+from numguard._trees import NamePatterns, named_leaves
 from numguard.errors import NonFiniteError, NumguardError
 from numguard.ops.finite.check import check_finite_
-from numguard.ops.finite.containers import named_leaves
-from numguard.optimizer_state.names import MOST_LISTED, NamePatterns
 
 _MODES = ("raise", "warn", "skip")
 _REPEATED_PART = re.compile(r"(?<=.)\[\d+\]")

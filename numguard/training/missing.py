@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from numguard.ops.finite.containers import named_leaves
-from numguard.optimizer_state.names import listing
+from numguard._text import listing
+from numguard._trees import named_leaves
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers, held_parameters
 
 _ADVICE = {

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import numguard as ng
-from numguard.ops.finite import containers
+from numguard import _trees
 from tests.ops.support import INF, NAN, kernel_log
 from tests.ops.test_finite import findings
 
@@ -110,7 +110,7 @@ def test_depth_has_a_limit_and_a_clear_refusal():
     nested = torch.tensor(NAN)
     for depth in range(1, 5001):
         nested = [nested]
-        if depth == containers.DEEPEST:
+        if depth == _trees.DEEPEST:
             assert findings(nested)[0][0] == "[0]" * depth
     with pytest.raises(ValueError, match="nested over 1000 deep"):
         ng.check_finite_(nested)

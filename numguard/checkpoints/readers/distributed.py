@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from numguard._text import listing
 from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import UnreadableError, reading
 from numguard.checkpoints.readers import formats, torch_files
@@ -21,7 +22,6 @@ from numguard.checkpoints.readers.opcodes import parse_pickle
 from numguard.checkpoints.spans import Span, path_span
 from numguard.checkpoints.stored import ChunkedTensor, StoredTensor, checked_sizes
 from numguard.checkpoints.tree import Node, fields_of
-from numguard.optimizer_state.names import listing
 
 # A save without collectives leaves one for each rank.
 _METADATA = re.compile(r"(__\d+)?\.metadata")

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from numguard._core.files import written_whole
+from numguard._text import counted
 from numguard.tracing import Origin, terminal
-from numguard.tracing.origin import counted, short_place
+from numguard.tracing.origin import short_place
 
 JSON_FORMAT = 1
 

@@ -18,12 +18,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from numguard._text import counted
 from numguard._torch import for_training as internals
 from numguard._torch import seams, trials
 from numguard.cli.running.batches import Batch, RecentBatches
 from numguard.ops.finite.check import all_finite
 from numguard.optimizer_state.parameters import parameters_of
-from numguard.tracing.origin import Origin, counted
+from numguard.tracing.origin import Origin
 from numguard.training.replay.generators import Generators, States, within_reach
 from numguard.training.replay.items import KeptItem
 

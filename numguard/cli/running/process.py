@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from numguard._text import counted
 from numguard._torch import seams, trials
 from numguard.cli.running.closing import Outcome, report, write_whole
 from numguard.cli.running.fast import FastRun
 from numguard.tracing import Origin, Trace
 from numguard.tracing.failures import origin_of
-from numguard.tracing.origin import counted
 
 # Ignored by default, and used by no trainer or scheduler.
 STOP_SIGNAL = signal.SIGURG

@@ -19,10 +19,10 @@ from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Op
 from numguard._torch import for_ops as internals
 from numguard._torch.versions import increment_version, public_op
+from numguard._trees import Walk
 from numguard.errors import NonFiniteError
 from numguard.ledger import Policy
 from numguard.ops.finite import naming, scan, writes
-from numguard.ops.finite.containers import Walk
 from numguard.ops.finite.report import FiniteReport
 from numguard.ops.finite.scan import Effects, Part, Rows
 from numguard.reasons import REASONS

@@ -11,8 +11,8 @@ from torch import Tensor
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
 from numguard._torch.for_ops import TYPE_CODES
+from numguard._trees import spell
 from numguard.ops.finite import scan
-from numguard.ops.finite.containers import spell
 from numguard.ops.finite.report import BadTensor, FiniteReport
 from numguard.reference import sparse
 

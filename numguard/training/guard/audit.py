@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from numguard._text import listing
+from numguard._trees import NamePatterns
 from numguard.errors import OptimizerStateError
 from numguard.ops.finite.check import all_finite
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.live_state import nonfinite_state
-from numguard.optimizer_state.names import NamePatterns, listing
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.verdict import Flag, Verdict

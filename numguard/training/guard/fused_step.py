@@ -11,7 +11,7 @@ from numguard._core import deferred
 from numguard._core.arrays import dense_values
 from numguard.ops.finite.naming import describe_scan
 from numguard.ops.finite.report import FiniteReport
-from numguard.training.buffers import BufferKeeper
+from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.step import Checks, Step
 from numguard.training.guard.verdict import Decision, Flag, Measure

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.amp import GradScaler
 
-from numguard.optimizer_state.names import listing
+from numguard._text import listing
 
 
 def require_valid(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from numguard.ops.finite.containers import named_leaves
+from numguard._trees import named_leaves
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard.verdict import Verdict
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from numguard._text import listing
 from numguard._torch.for_ops import is_dtensor
-from numguard.optimizer_state.names import NamePatterns, listing, without_wrappers
+from numguard._trees import NamePatterns, without_wrappers
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.verdict import Measure, Verdict

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from numguard import ledger
+from numguard._text import MOST_LISTED, listing
 from numguard.errors import TrainingStalledError
 from numguard.ops.finite.report import FiniteReport
-from numguard.optimizer_state.names import MOST_LISTED, listing
 from numguard.training.guard.verdict import Flag, Measure, Verdict
 
 logger = logging.getLogger("numguard")

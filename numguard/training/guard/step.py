@@ -16,8 +16,8 @@ from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
-from numguard.training.buffers import BufferKeeper
 from numguard.training.guard import spikes
+from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import StepResult, Terms
 from numguard.training.guard.scaling import LossScale, reciprocal

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from numguard._torch import for_training as internals
-from numguard.optimizer_state.names import NamePatterns
+from numguard._trees import NamePatterns
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers
-from numguard.training.buffers import BufferKeeper
 from numguard.training.guard import accelerated, options, surroundings
 from numguard.training.guard.audit import Auditor
+from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.counters import Stored
 from numguard.training.guard.gathered import Model, as_module
 from numguard.training.guard.gradients import Gradients

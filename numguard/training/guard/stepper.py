@@ -14,9 +14,9 @@ from numguard._torch import for_training as internals
 from numguard.errors import MissingGradientError, NumguardError
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state import loaded_rates
-from numguard.training.buffers import BufferKeeper
 from numguard.training.guard import accelerated, surroundings
 from numguard.training.guard.audit import Auditor
+from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.fused_step import FusedStep
 from numguard.training.guard.gathered import Gathered
 from numguard.training.guard.gradients import Gradients

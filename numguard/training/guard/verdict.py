@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from numguard.optimizer_state.names import listing
+from numguard._text import listing
 
 
 class Flag(enum.IntEnum):

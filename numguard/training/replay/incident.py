@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from numguard._core.arrays import dense_values
 from numguard._core.files import written_whole
+from numguard._text import listing
 from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.report import FiniteReport
-from numguard.optimizer_state.names import comparable_names, listing
+from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
 from numguard.training.guard.gathered import Model, as_module
 from numguard.training.replay.generators import Generators, States

@@ -22,7 +22,7 @@ from numguard.training.guard.gathered import Model
 from numguard.training.guard.result import StepResult
 from numguard.training.guard.scaling import LentScale
 from numguard.training.guard.step_guard import StepGuard
-from numguard.training.losses import Losses
+from numguard.training.loops.losses import Losses
 
 _guards: weakref.WeakSet[Protection] = weakref.WeakSet()
 

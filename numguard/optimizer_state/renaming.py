@@ -1,21 +1,10 @@
-"""Dotted names: comparing them across wrappers, renaming them and listing them in messages."""
+"""Dotted names: comparing them across wrappers, and renaming them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 
-# What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to a name.
-_WRAPPER_PARTS = frozenset(
-    {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-)
-MOST_LISTED = 8
-
-
-def without_wrappers(name: str) -> str:
-    """`module.encoder._orig_mod.weight` becomes `encoder.weight`."""
-    *path, leaf = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPER_PARTS), leaf])
+from numguard._trees import WRAPPER_PARTS, without_wrappers
 
 
 def comparable_names(
@@ -45,7 +34,7 @@ def _parts(prefix: str) -> tuple[str, ...]:
 
 
 def _unwrapped(parts: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part for part in parts if part not in _WRAPPER_PARTS)
+    return tuple(part for part in parts if part not in WRAPPER_PARTS)
 
 
 def _renamed(name: str, prefixes: Mapping[tuple[str, ...], tuple[str, ...]]) -> str:
@@ -68,36 +57,7 @@ def _without_outer_wrappers(names: Sequence[str]) -> dict[str, str]:
     rest = list(names)
     while rest and all("." in name for name in rest):
         heads = {name.partition(".")[0] for name in rest}
-        if len(heads) > 1 or not heads <= _WRAPPER_PARTS:
+        if len(heads) > 1 or not heads <= WRAPPER_PARTS:
             break
         rest = [name.partition(".")[2] for name in rest]
     return dict(zip(names, rest, strict=True))
-
-
-class NamePatterns:
-    """An `ignore` argument: exact names, prefixes that end at a `.` or `[`, and `*` wildcards."""
-
-    def __init__(self, patterns: str | Iterable[str], argument: str = "ignore") -> None:
-        listed = [patterns] if isinstance(patterns, str) else list(patterns)
-        for pattern in listed:
-            if not isinstance(pattern, str):
-                raise TypeError(f"{argument} must list names, but holds {pattern!r}")
-        # In a name a bracket is an index, not the start of a character class.
-        literal = [without_wrappers(pattern).replace("[", "[[]") for pattern in listed]
-        self._globs = [glob + tail for glob in literal for tail in ("", ".*", "[[]*")]
-
-    def __contains__(self, name: str) -> bool:
-        return any(fnmatchcase(without_wrappers(name), glob) for glob in self._globs)
-
-
-def listing(names: Sequence[str]) -> str:
-    """`a, b, c and 40 more`."""
-    hidden = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {hidden} more" if hidden > 0 else "")
-
-
-def indented(lines: Sequence[str]) -> str:
-    """The first few of `lines`, indented for the body of a message."""
-    hidden = len(lines) - MOST_LISTED
-    shown = [*lines[:MOST_LISTED], *([f"and {hidden} more"] if hidden > 0 else [])]
-    return "\n".join(f"  {line}" for line in shown)

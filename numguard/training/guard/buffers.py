@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from numguard._core import gateway
+from numguard._text import listing
 from numguard._torch import for_training as internals
+from numguard._trees import NamePatterns
 from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import FiniteReport
-from numguard.optimizer_state.names import NamePatterns, listing
-from numguard.training.first_call import OnTrainingCall, entry_points
-from numguard.training.good_copies import (
+from numguard.training.guard.first_call import OnTrainingCall, entry_points
+from numguard.training.guard.good_copies import (
     Buffer,
     copyable_values,
     in_groups,

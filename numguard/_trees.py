@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import os
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ from numguard._core.arrays import Leaf
 from numguard._torch import for_ops as internals
 
 DEEPEST = 1000
+# What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to a name.
+WRAPPER_PARTS = frozenset(
+    {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+)
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # no values yet
 _NUMBERS = (float, complex, np.inexact)
 _NO_FLOATS = (str, bytes, bytearray, int, range, os.PathLike, np.generic, torch.dtype, torch.device)
@@ -45,6 +50,28 @@ def spell(keys: Sequence[Any]) -> str:
         else:
             name += repr(key) if isinstance(key, list) else f"[{key!r}]"
     return name
+
+
+def without_wrappers(name: str) -> str:
+    """`module.encoder._orig_mod.weight` becomes `encoder.weight`."""
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in WRAPPER_PARTS), leaf])
+
+
+class NamePatterns:
+    """An `ignore` argument: exact names, prefixes that end at a `.` or `[`, and `*` wildcards."""
+
+    def __init__(self, patterns: str | Iterable[str], argument: str = "ignore") -> None:
+        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        for pattern in listed:
+            if not isinstance(pattern, str):
+                raise TypeError(f"{argument} must list names, but holds {pattern!r}")
+        # In a name a bracket is an index, not the start of a character class.
+        literal = [without_wrappers(pattern).replace("[", "[[]") for pattern in listed]
+        self._globs = [glob + tail for glob in literal for tail in ("", ".*", "[[]*")]
+
+    def __contains__(self, name: str) -> bool:
+        return any(fnmatchcase(without_wrappers(name), glob) for glob in self._globs)
 
 
 class Walk:

@@ -1,0 +1,1 @@
+"""Guarding a loop that somebody else wrote."""
