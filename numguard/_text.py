@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 MOST_LISTED = 8
 
@@ -22,3 +25,13 @@ def indented(lines: Sequence[str]) -> str:
     hidden = len(lines) - MOST_LISTED
     shown = [*lines[:MOST_LISTED], *([f"and {hidden} more"] if hidden > 0 else [])]
     return "\n".join(f"  {line}" for line in shown)
+
+
+def wants_color(stream: TextIO | None = None) -> bool:
+    """True for a terminal. `NO_COLOR` and `FORCE_COLOR` overrule it."""
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    stream = stream or sys.stdout
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"

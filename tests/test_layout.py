@@ -39,6 +39,13 @@ def test_no_module_under_the_ops_imports_a_tool():
         assert not [each for each in imports_of(MODULES[name]) if each.startswith(tools)], name
 
 
+def test_the_tracers_folders_import_one_way():
+    order = ["origin", "asserts", "record", "hints", "explain", "harm", "capture", "session"]
+    rank = {n: order.index(n.split(".")[2]) for n in MODULES if n.startswith("numguard.tracing.")}
+    for name, own in rank.items():
+        assert not [each for each in imports_of(MODULES[name]) if rank.get(each, 0) > own], name
+
+
 def test_the_ops_load_without_the_tools():
     code = """
 import sys, numguard

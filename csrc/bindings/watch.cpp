@@ -9,7 +9,7 @@
 namespace numguard::bindings {
 namespace {
 
-// As in numguard/tracing/operators.py.
+// As in numguard/tracing/record/operators.py.
 enum Trait { kWritesNothing = 1, kUpdatesFirstArgument = 2 };
 
 struct KnownOp {
@@ -78,7 +78,7 @@ py::object call_method(py::handle object, PyObject* name, const Arguments&... ar
 
 class Watch {
  public:
-  // `given` is described in numguard/tracing/recorder.py.
+  // `given` is described in numguard/tracing/capture/recorder.py.
   explicit Watch(py::handle given)
       : sites_(given.attr("sites")),
         backlog_(given.attr("backlog")),

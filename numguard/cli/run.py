@@ -14,8 +14,8 @@ from pathlib import Path
 
 from numguard.cli.running import children, closing, program
 from numguard.cli.running.process import STOP_SIGNAL, Options, Stop, outcomes_of_children
-from numguard.tracing.discoveries import Ignored
-from numguard.tracing.settings import DEFAULT_MEMORY_LIMIT
+from numguard.tracing.capture.recorder import DEFAULT_MEMORY_LIMIT
+from numguard.tracing.harm.findings import Ignored
 
 SUMMARY = "run a script, and name the line behind the first NaN, inf or bad index that does harm"
 

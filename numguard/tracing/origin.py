@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
+import math
 import os
 import textwrap
 from collections.abc import Callable
@@ -12,9 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from numguard._core.messages import dtype_name
-from numguard._text import counted
-from numguard.tracing.elements import kind_of
-from numguard.tracing.terminal import wants_color
+from numguard._text import counted, wants_color
 
 Phase = Literal["forward", "backward", "input"]
 Cause = Literal[
@@ -23,6 +22,7 @@ Cause = Literal[
 ]  # fmt: skip
 Paint = Callable[[str, str], str]
 
+KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
 _RED, _BOLD, _DIM, _GREEN, _YELLOW = "1;31", "1", "2", "32", "33"
 _LABEL_WIDTH = 10
 _TEXT_WIDTH = 86
@@ -128,6 +128,14 @@ class Origin:
 
     def __str__(self) -> str:
         return self.format(color=False)
+
+
+def kind_of(value: complex) -> str | None:
+    """One of `KINDS`, or None for a finite number."""
+    if math.isnan(value.real) or math.isnan(value.imag):
+        return "NaN"
+    infinite = value.real if math.isinf(value.real) else value.imag
+    return None if math.isfinite(infinite) else "+inf" if infinite > 0 else "-inf"
 
 
 def number(value: Any) -> str:

@@ -14,14 +14,19 @@ from numguard import ledger
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials
 from numguard.errors import NonFiniteError
-from numguard.tracing import boundaries, terminal
-from numguard.tracing.discoveries import Findings, Ignored
-from numguard.tracing.elements import kind_of, position_of, value_at
-from numguard.tracing.lineage import most_to_blame
-from numguard.tracing.loading import mailbox
-from numguard.tracing.origin import Origin
-from numguard.tracing.recorder import Recorder, drop_inherited
-from numguard.tracing.settings import DEFAULT_MEMORY_LIMIT, Settings
+from numguard.tracing.capture import hooks
+from numguard.tracing.capture.loaders import mailbox
+from numguard.tracing.capture.recorder import (
+    DEFAULT_MEMORY_LIMIT,
+    Recorder,
+    Settings,
+    drop_inherited,
+)
+from numguard.tracing.explain.walk_back import most_to_blame
+from numguard.tracing.harm.failures import color_uncaught_errors
+from numguard.tracing.harm.findings import Findings, Ignored
+from numguard.tracing.origin import Origin, kind_of
+from numguard.tracing.record.elements import position_of, value_at
 
 
 def trace(
@@ -109,11 +114,11 @@ class Trace:
         with internals.unobserved():
             recorder.watch([state for each in self._given for state in recorder.models.add(each)])
         with contextlib.ExitStack() as stack:
-            stack.enter_context(boundaries.held)
+            stack.enter_context(hooks.held)
             stack.enter_context(traced_workers)
             stack.enter_context(recorder)
-            boundaries.running.add(recorder)
-            stack.callback(boundaries.running.discard, recorder)
+            hooks.running.add(recorder)
+            stack.callback(hooks.running.discard, recorder)
             self._exit_stack = stack.pop_all()
         self._recorder = recorder
         return self
@@ -175,12 +180,12 @@ class Trace:
         with internals.unobserved():
             operand, reader = recorder.history.reading(tensor), recorder.sites.here()
             if index is None or operand is None:
-                lineages = recorder.genealogist.lineages(operand, reader)
-                return most_to_blame(lineages).origin if lineages else None
+                explanations = recorder.walk_back.explain_kinds(operand, reader)
+                return most_to_blame(explanations).origin if explanations else None
             position = position_of(tuple(index), tuple(operand.values.shape))
             if kind_of(value_at(operand.values, position)) is None:
                 return None
-            return recorder.genealogist.lineage(operand, position, reader).origin
+            return recorder.walk_back.explain(operand, position, reader).origin
 
     def _entered(self) -> Recorder:
         if self._recorder is None:
@@ -200,7 +205,7 @@ class Trace:
 
     def _finish(self) -> None:
         recorder = self._catch_up()
-        recorder.judge.check_all_state(recorder.sites.here())
+        recorder.checks.check_all_state(recorder.sites.here())
         recorder.casts.list_the_unread()
 
     def _explain(self, error: BaseException) -> None:
@@ -214,7 +219,7 @@ class Trace:
 
 
 def _raise_error(origin: Origin) -> None:
-    terminal.color_uncaught_errors()
+    color_uncaught_errors()
     raise NonFiniteError(str(origin), origin=origin)
 
 

@@ -91,7 +91,7 @@ def test_a_thousand_healthy_tensors_cost_no_python_each():
 
 
 def test_nothing_is_named_until_there_is_a_fault(monkeypatch):
-    monkeypatch.delattr(containers, "spell")
+    monkeypatch.delattr("numguard._trees.spell")
     assert ng.check_finite_(Box([torch.ones(2), np.ones(2)]), on_bad="fill").checked == 2
 
 

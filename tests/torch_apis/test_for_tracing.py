@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.elements import Geometry, broadcast_position
-from numguard.tracing.operators import learn_operator
+from numguard.tracing.record.elements import Geometry, broadcast_position
+from numguard.tracing.record.operators import learn_operator
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ import torch
 import numguard as ng
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials, versions
-from numguard.tracing import boundaries
+from numguard.tracing.capture import hooks
 from tests import launching
 from tests.tracing.support import NAN, DirtyMemory, leaf
 from tests.tracing.test_other_kernels import splat
@@ -51,7 +51,7 @@ def test_the_seam_has_its_effect(trial):
 
 
 def test_every_seam_of_a_trace_has_a_trial():
-    assert {*boundaries.CALLS, seams.worker_starts, seams.loader_workers} <= {
+    assert {*hooks.CALLS, seams.worker_starts, seams.loader_workers} <= {
         each.seam for each in trials.TRIALS
     }
 

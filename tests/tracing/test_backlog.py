@@ -6,7 +6,7 @@ from torch import nn
 
 from benchmarks.suites.tracing import Block, Nerf
 from numguard import NonFiniteError, trace
-from numguard.tracing import boundaries
+from numguard.tracing.capture import hooks
 from tests.mock_gpu.journal import no_wait
 from tests.tracing.support import INF, blames, leaf, ops_on
 
@@ -131,7 +131,7 @@ def test_a_graph_is_captured_unseen_and_the_trace_goes_on(cuda_device):
         graph.replay()
         with pytest.raises(NonFiniteError):
             (x * 0).requires_grad_().log().sum().backward()
-    assert doubled.tolist() == [6, 6] and traced.unseen == [boundaries.CAPTURED]
+    assert doubled.tolist() == [6, 6] and traced.unseen == [hooks.CAPTURED]
 
 
 DOWNLOADS = {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from numguard import IndexOutOfBoundsError, trace
-from numguard.tracing.operators import familiar_name
+from numguard.tracing.record.operators import familiar_name
 from tests.tracing.bad_calls import BAD_CALLS, HEALTHY_CALLS, UNCHECKED_BY_TORCH
 from tests.tracing.checking import raised_by
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from numguard import trace
-from numguard.tracing import history, lineage
-from numguard.tracing.events import Event
+from numguard.tracing.explain import walk_back
+from numguard.tracing.record import history
+from numguard.tracing.record.events import Event
 from tests.tracing.support import INF, NAN, blames, leaf, ops_on
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -45,7 +46,7 @@ def copied_bytes():
 
 @pytest.mark.exhaustive(on=["reference", "emulated", "cuda"])
 def test_flat_over_many_steps_with_attention_masks(monkeypatch, is_short):
-    monkeypatch.setattr(lineage, "_LONGEST_PATH", 16)  # reached during the warm-up
+    monkeypatch.setattr(walk_back, "_LONGEST_PATH", 16)  # reached during the warm-up
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     kept_mask, scratch = torch.full((4, 4), -INF).triu(1), torch.zeros(4, 4)

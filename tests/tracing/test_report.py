@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from numguard import NonFiniteError, trace
-from numguard.tracing import terminal
+from numguard.tracing.harm.failures import color_uncaught_errors
 from tests.tracing.support import leaf
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -72,7 +72,7 @@ def test_colour_on_a_terminal_and_plain_in_a_log(error, monkeypatch):
 def test_uncaught_error_is_coloured_on_a_terminal(error, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     monkeypatch.setattr(sys, "stderr", Terminal())
-    terminal.color_uncaught_errors()
+    color_uncaught_errors()
     sys.excepthook(type(error), error, error.__traceback__)
     assert sys.stderr.getvalue().startswith("Traceback")
     assert error.origin.format(color=True) in sys.stderr.getvalue()

@@ -14,9 +14,10 @@ from typing import Any
 
 from numguard._torch import seams
 from numguard.cli.running.process import Options, TracedProcess
-from numguard.tracing import session, stacks
-from numguard.tracing.loading import mailbox
-from numguard.tracing.recorder import drop_inherited
+from numguard.tracing import session
+from numguard.tracing.capture.loaders import mailbox
+from numguard.tracing.capture.recorder import drop_inherited
+from numguard.tracing.record import stacks
 
 _MAY_RUN_TORCH = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|mpirun|srun|.*\.py")
 _MOST_UNFOLLOWED = 3

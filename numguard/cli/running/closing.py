@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from numguard._core.files import written_whole
-from numguard._text import counted
-from numguard.tracing import Origin, terminal
+from numguard._text import counted, wants_color
+from numguard.tracing import Origin
 from numguard.tracing.origin import short_place
 
 JSON_FORMAT = 1
@@ -99,7 +99,7 @@ def write_whole(path: Path, contents: bytes) -> None:
 
 
 def report(origin: Origin, lead: str = "") -> None:
-    say(lead + origin.format(color=terminal.wants_color(sys.__stderr__)), gap="\n")
+    say(lead + origin.format(color=wants_color(sys.__stderr__)), gap="\n")
 
 
 def say(text: str, gap: str = "") -> None:

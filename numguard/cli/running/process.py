@@ -23,7 +23,7 @@ from numguard._torch import seams, trials
 from numguard.cli.running.closing import Outcome, report, write_whole
 from numguard.cli.running.fast import FastRun
 from numguard.tracing import Origin, Trace
-from numguard.tracing.failures import origin_of
+from numguard.tracing.harm.failures import origin_of
 
 # Ignored by default, and used by no trainer or scheduler.
 STOP_SIGNAL = signal.SIGURG

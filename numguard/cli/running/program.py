@@ -11,9 +11,7 @@ import sys
 import types
 from collections.abc import Callable
 
-from numguard.tracing.stacks import is_numguards
-
-_TRACING_FOLDERS = ("cli", "running", "tracing", "_torch")
+from numguard.tracing.record.stacks import is_tracers
 
 
 def script(path: str, arguments: list[str]) -> Callable[[], None]:
@@ -77,9 +75,7 @@ def _without_ours(frames: types.TracebackType | None) -> types.TracebackType | N
     """Leaves out the frames that only tracing puts on the stack."""
     kept = []
     while frames is not None:
-        filename = frames.tb_frame.f_code.co_filename
-        folder = os.path.basename(os.path.dirname(filename))
-        if not (is_numguards(filename) and folder in _TRACING_FOLDERS):
+        if not is_tracers(frames.tb_frame.f_code.co_filename):
             kept.append(frames)
         frames = frames.tb_next
     for each in reversed(kept):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from numguard._torch.versions import ATTENTION_SPARES_MASKED_ROWS
-from numguard.tracing.elements import kind_of
 from numguard.tracing.hints.circumstances import Circumstances
 from numguard.tracing.hints.rules import Rule
+from numguard.tracing.origin import kind_of
 
 
 def _row_is_masked(seen: Circumstances) -> bool:

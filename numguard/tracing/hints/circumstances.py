@@ -12,10 +12,10 @@ from torch import Tensor
 
 from numguard._core.arguments import FLOATS
 from numguard._core.messages import unravel
-from numguard.tracing.elements import broadcast_position, value_at
-from numguard.tracing.events import Event, Operand
 from numguard.tracing.origin import Cause, Phase, Step
-from numguard.tracing.sites import Site
+from numguard.tracing.record.elements import broadcast_position, value_at
+from numguard.tracing.record.events import Event, Operand
+from numguard.tracing.record.sites import Site
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from numguard.reference.finite import classify, is_bad
-from numguard.tracing.ancestry import Lineage, Summary
-from numguard.tracing.elements import first_of_each_kind, kind_of, value_at
-from numguard.tracing.events import Event, Operand, ReplayError, Write
+from numguard.tracing.origin import kind_of
+from numguard.tracing.record.elements import first_of_each_kind, value_at
+from numguard.tracing.record.events import Event, Explanation, Operand, ReplayError, Summary, Write
 
 _MOST_GROUPS = 10
 
 
-def summarise(event: Event, output: int, explain: Callable[[int, Any], Lineage | None]) -> Summary:
-    """`explain` gives the lineage of the element that has a certain position and value."""
+def summarise(
+    event: Event, output: int, explain: Callable[[int, Any], Explanation | None]
+) -> Summary:
+    """`explain` gives the explanation of the element that has a certain position and value."""
     try:
         values = event.replay()[output]
         if values is None or not is_bad(values).any():
@@ -33,14 +35,14 @@ def summarise(event: Event, output: int, explain: Callable[[int, Any], Lineage |
         ]
     except ReplayError:
         groups, samples = None, _guess_samples(event, output)
-    lineages = {
-        (group, kind_of(value) or ""): lineage
+    explanations = {
+        (group, kind_of(value) or ""): explanation
         for group, position, value in samples
-        if (lineage := explain(position, value)) is not None
+        if (explanation := explain(position, value)) is not None
     }
-    origins = {(kind, each.serial, each.origin.cause) for (_, kind), each in lineages.items()}
-    by_kind = {(0, kind): each for (_, kind), each in lineages.items()}
-    return Summary(None, by_kind) if len(origins) == len(by_kind) else Summary(groups, lineages)
+    origins = {(kind, each.serial, each.origin.cause) for (_, kind), each in explanations.items()}
+    by_kind = {(0, kind): each for (_, kind), each in explanations.items()}
+    return Summary(None, by_kind) if len(origins) == len(by_kind) else Summary(groups, explanations)
 
 
 def _groups_by_cause(event: Event, output: int, values: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials
-from numguard.tracing import loading
-from numguard.tracing.elements import tensors_within
-from numguard.tracing.events import Operand
-from numguard.tracing.operators import tensors_in
-from numguard.tracing.recorder import Recorder, recorders
-from numguard.tracing.scanner import Seen
-from numguard.tracing.scribe import FunctionCall
-from numguard.tracing.sites import Context
+from numguard.tracing.capture import loaders
+from numguard.tracing.capture.event_builder import FunctionCall
+from numguard.tracing.capture.recorder import Recorder, recorders
+from numguard.tracing.capture.scanner import Seen
+from numguard.tracing.record.elements import tensors_within
+from numguard.tracing.record.events import Operand
+from numguard.tracing.record.operators import tensors_in
+from numguard.tracing.record.sites import Context
 
 Run = Callable[[], Any]
 
@@ -78,7 +78,7 @@ def _around_module(run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _enter_top_module(recorder: Recorder, module: nn.Module, given: Any) -> None:
     sites = recorder.sites
-    recorder.judge.begin_afresh()
+    recorder.checks.begin_afresh()
     with internals.unobserved():
         recorder.watch(recorder.models.meet(module))
         first = next((x for _, x in tensors_within(given) if isinstance(x, Tensor)), None)
@@ -124,7 +124,7 @@ def _around_custom_backward(recorder: Recorder, run: Run, node: Any, *gradients:
         return [
             operand
             for owner, operand, reader in _bad_inputs.get(node, ())
-            if owner is recorder and recorder.judge.has_fault(operand, reader)
+            if owner is recorder and recorder.checks.has_fault(operand, reader)
         ]
 
     name, moment = seams.function_of(node).__name__, recorder.sites.moment()
@@ -144,7 +144,7 @@ def _run_function(recorder: Recorder, run: Run, call: FunctionCall) -> Any:
         sites.scope = sites.scope._replace(function=outer)
         recorder.attend()
     with internals.unobserved():
-        claim = recorder.scribe.claim
+        claim = recorder.builder.claim
         recorder.scanner.look(tensors_in(result), lambda seen: claim(call, seen.tensor), first=True)
     return result
 
@@ -245,8 +245,8 @@ CALLS: dict[Callable[..., seams.Seam], tuple[Any, ...]] = {
     seams.exports: (_around_export,),
     seams.graph_captures: (_around_capture_begin, _around_capture_end),
     seams.one_hot_whole: (),
-    seams.fetches: (loading.around_fetch,),
-    seams.batches: (loading.around_batch,),
+    seams.fetches: (loaders.around_fetch,),
+    seams.batches: (loaders.around_batch,),
 }
 held = seams.Shared(
     lambda: seams.together(*(trials.if_alive(seam, *calls) for seam, calls in CALLS.items()))

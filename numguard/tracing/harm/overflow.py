@@ -11,30 +11,13 @@ import torch
 from torch import Tensor
 
 from numguard.reference.finite import is_bad
-from numguard.tracing.events import Event, Operand, ReplayError, Source, Write
-
-
-def forgiven_in(source: Source, device: torch.device) -> Tensor | None:
-    """Marks the forgiven elements of a tensor, and perhaps finite ones. None if there are none."""
-    if not any(write.event.forgiven for write in source.writes):
-        return None
-    return source.spread(_verdict, torch.bool, device)
-
-
-def _verdict(_: int, write: Write) -> Tensor | bool:
-    return write.event.forgiven.get(write.output, False)
-
-
-def forgiven_operands(event: Event) -> dict[Operand, Tensor]:
-    """Marks the forgiven bad elements of each operand that has some."""
-    marks = {each: forgiven_in(source, each.tensor.device) for each, source in event.sources()}
-    return {each: mark & is_bad(each.values) for each, mark in marks.items() if mark is not None}
+from numguard.tracing.record.events import Event, Operand, ReplayError
 
 
 def forgive(event: Event, outputs: dict[int, Tensor]) -> None:
     """Fill in `event.forgiven`, for the outputs that the op has just written."""
     inherits = any(parent.forgiven for parent in event.parents())
-    inherited = forgiven_operands(event) if inherits else {}
+    inherited = event.forgiven_operands() if inherits else {}
     is_scaled = event.context.phase == "backward" or event.context.scales_loss
     if not (inherited or is_scaled) or event.operator.is_uninitialised:
         return

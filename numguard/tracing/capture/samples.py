@@ -12,11 +12,11 @@ from torch.utils.data import Subset
 
 from numguard.ops.finite.check import all_finite
 from numguard.reference.finite import is_bad
-from numguard.tracing.ancestry import Lineage, Summary
-from numguard.tracing.elements import first_of_each_kind, tensors_within
-from numguard.tracing.numpy_faults import Fault, Log
+from numguard.tracing.capture.numpy_errors import Fault, Log
+from numguard.tracing.capture.recorder import Recorder
 from numguard.tracing.origin import Origin, Step, number, short_place
-from numguard.tracing.recorder import Recorder
+from numguard.tracing.record.elements import first_of_each_kind, tensors_within
+from numguard.tracing.record.events import Explanation, Summary
 
 _MOST_NAMED = 8
 
@@ -64,8 +64,8 @@ class Fetch:
         is_stacked = self._is_batch and values.shape[:1] == (len(self._samples),)
         rows = is_bad(values).reshape(len(values), -1).any(1).nonzero() if is_stacked else None
         if rows is None or not set(stacked := rows[:, 0].tolist()) <= set(bad_rows):
-            return Summary(None, dict(self._lineages(recorder, field, values, 0, bad_rows)))
-        found = (self._lineages(recorder, field, values[row], row, [row]) for row in stacked)
+            return Summary(None, dict(self._explanations(recorder, field, values, 0, bad_rows)))
+        found = (self._explanations(recorder, field, values[row], row, [row]) for row in stacked)
         numbers = torch.arange(len(values), device=values.device)
         groups = numbers.view(-1, *[1] * (values.ndim - 1)).expand(values.shape)
         return Summary(groups, {key: each for row in found for key, each in row})
@@ -77,16 +77,16 @@ class Fetch:
     def _begin_row(self) -> None:
         self.log.row = 0 if self.log.row is None else self.log.row + 1
 
-    def _lineages(
+    def _explanations(
         self, recorder: Recorder, field: str, values: Tensor, group: int, rows: list[int]
-    ) -> Iterator[tuple[tuple[int, str], Lineage]]:
+    ) -> Iterator[tuple[tuple[int, str], Explanation]]:
         """`rows` are the samples that the values may have come from."""
         operand, reader = recorder.history.reading(values), recorder.sites.here()
         assert operand is not None
         for kind, position in first_of_each_kind(values).items():
-            origin = recorder.genealogist.lineage(operand, position, reader).origin
+            origin = recorder.walk_back.explain(operand, position, reader).origin
             if origin.cause in ("input", "constant", "unseen") and (
-                faults := self._suspects(rows, kind)
+                faults := self._candidates(rows, kind)
             ):
                 origin = _made_by_numpy(origin, faults)
             if rows:
@@ -94,9 +94,9 @@ class Fetch:
             is_known = len(rows) == 1 and self._stream is None
             sample = _plain_index(self._indices[rows[0]]) if is_known else None
             origin = dataclasses.replace(origin, sample=sample, batch_row=None)
-            yield (group, kind), Lineage(origin, -1)
+            yield (group, kind), Explanation(origin, -1)
 
-    def _suspects(self, rows: list[int], kind: str) -> list[Fault]:
+    def _candidates(self, rows: list[int], kind: str) -> list[Fault]:
         """The likeliest first: a line that also faults in a finite sample is probably harmless."""
         faults = self.log.faults
         own = {each: None for row in (*rows, None) for each in faults.get(row, ())}

@@ -24,12 +24,11 @@ from torch import Tensor
 
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
-from numguard.tracing.ancestry import Summary
-from numguard.tracing.elements import is_plain, tensors_within
-from numguard.tracing.events import Event
-from numguard.tracing.operators import Operator
-from numguard.tracing.recorder import Recorder, recorders
-from numguard.tracing.samples import Fetch
+from numguard.tracing.capture.recorder import Recorder, recorders
+from numguard.tracing.capture.samples import Fetch
+from numguard.tracing.record.elements import is_plain, tensors_within
+from numguard.tracing.record.events import Event, Summary
+from numguard.tracing.record.operators import Operator
 
 _LOADER = Operator(None, "DataLoader", None)
 _MOST_LETTERS = 256  # of one worker, far more than it makes ahead of time
@@ -124,9 +123,11 @@ def _bad_tensors(recorder: Recorder, batch: Any) -> Iterator[tuple[str, Tensor]]
 
 def _adopt(recorder: Recorder, values: Tensor, summary: Summary) -> None:
     context = recorder.sites.here()
-    lineages = {
+    explanations = {
         key: each._replace(origin=dataclasses.replace(each.origin, step=context.step))
-        for key, each in summary.lineages.items()
+        for key, each in summary.explanations.items()
     }
-    event = Event(_LOADER, context, [], {}, [], summaries={0: Summary(summary.groups, lineages)})
+    event = Event(
+        _LOADER, context, [], {}, [], summaries={0: Summary(summary.groups, explanations)}
+    )
     recorder.history.add(event, {0: values})

@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from numguard.tracing import hints
-from numguard.tracing.ancestry import Lineage, Summary
-from numguard.tracing.blame import blame_input, blame_op, step_at
-from numguard.tracing.culprits import find_culprits
-from numguard.tracing.elements import Geometry, first_of_each_kind, kind_of, value_at
-from numguard.tracing.events import Event, Operand, Source
-from numguard.tracing.models import Models
-from numguard.tracing.origin import Step
-from numguard.tracing.overflow import forgiven_in
-from numguard.tracing.sites import Context
-from numguard.tracing.summaries import summarise
+from numguard.tracing.explain.bisection import find_causes
+from numguard.tracing.explain.describe import describe_input, describe_op, step_at
+from numguard.tracing.explain.summaries import summarise
+from numguard.tracing.origin import Step, kind_of
+from numguard.tracing.record.elements import Geometry, first_of_each_kind, value_at
+from numguard.tracing.record.events import Event, Explanation, Operand, Source, Summary
+from numguard.tracing.record.models import Models
+from numguard.tracing.record.sites import Context
 
 _LONGEST_PATH = 512
 _LEFT_OUT = ("note", f"the path had more than {_LONGEST_PATH} steps; its middle is left out")
@@ -45,34 +43,34 @@ class _Element(NamedTuple):
     reader: Geometry
 
 
-def most_to_blame(lineages: Iterable[Lineage]) -> Lineage:
-    return min(lineages, key=lambda each: (each.is_mask, each.serial))
+def most_to_blame(explanations: Iterable[Explanation]) -> Explanation:
+    return min(explanations, key=lambda each: (each.is_mask, each.serial))
 
 
-class Genealogist:
+class WalkBack:
     def __init__(self, models: Models, harmful_lines: Container[object]) -> None:
         self._models, self._harmful_lines = models, harmful_lines
 
-    def lineage(self, operand: Operand, position: int, reader: Context) -> Lineage:
+    def explain(self, operand: Operand, position: int, reader: Context) -> Explanation:
         assert operand.written is not None
         return self._follow(_Reading(operand.written, operand.values, position, reader))
 
-    def lineages(
+    def explain_kinds(
         self, operand: Operand | None, reader: Context, *, forgiving: bool = False
-    ) -> list[Lineage]:
+    ) -> list[Explanation]:
         """One for each kind of bad value in the operand, but for a scaler's overflows."""
         if operand is None or operand.source is None:
             return []
-        forgiven = forgiven_in(operand.source, operand.tensor.device) if forgiving else None
+        forgiven = operand.source.forgiven(operand.tensor.device) if forgiving else None
         found = first_of_each_kind(operand.values, None if forgiven is None else ~forgiven)
-        return [self.lineage(operand, position, reader) for position in found.values()]
+        return [self.explain(operand, position, reader) for position in found.values()]
 
     def summarise(self, event: Event) -> None:
         """Answer now for a sample of its bad elements, so that the event can drop its operands."""
         known = self._known_harm_behind(event)
         event.summaries = {
             output: known
-            or summarise(event, output, functools.partial(self._explain, event, output))
+            or summarise(event, output, functools.partial(self._explain_written, event, output))
             for output in event.outputs
         }
         event.operands, event.args, event.kwargs = [], [], {}
@@ -80,13 +78,13 @@ class Genealogist:
     def _known_harm_behind(self, event: Event) -> Summary | None:
         """If a run goes on with spoilt weights every op is bad, and replaying each is no use."""
         summaries = [each for parent in event.parents() for each in parent.summaries.values()]
-        lineages = [each for summary in summaries for each in summary.lineages.values()]
-        faults = [each for each in lineages if not each.is_mask]
+        explanations = [each for summary in summaries for each in summary.explanations.values()]
+        faults = [each for each in explanations if not each.is_mask]
         if faults and all(each.origin.line in self._harmful_lines for each in faults):
             return Summary(None, {(0, "NaN"): most_to_blame(faults)})
         return None
 
-    def _follow(self, reading: _Reading) -> Lineage:
+    def _follow(self, reading: _Reading) -> Explanation:
         # A loop, since a chain can be longer than the stack is deep. Only a fork recurses.
         passed: list[_Element] = []
         while True:
@@ -94,8 +92,10 @@ class Genealogist:
             found = None if element is None else self._look_behind(element)
             if element is None or found is None:
                 source, values, position, reader = reading
-                found = Lineage(blame_input(self._models, reader, source, position, values), -1)
-            elif not isinstance(found, Lineage):
+                found = Explanation(
+                    describe_input(self._models, reader, source, position, values), -1
+                )
+            elif not isinstance(found, Explanation):
                 passed.append(element)
                 if len(found) == 1:
                     reading = found[0]
@@ -105,36 +105,38 @@ class Genealogist:
                 found = self._extend(found, element)
             return found
 
-    def _explain(self, event: Event, output: int, position: int, value: Any) -> Lineage | None:
+    def _explain_written(
+        self, event: Event, output: int, position: int, value: Any
+    ) -> Explanation | None:
         element = _Element(event, output, position, value, event.outputs[output])
         found = self._look_behind(element)
         if isinstance(found, list):
             found = self._extend(most_to_blame(map(self._follow, found)), element)
         return found and found._replace(origin=found.origin.noted(*_SUMMARISED))
 
-    def _look_behind(self, element: _Element) -> Lineage | list[_Reading] | None:
+    def _look_behind(self, element: _Element) -> Explanation | list[_Reading] | None:
         """The answer, or the readings that caused the element. None if the op did not write it."""
         event, output, position, value, _ = element
         if event.summaries:
-            return event.summaries[output].lineage(position, value)
-        culprits = find_culprits(event, output, position)
-        if culprits is None:
+            return event.summaries[output].look_up(position, value)
+        causes = find_causes(event, output, position)
+        if causes is None:
             return None
-        if not culprits:
-            return Lineage(blame_op(self._models, *element), event.serial)
+        if not causes:
+            return Explanation(describe_op(self._models, *element), event.serial)
         return [
             _Reading(each.source, each.values, at, event.context)
-            for each, at in culprits
+            for each, at in causes
             if each.source
         ]
 
-    def _extend(self, lineage: Lineage, element: _Element) -> Lineage:
-        """The lineage of an op's result, from that of the operand that caused it."""
-        origin, event = lineage.origin, element.event
+    def _extend(self, explanation: Explanation, element: _Element) -> Explanation:
+        """The explanation of an op's result, from that of the operand that caused it."""
+        origin, event = explanation.origin, element.event
         last = origin.path[-1]
         became_nan = kind_of(element.value) == "NaN" != kind_of(last.value)
-        if became_nan and lineage.is_mask:
-            return Lineage(blame_op(self._models, *element, mask=origin), event.serial)
+        if became_nan and explanation.is_mask:
+            return Explanation(describe_op(self._models, *element, mask=origin), event.serial)
         step = step_at(self._models, event.context, element.value, became_nan)
         is_same_op = (step.op, step.filename, step.lineno) == (last.op, last.filename, last.lineno)
         if is_same_op and step.phase == "backward" != last.phase and len(origin.path) == 1:
@@ -149,7 +151,7 @@ class Genealogist:
             path = path[:-1]
         if len(path) >= _LONGEST_PATH:
             origin, path = origin.noted(*_LEFT_OUT), _shortened(path)
-        return lineage._replace(origin=dataclasses.replace(origin, path=(*path, step)))
+        return explanation._replace(origin=dataclasses.replace(origin, path=(*path, step)))
 
 
 def _written_element(reading: _Reading) -> _Element | None:

@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,21 @@ from numguard._core import gateway
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
 from numguard.reference.finite import has_floats
-from numguard.tracing import stacks
-from numguard.tracing.casts import Casts
-from numguard.tracing.discoveries import Findings
-from numguard.tracing.elements import is_plain, kind_of
-from numguard.tracing.escapes import Escapes
-from numguard.tracing.failures import Failures
-from numguard.tracing.history import History
-from numguard.tracing.judge import Judge
-from numguard.tracing.lineage import Genealogist
-from numguard.tracing.models import Models, State
-from numguard.tracing.operators import (
+from numguard.tracing.capture.event_builder import EventBuilder
+from numguard.tracing.capture.scanner import Scanner, Seen
+from numguard.tracing.explain.walk_back import WalkBack
+from numguard.tracing.harm.casts import Casts
+from numguard.tracing.harm.checks import Checks
+from numguard.tracing.harm.escapes import Escapes
+from numguard.tracing.harm.failures import Failures
+from numguard.tracing.harm.findings import Findings
+from numguard.tracing.harm.passes import Passes
+from numguard.tracing.origin import kind_of
+from numguard.tracing.record import stacks
+from numguard.tracing.record.elements import is_plain
+from numguard.tracing.record.history import History
+from numguard.tracing.record.models import Models, State
+from numguard.tracing.record.operators import (
     ALLOCATES,
     ANY,
     NEEDS_CARE,
@@ -39,11 +43,20 @@ from numguard.tracing.operators import (
     learn_operator,
     tensors_in,
 )
-from numguard.tracing.passes import Passes
-from numguard.tracing.scanner import Scanner, Seen
-from numguard.tracing.scribe import Scribe
-from numguard.tracing.settings import Settings
-from numguard.tracing.sites import Sites
+from numguard.tracing.record.sites import Sites
+
+DEFAULT_MEMORY_LIMIT = 2**30
+
+
+class Settings(NamedTuple):
+    outputs: bool = False
+    memory_limit: int = DEFAULT_MEMORY_LIMIT
+    has_scaler: bool = False
+    finds_models: bool = False  # and loss scalers, by itself
+    first_step: int = 0
+
+    def is_scaling(self) -> bool:
+        return self.has_scaler or (self.finds_models and stacks.saw_scaler)
 
 
 class Recorder(internals.DispatchMode):
@@ -53,18 +66,18 @@ class Recorder(internals.DispatchMode):
         self.is_paused, self.thread = False, threading.get_ident()
         self.models = models = Models(watch_all=settings.finds_models)
         self.sites = sites = Sites(settings.first_step, seams.running_module())
-        self.genealogist = Genealogist(models, findings.harms)
-        self.history = history = History(settings.memory_limit, self.genealogist.summarise)
-        self.judge = judge = Judge(models, history, self.genealogist, findings)
-        self.scribe = Scribe(sites, history, settings.is_scaling)
+        self.walk_back = WalkBack(models, findings.harms)
+        self.history = history = History(settings.memory_limit, self.walk_back.summarise)
+        self.checks = checks = Checks(models, history, self.walk_back, findings)
+        self.builder = EventBuilder(sites, history, settings.is_scaling)
         self.scanner = scanner = Scanner(
-            sites, history, self.scribe, judge.check_write, settings.memory_limit
+            sites, history, self.builder, checks.check_write, settings.memory_limit
         )
         self.count = count = _Count(self._new_watch())
-        self.escapes = Escapes(judge, findings, settings.outputs, count)
-        self.casts = Casts(sites, judge, self.escapes)
-        self.failures = Failures(models, sites, history, scanner, judge, self.escapes)
-        self.passes = Passes(models, sites, history, scanner, judge, self.casts)
+        self.escapes = Escapes(checks, findings, settings.outputs, count)
+        self.casts = Casts(sites, checks, self.escapes)
+        self.failures = Failures(models, sites, history, scanner.sift, checks, self.escapes)
+        self.passes = Passes(models, sites, history, scanner.sift, checks, self.casts)
 
     def __enter__(self) -> Recorder:
         handler = self.count.watch.handler() if self.count.watch else Recorder.dispatch
@@ -197,13 +210,13 @@ class Recorder(internals.DispatchMode):
     def _note_bad_operand(self, operator: Operator, label: str, seen: Seen) -> None:
         operand, reader = seen.operand, seen.reader
         if operator.is_sampler:
-            self.judge.require_finite(operand, "the sampling grid of grid_sample", reader)
+            self.checks.require_finite(operand, "the sampling grid of grid_sample", reader)
         elif operator.spoiled_by:
             self.escapes.note(operand, operator.name, reader, operator.spoiled_by)
         elif operator.is_test:
             self.escapes.note_sighting(operand, "a test for NaN or inf", reader)
         else:
-            self.judge.note_swallowed(label, operand, reader)
+            self.checks.note_swallowed(label, operand, reader)
 
     def _note_number(self, args: Args, number: complex) -> None:
         if kind_of(number) and args and isinstance(args[0], Tensor):
@@ -221,7 +234,7 @@ class Recorder(internals.DispatchMode):
             sent = list(map(self.history.snapshot, self.scanner.sift(tensors_in(args))))
         result = operator.op(*args, **kwargs)
         with internals.unobserved():
-            self.scribe.record_collective(operator, sent, operator.outputs(args, kwargs, result))
+            self.builder.record_collective(operator, sent, operator.outputs(args, kwargs, result))
         return result
 
     def _new_watch(self) -> Any:

@@ -6,14 +6,13 @@ import collections
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from numguard.tracing.ancestry import Lineage
-from numguard.tracing.discoveries import Findings
-from numguard.tracing.elements import KINDS, first_of_each_kind, kind_of
-from numguard.tracing.events import Operand
-from numguard.tracing.judge import Judge, having_reached
-from numguard.tracing.lineage import most_to_blame
-from numguard.tracing.origin import Origin, number, short_place
-from numguard.tracing.sites import Context
+from numguard.tracing.explain.walk_back import most_to_blame
+from numguard.tracing.harm.checks import Checks, having_reached
+from numguard.tracing.harm.findings import Findings
+from numguard.tracing.origin import KINDS, Origin, kind_of, number, short_place
+from numguard.tracing.record.elements import first_of_each_kind
+from numguard.tracing.record.events import Explanation, Operand
+from numguard.tracing.record.sites import Context
 
 # An error counts as the program's answer to a bad value for this many ops after it saw that.
 _RECENT_OPS = 100
@@ -32,9 +31,9 @@ class Escapes:
     """Its methods expect to be `unobserved`, and the history to be up to date."""
 
     def __init__(
-        self, judge: Judge, findings: Findings, are_harm: bool, count_ops: Callable[[], int]
+        self, checks: Checks, findings: Findings, are_harm: bool, count_ops: Callable[[], int]
     ) -> None:
-        self._judge, self._findings, self._are_harm = judge, findings, are_harm
+        self._checks, self._findings, self._are_harm = checks, findings, are_harm
         self._count_ops = count_ops
         self._counts: collections.Counter[object] = collections.Counter()
         self._sightings: collections.deque[_Sighting] = collections.deque(maxlen=4)
@@ -61,7 +60,7 @@ class Escapes:
         text = f"{number(origin.path[-1].value)} left torch through {what}"
         self._findings.add_escape(origin.noted("escape", text + (f", at {place}" if place else "")))
         if self._are_harm:
-            self._judge.convict(origin, what, reader)
+            self._checks.report_harm(origin, what, reader)
 
     def note_sighting(self, operand: Operand, what: str, reader: Context) -> None:
         """The program has learnt that the operand is bad, and may be about to stop over it."""
@@ -78,16 +77,18 @@ class Escapes:
                 return having_reached(most_to_blame(faults).origin, what, reader)
         return None
 
-    def _faults(self, operand: Operand, reader: Context) -> list[Lineage]:
-        return [each for each in self._judge.lineages(operand, reader) if not _is_constant(each)]
+    def _faults(self, operand: Operand, reader: Context) -> list[Explanation]:
+        return [
+            each for each in self._checks.explain_kinds(operand, reader) if not _is_constant(each)
+        ]
 
 
-def _kind(lineage: Lineage) -> str | None:
-    return kind_of(lineage.origin.path[-1].value)
+def _kind(explanation: Explanation) -> str | None:
+    return kind_of(explanation.origin.path[-1].value)
 
 
-def _is_constant(lineage: Lineage) -> bool:
+def _is_constant(explanation: Explanation) -> bool:
     """A mask, or an infinity such as `torch.tensor([0.0, inf])` that nothing in torch computed."""
-    origin = lineage.origin
+    origin = explanation.origin
     was_given = origin.cause == "input" and (origin.op == "tensor" or len(origin.path) == 1)
-    return lineage.is_mask or (was_given and _kind(lineage) != "NaN")
+    return explanation.is_mask or (was_given and _kind(explanation) != "NaN")

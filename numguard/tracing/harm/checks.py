@@ -9,29 +9,28 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from numguard._core.messages import dtype_name
-from numguard.tracing.ancestry import Lineage
-from numguard.tracing.discoveries import MOST_LISTED, Findings
-from numguard.tracing.elements import first_of_each_kind, kind_of
-from numguard.tracing.events import Event, Operand
-from numguard.tracing.history import History
-from numguard.tracing.lineage import Genealogist, most_to_blame
-from numguard.tracing.models import Models, State
-from numguard.tracing.origin import Origin, number, short_place
-from numguard.tracing.sites import Context
+from numguard.tracing.explain.walk_back import WalkBack, most_to_blame
+from numguard.tracing.harm.findings import MOST_LISTED, Findings
+from numguard.tracing.origin import Origin, kind_of, number, short_place
+from numguard.tracing.record.elements import first_of_each_kind
+from numguard.tracing.record.events import Event, Explanation, Operand
+from numguard.tracing.record.history import History
+from numguard.tracing.record.models import Models, State
+from numguard.tracing.record.sites import Context
 
 # One fault spoils every gradient and then every weight, and tracing each back is slow.
 _MOST_REPEATS = 4
 
 
-class Judge:
+class Checks:
     """Its methods expect to be `unobserved`, and the history to be up to date."""
 
     def __init__(
-        self, models: Models, history: History, genealogist: Genealogist, findings: Findings
+        self, models: Models, history: History, walk_back: WalkBack, findings: Findings
     ) -> None:
         self._models, self._history = models, history
-        self._genealogist, self._findings = genealogist, findings
-        self._acquitted: weakref.WeakSet[Event] = weakref.WeakSet()
+        self._walk_back, self._findings = walk_back, findings
+        self._checked: weakref.WeakSet[Event] = weakref.WeakSet()
         self._guards_seen: set[tuple[object, ...]] = set()
         self._repeats = 0
 
@@ -39,9 +38,9 @@ class Judge:
         """From here on, bad gradients and weights may have a new cause."""
         self._repeats = 0
 
-    def lineages(self, operand: Operand | None, reader: Context) -> list[Lineage]:
+    def explain_kinds(self, operand: Operand | None, reader: Context) -> list[Explanation]:
         """One for each kind of bad value that is not excused."""
-        found = self._genealogist.lineages(operand, reader, forgiving=True)
+        found = self._walk_back.explain_kinds(operand, reader, forgiving=True)
         return [each for each in found if each.origin not in self._findings.ignored]
 
     def fault_in(
@@ -49,27 +48,29 @@ class Judge:
     ) -> Origin | None:
         """The origin of the first bad value."""
         for operand in operands:
-            found = self.lineages(operand, reader)
+            found = self.explain_kinds(operand, reader)
             if faults := [each for each in found if masks_too or not each.is_mask]:
                 return most_to_blame(faults).origin
         return None
 
     def has_fault(self, operand: Operand, reader: Context) -> bool:
-        return not all(each.is_mask for each in self._genealogist.lineages(operand, reader))
+        return not all(each.is_mask for each in self._walk_back.explain_kinds(operand, reader))
 
     def require_finite(self, operand: Operand | None, what: str, reader: Context) -> bool:
         """Returns whether that found a new harm."""
-        lineages = self.lineages(operand, reader)
-        return bool(lineages) and self.convict(most_to_blame(lineages).origin, what, reader)
+        explanations = self.explain_kinds(operand, reader)
+        return bool(explanations) and self.report_harm(
+            most_to_blame(explanations).origin, what, reader
+        )
 
-    def convict(self, origin: Origin, what: str, reader: Context) -> bool:
+    def report_harm(self, origin: Origin, what: str, reader: Context) -> bool:
         return self._findings.add_harm(having_reached(origin, what, reader))
 
     def check_gradient(self, leaf: Tensor, reader: Context) -> None:
         gradient = self._history.reading(leaf.grad)
         if self._repeats < _MOST_REPEATS:
-            found = self._genealogist.lineages(gradient, reader, forgiving=True)
-            self._judge_one_of_many(found, self.gradient_name(leaf) if found else "", reader)
+            found = self._walk_back.explain_kinds(gradient, reader, forgiving=True)
+            self._report_one_of_many(found, self.gradient_name(leaf) if found else "", reader)
 
     def gradient_name(self, leaf: Tensor) -> str:
         unnamed = f"a {dtype_name(leaf.dtype)} {tuple(leaf.shape)} leaf"
@@ -95,10 +96,10 @@ class Judge:
         for kind, position in first_of_each_kind(operand.values).items():
             if len(swallowed) < MOST_LISTED and (line, guard, kind) not in self._guards_seen:
                 self._guards_seen.add((line, guard, kind))
-                lineage = self._genealogist.lineage(operand, position, reader)
-                if not lineage.is_mask and lineage.origin not in self._findings.ignored:
+                explanation = self._walk_back.explain(operand, position, reader)
+                if not explanation.is_mask and explanation.origin not in self._findings.ignored:
                     ending = f"{guard} at {short_place(*line)}"
-                    swallowed.append(lineage.origin.noted("ended in", ending))
+                    swallowed.append(explanation.origin.noted("ended in", ending))
 
     def _name_of(self, state: State) -> str:
         noun = "buffer" if state.is_buffer else "parameter"
@@ -106,25 +107,25 @@ class Judge:
 
     def _check_state(self, state: State, reader: Context, *, in_place: bool) -> None:
         event = self._history.latest_event(state.values)
-        if event is None or (event in self._acquitted and not in_place):
+        if event is None or (event in self._checked and not in_place):
             return
-        self._acquitted.add(event)
+        self._checked.add(event)
 
-        def is_meant(lineage: Lineage) -> bool:
-            cause, kind = lineage.origin.cause, kind_of(lineage.origin.path[-1].value) or ""
-            if lineage.is_mask or (cause == "uninitialised" and not in_place):
+        def is_meant(explanation: Explanation) -> bool:
+            cause, kind = explanation.origin.cause, kind_of(explanation.origin.path[-1].value) or ""
+            if explanation.is_mask or (cause == "uninitialised" and not in_place):
                 return True
             was_computed = cause in ("singular", "overflow", "mask")
             return not was_computed and self._models.held_from_the_start(state, kind)
 
         if self._repeats < _MOST_REPEATS:
-            found = self._genealogist.lineages(self._history.reading(state.values), reader)
+            found = self._walk_back.explain_kinds(self._history.reading(state.values), reader)
             faults = [each for each in found if not is_meant(each)]
-            self._judge_one_of_many(faults, self._name_of(state), reader)
+            self._report_one_of_many(faults, self._name_of(state), reader)
 
-    def _judge_one_of_many(self, faults: list[Lineage], what: str, reader: Context) -> None:
+    def _report_one_of_many(self, faults: list[Explanation], what: str, reader: Context) -> None:
         counting = [each for each in faults if each.origin not in self._findings.ignored]
-        is_news = bool(counting) and self.convict(most_to_blame(counting).origin, what, reader)
+        is_news = bool(counting) and self.report_harm(most_to_blame(counting).origin, what, reader)
         self._repeats += bool(faults) and not is_news
 
 

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from numguard.ops.finite.check import is_clean
-from numguard.tracing.blame import looks_like_a_mask
-from numguard.tracing.elements import Geometry, is_plain, kind_of, numbers_of
-from numguard.tracing.events import Event, Operand
-from numguard.tracing.history import History
-from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
-from numguard.tracing.overflow import forgive
-from numguard.tracing.sites import Context, Moment, Sites
+from numguard.tracing.harm.overflow import forgive
+from numguard.tracing.origin import kind_of
+from numguard.tracing.record.elements import Geometry, is_plain, looks_like_a_mask, numbers_of
+from numguard.tracing.record.events import Event, Operand
+from numguard.tracing.record.history import History
+from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.record.sites import Context, Moment, Sites
 
 Identity = tuple[int, Geometry]
 Copies = Mapping[Identity | None, Tensor]
 
 
-class Call(NamedTuple):
+class FinishedOp(NamedTuple):
     operator: Operator
     args: Args
     kwargs: Kwargs
@@ -46,13 +46,13 @@ class FunctionCall:
     allocated: weakref.WeakSet[UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
 
 
-class Scribe:
+class EventBuilder:
     """Its methods expect to be `unobserved`. None waits for a GPU over a mask."""
 
     def __init__(self, sites: Sites, history: History, is_scaling: Callable[[], bool]) -> None:
         self._sites, self._history, self._is_scaling = sites, history, is_scaling
 
-    def record(self, call: Call) -> list[Tensor]:
+    def record(self, call: FinishedOp) -> list[Tensor]:
         """Returns the tensors in which it left bad values in place."""
         context = self._sites.context(call.operator.name, call.moment)
         written = []
@@ -86,7 +86,7 @@ class Scribe:
             return True
         return event.operator.is_import and not event.is_constant
 
-    def _record_one(self, call: Call, context: Context) -> list[Tensor]:
+    def _record_one(self, call: FinishedOp, context: Context) -> list[Tensor]:
         operator, args, kwargs = call.operator, call.args, call.kwargs
         targets = operator.targets(args, kwargs)
         given = map(numbers_of, tensors_in([args, list(kwargs.values())]))
@@ -116,7 +116,9 @@ class Scribe:
             return False
         return self._history.latest_event(values) is None
 
-    def _event_with_copies(self, call: Call, context: Context, targets: list[Tensor]) -> Event:
+    def _event_with_copies(
+        self, call: FinishedOp, context: Context, targets: list[Tensor]
+    ) -> Event:
         overwritten = {identity_of(each) for each in targets if numbers_of(each) is not None}
         operands: list[Operand] = []
         literals: list[complex] = []

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from numguard.reference.finite import classify, is_bad
-from numguard.tracing.elements import KINDS, broadcast_position, kind_of, value_at
-from numguard.tracing.events import STAND_IN, Event, Operand, ReplayError
-from numguard.tracing.overflow import forgiven_operands
+from numguard.tracing.origin import KINDS, kind_of
+from numguard.tracing.record.elements import broadcast_position, value_at
+from numguard.tracing.record.events import STAND_IN, Event, Operand, ReplayError
 
 
-class Culprit(NamedTuple):
+class BadOperand(NamedTuple):
     operand: Operand
     position: int
 
 
-class _Suspects(NamedTuple):
+class _Candidates(NamedTuple):
     """Elements of one operand that hold the same kind of value."""
 
     operand: Operand
@@ -29,7 +29,7 @@ class _Suspects(NamedTuple):
     positions: Tensor
 
 
-def find_culprits(event: Event, output: int, position: int) -> list[Culprit] | None:
+def find_causes(event: Event, output: int, position: int) -> list[BadOperand] | None:
     """The operand elements without which that element of the output would not be what it is.
 
     Empty if the op made the value itself. None if the op leaves the element finite, so that
@@ -37,40 +37,40 @@ def find_culprits(event: Event, output: int, position: int) -> list[Culprit] | N
     """
     if not event.operands:
         return []
-    suspects = sorted(_suspects(event, output, position), key=_precedence)
+    candidates = sorted(_candidates(event, output, position), key=_precedence)
     try:
-        return _Inquiry(event, output, position).culprits(suspects)
+        return _Bisection(event, output, position).causes(candidates)
     except ReplayError:
-        return _guess(event, output, position, suspects)
+        return _guess(event, output, position, candidates)
 
 
-def _suspects(event: Event, output: int, position: int) -> Iterator[_Suspects]:
+def _candidates(event: Event, output: int, position: int) -> Iterator[_Candidates]:
     verdict = event.forgiven.get(output, False)
     is_forgiven = verdict if isinstance(verdict, bool) else value_at(verdict, position)
     # A fault is not to be explained by an overflow that happens to lie on top of it.
-    forgiven = forgiven_operands(event) if event.forgiven and not is_forgiven else {}
+    forgiven = event.forgiven_operands() if event.forgiven and not is_forgiven else {}
     for operand, source in event.sources():
         values = operand.values
         matching = broadcast_position(position, event.outputs[output].shape, source.geometry.shape)
         if event.operator.is_elementwise and matching is not None:
             kind = kind_of(value_at(values, matching))
             if kind and not (operand in forgiven and value_at(forgiven[operand], matching)):
-                yield _Suspects(operand, kind, torch.tensor([matching], device=values.device))
+                yield _Candidates(operand, kind, torch.tensor([matching], device=values.device))
             continue
         for kind, marks in zip(KINDS, classify(values), strict=True):
             marks = marks & ~forgiven[operand] if operand in forgiven else marks
             if marks.any():
-                yield _Suspects(operand, kind, marks.reshape(-1).nonzero()[:, 0])
+                yield _Candidates(operand, kind, marks.reshape(-1).nonzero()[:, 0])
 
 
-def _precedence(suspects: _Suspects) -> tuple[bool, int]:
+def _precedence(candidates: _Candidates) -> tuple[bool, int]:
     """Where either of two would do, NaN goes before inf, and the older before the newer."""
-    assert suspects.operand.source is not None
-    found = suspects.operand.source.writer(int(suspects.positions[0]))
-    return suspects.kind != "NaN", -1 if found is None else found[0].event.earliest
+    assert candidates.operand.source is not None
+    found = candidates.operand.source.writer(int(candidates.positions[0]))
+    return candidates.kind != "NaN", -1 if found is None else found[0].event.earliest
 
 
-class _Inquiry:
+class _Bisection:
     """Replays one op with some bad elements kept and the others made finite."""
 
     def __init__(self, event: Event, output: int, position: int) -> None:
@@ -78,30 +78,30 @@ class _Inquiry:
         self._bad = {each: is_bad(each.values).reshape(-1) for each, _ in event.sources()}
         self._stand_in: float | None = STAND_IN
 
-    def culprits(self, suspects: list[_Suspects]) -> list[Culprit] | None:
-        wanted = self._kind_with(suspects)
+    def causes(self, candidates: list[_Candidates]) -> list[BadOperand] | None:
+        wanted = self._kind_with(candidates)
         if wanted is None:
             if self._event.operator.is_random:
                 raise ReplayError
             return [] if any(each.is_lost for each in self._event.operands) else None
-        if not suspects or self._is_self_made(wanted):
+        if not candidates or self._is_self_made(wanted):
             return []
-        needed = suspects
-        for group in reversed(suspects):
+        needed = candidates
+        for group in reversed(candidates):
             rest = [each for each in needed if each is not group]
             if rest and self._kind_with(rest) == wanted:
                 needed = rest
-        culprits = []
+        causes = []
         for group in needed:
             others = [each for each in needed if each is not group]
             place = self._deciding_place(group, others, wanted)
-            culprits.append(Culprit(group.operand, int(group.positions[place])))
+            causes.append(BadOperand(group.operand, int(group.positions[place])))
             if place > 0 and wanted == "NaN" != group.kind:
                 # It may take several infinities, as a row of a softmax does: name the first too.
                 group = group._replace(positions=group.positions[: place + 1].flip(0))
                 place = self._deciding_place(group, others, wanted)
-                culprits.append(Culprit(group.operand, int(group.positions[place])))
-        return culprits
+                causes.append(BadOperand(group.operand, int(group.positions[place])))
+        return causes
 
     def _is_self_made(self, wanted: str) -> bool:
         """Whether finite operands give the same. No one stand-in suits acos, acosh and inverse."""
@@ -111,7 +111,7 @@ class _Inquiry:
                 return False
         return True
 
-    def _deciding_place(self, group: _Suspects, others: list[_Suspects], wanted: str) -> int:
+    def _deciding_place(self, group: _Candidates, others: list[_Candidates], wanted: str) -> int:
         """The place in the group at which its elements, added in order, first suffice."""
 
         def suffices(place: int) -> bool:
@@ -124,7 +124,7 @@ class _Inquiry:
             low, high = high + 1, min(last, 16 * high + 15)
         return bisect.bisect_left(range(high), True, lo=low, key=suffices)
 
-    def _kind_with(self, kept: list[_Suspects]) -> str | None:
+    def _kind_with(self, kept: list[_Candidates]) -> str | None:
         def choose(operand: Operand) -> Tensor:
             healed = self._bad[operand].clone()
             for group in kept:
@@ -145,19 +145,21 @@ def _scattered(like: Tensor) -> Tensor:
     return torch.rand(like.shape, generator=generator, device="cpu").to(like)
 
 
-def _guess(event: Event, output: int, position: int, suspects: list[_Suspects]) -> list[Culprit]:
+def _guess(
+    event: Event, output: int, position: int, candidates: list[_Candidates]
+) -> list[BadOperand]:
     """For an op that cannot be replayed: a bad element at the same place or row, or any."""
     shape = event.outputs[output].shape
-    alike = [each for each in suspects if each.operand.values.shape == shape]
+    alike = [each for each in candidates if each.operand.values.shape == shape]
     for group in alike:
         if (group.positions == position).any():
-            return [Culprit(group.operand, position)]
+            return [BadOperand(group.operand, position)]
     if event.operator.is_collective:  # between tensors of one shape, it works element by element
-        suspects = [each for each in suspects if each.operand.values.shape != shape]
-    for group in suspects:  # a kernel over points or splats keeps to its row
+        candidates = [each for each in candidates if each.operand.values.shape != shape]
+    for group in candidates:  # a kernel over points or splats keeps to its row
         theirs = group.operand.values.shape
         if shape and theirs[:1] == shape[:1]:
             rows = group.positions // math.prod(theirs[1:])
             if len(found := group.positions[rows == position // math.prod(shape[1:])]):
-                return [Culprit(group.operand, int(found[0]))]
-    return [Culprit(group.operand, int(group.positions[0])) for group in suspects[:1]]
+                return [BadOperand(group.operand, int(found[0]))]
+    return [BadOperand(group.operand, int(group.positions[0])) for group in candidates[:1]]

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.operators import NEEDS_CARE, familiar_name, known_operators
 from numguard.tracing.origin import Frame, Phase
-from numguard.tracing.stacks import Stack, Walk, numerator_here, stack_here
+from numguard.tracing.record.operators import NEEDS_CARE, familiar_name, known_operators
+from numguard.tracing.record.stacks import Frames, Stack, numerator_here, stack_here
 
 
 class Scope(NamedTuple):
@@ -173,7 +173,9 @@ class Sites:
         return place if isinstance(place, Site) else _site(place.whole, self.modules[at])
 
 
-def _site(walk: Walk, module: weakref.ref[nn.Module] | None, optimizer: str | None = None) -> Site:
+def _site(
+    walk: Frames, module: weakref.ref[nn.Module] | None, optimizer: str | None = None
+) -> Site:
     op = "div" if walk.divides_number else None
     optimizer = optimizer if walk.in_optimizer and module is None else None
     return Site(walk.user_frames, walk.library_frame, module, op, walk.callers, optimizer)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage, nn
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.elements import first_of_each_kind, numbers_of
+from numguard.tracing.record.elements import first_of_each_kind, numbers_of
 
 
 class State(NamedTuple):

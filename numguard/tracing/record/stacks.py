@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+import numguard
 from numguard._core import gateway
 from numguard._torch import seams
 from numguard.tracing.origin import Frame
 
 _MOST_FRAMES = 4
-_NUMGUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NUMGUARD = os.path.dirname(numguard.__file__) + os.sep
+_TRACER = tuple(_NUMGUARD + folder + os.sep for folder in ("tracing", "_torch"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -36,7 +38,7 @@ _MOST_KNOWN = 2**14
 saw_scaler = False
 
 
-class Walk(NamedTuple):
+class Frames(NamedTuple):
     """One walk up a stack."""
 
     user_frames: tuple[Frame, ...] = ()  # innermost first
@@ -49,8 +51,8 @@ class Walk(NamedTuple):
 
 
 class Stack(NamedTuple):
-    whole: Walk
-    inside_engine: Walk  # as far as the innermost backward pass
+    whole: Frames
+    inside_engine: Frames  # as far as the innermost backward pass
 
 
 def stack_here() -> Stack:
@@ -79,15 +81,12 @@ def numerator_here() -> Any:
     return next(each.f_locals["other"] for each in frames if each.f_code.co_name == "__rdiv__")
 
 
-def is_users(filename: str) -> bool:
-    return _role_of(filename) == _USER
+def is_tracers(filename: str) -> bool:
+    """Whether its frames are on the stack only because the program is being traced."""
+    return _role_of(filename) == _LAUNCHER or filename.startswith(_TRACER)
 
 
-def is_numguards(filename: str) -> bool:
-    return filename.startswith(_NUMGUARD) and not is_users(filename)
-
-
-def _walk(frames: Sequence[tuple[CodeType, int]]) -> Walk:
+def _walk(frames: Sequence[tuple[CodeType, int]]) -> Frames:
     user: list[Frame] = []
     library = None
     callers = []
@@ -104,7 +103,7 @@ def _walk(frames: Sequence[tuple[CodeType, int]]) -> Walk:
             callers.append(f"{os.path.basename(filename)[:-3]}.{code.co_name}")
         if role == _LIBRARY and not (user or library):
             library = Frame(filename, line, code.co_name)
-    return Walk(
+    return Frames(
         tuple(user),
         library,
         tuple(callers),

@@ -11,26 +11,21 @@ from torch import Tensor
 from numguard._core.messages import dtype_name, unravel
 from numguard._torch import for_tracing as internals
 from numguard._torch import trials
-from numguard.reference.finite import is_mask
 from numguard.tracing import hints
-from numguard.tracing.elements import Geometry, broadcast_position, kind_of, value_at
-from numguard.tracing.events import Event, Operand, ReplayError, Source
 from numguard.tracing.hints import circumstances
-from numguard.tracing.models import Models
-from numguard.tracing.origin import Cause, Origin, Step, number, short_place
-from numguard.tracing.sites import Context, Site
+from numguard.tracing.origin import Cause, Origin, Step, kind_of, number, short_place
+from numguard.tracing.record.elements import (
+    Geometry,
+    broadcast_position,
+    looks_like_a_mask,
+    value_at,
+)
+from numguard.tracing.record.events import Event, Operand, ReplayError, Source
+from numguard.tracing.record.models import Models
+from numguard.tracing.record.sites import Context, Site
 
 _MOST_OPERANDS = 6
 _MATRIX_PRODUCTS = ("mm", "addmm", "bmm")
-
-
-def looks_like_a_mask(values: Tensor) -> bool:
-    """For a tensor of unknown making: a lone infinity, or zeros and -inf and nothing else."""
-    if values.is_complex() or values.element_size() == 1:
-        return False
-    if values.dim() == 0:
-        return bool(values.isinf())
-    return bool(is_mask([values]))
 
 
 def step_at(models: Models, context: Context, value: Any, became_nan: bool = False) -> Step:
@@ -41,7 +36,7 @@ def step_at(models: Models, context: Context, value: Any, became_nan: bool = Fal
     return Step(context.op, context.phase, *site.line, name, value, became_nan, library)
 
 
-def blame_op(
+def describe_op(
     models: Models,
     event: Event,
     output: int,
@@ -75,7 +70,7 @@ def blame_op(
     return origin_at(step, context, written, position, cause, numbers, notes, hint)
 
 
-def blame_input(
+def describe_input(
     models: Models, reader: Context, source: Source, position: int, values: Tensor
 ) -> Origin:
     """For a value that no recorded op wrote."""

@@ -16,9 +16,9 @@ from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
 from numguard._trees import spell
 from numguard.ops.finite.check import is_clean
-from numguard.reference.finite import classify, has_floats
+from numguard.reference.finite import classify, has_floats, is_mask
+from numguard.tracing.origin import KINDS
 
-KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -70,14 +70,6 @@ def tensors_within(
     for key, item in items if depth else ():
         if not isinstance(item, (str, int)):
             yield from tensors_within(item, spell([name, key]), depth - 1, numbers=numbers)
-
-
-def kind_of(value: complex) -> str | None:
-    """One of `KINDS`, or None for a finite number."""
-    if math.isnan(value.real) or math.isnan(value.imag):
-        return "NaN"
-    infinite = value.real if math.isinf(value.real) else value.imag
-    return None if math.isfinite(infinite) else "+inf" if infinite > 0 else "-inf"
 
 
 def value_at(values: Tensor, position: int) -> Any:
@@ -157,3 +149,12 @@ class Geometry(NamedTuple):
 
     def _place(self, index: Sequence[int]) -> int:
         return self.offset + sum(i * step for i, step in zip(index, self.strides, strict=True))
+
+
+def looks_like_a_mask(values: Tensor) -> bool:
+    """For a tensor of unknown making: a lone infinity, or zeros and -inf and nothing else."""
+    if values.is_complex() or values.element_size() == 1:
+        return False
+    if values.dim() == 0:
+        return bool(values.isinf())
+    return bool(is_mask([values]))

@@ -9,13 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.casts import Casts
-from numguard.tracing.history import History
-from numguard.tracing.judge import Judge
-from numguard.tracing.models import Models
-from numguard.tracing.operators import tensors_in
-from numguard.tracing.scanner import Scanner
-from numguard.tracing.sites import Sites
+from numguard.tracing.harm.casts import Casts
+from numguard.tracing.harm.checks import Checks
+from numguard.tracing.record.history import History
+from numguard.tracing.record.models import Models
+from numguard.tracing.record.operators import tensors_in
+from numguard.tracing.record.sites import Sites
 
 _ROOT = "the root of backward()"
 
@@ -26,12 +25,12 @@ class Passes:
         models: Models,
         sites: Sites,
         history: History,
-        scanner: Scanner,
-        judge: Judge,
+        sift: Callable[[list[Tensor]], list[Tensor]],
+        checks: Checks,
         casts: Casts,
     ) -> None:
         self._models, self._sites, self._history = models, sites, history
-        self._scanner, self._judge, self._casts = scanner, judge, casts
+        self._sift, self._checks, self._casts = sift, checks, casts
         self._leaves: list[weakref.ref[Tensor]] = []
 
     def around(
@@ -57,13 +56,13 @@ class Passes:
         return results
 
     def _check_roots(self, roots: list[Tensor]) -> None:
-        self._judge.begin_afresh()
-        bad, reader = self._scanner.sift(roots), self._sites.here()
+        self._checks.begin_afresh()
+        bad, reader = self._sift(roots), self._sites.here()
         for root in bad:
-            self._judge.require_finite(self._history.reading(root), _ROOT, reader)
+            self._checks.require_finite(self._history.reading(root), _ROOT, reader)
         for root in roots:
             self._casts.require_untainted(root, _ROOT)
-        self._judge.check_all_state(reader)
+        self._checks.check_all_state(reader)
 
     def _check_gradients(self, results: Iterable[Any]) -> None:
         named = {id(each): f"result {at} of autograd.grad()" for at, each in enumerate(results)}
@@ -72,17 +71,17 @@ class Passes:
         leaf_of = {id(gradient): each for each, gradient in pairs}
         gradients = tensors_in([*results, *(gradient for _, gradient in pairs)])
         # Some leaves go only now, with the backlog that held them.
-        bad, reader = self._scanner.sift(gradients), self._sites.here()
+        bad, reader = self._sift(gradients), self._sites.here()
         for each in bad:
             if id(each) in named:
-                self._judge.require_finite(self._history.reading(each), named[id(each)], reader)
+                self._checks.require_finite(self._history.reading(each), named[id(each)], reader)
             elif (leaf := internals.revive(leaf_of[id(each)])) is not None:
-                self._judge.check_gradient(leaf, reader)
+                self._checks.check_gradient(leaf, reader)
         for each in filter(self._casts.taints, gradients) if self._casts else ():
             if id(each) in named:
                 self._casts.require_untainted(each, named[id(each)])
             elif (leaf := internals.revive(leaf_of[id(each)])) is not None:
-                self._casts.require_untainted(each, self._judge.gradient_name(leaf))
+                self._casts.require_untainted(each, self._checks.gradient_name(leaf))
 
 
 def _leaves_behind(roots: Iterable[Any]) -> Iterator[Tensor]:

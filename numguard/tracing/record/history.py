@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.elements import Geometry, numbers_of
-from numguard.tracing.events import Event, Operand, Source, Write
+from numguard.tracing.record.elements import Geometry, numbers_of
+from numguard.tracing.record.events import Event, Operand, Source, Write
 
 _MOST_WRITES = 1024  # to distinct parts of one storage
 _MOST_EVENTS = 2048  # that hold copies

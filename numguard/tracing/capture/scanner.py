@@ -16,13 +16,13 @@ from torch import Tensor
 from numguard._core import gateway
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import has_floats
-from numguard.tracing.backlog import Backlog
-from numguard.tracing.elements import is_finite, is_plain, numbers_of
-from numguard.tracing.events import Operand
-from numguard.tracing.history import History
-from numguard.tracing.operators import Args, Kwargs, Operator, tensors_in, with_results
-from numguard.tracing.scribe import Call, Scribe, identity_of
-from numguard.tracing.sites import Context, Sites
+from numguard.tracing.capture.backlog import Backlog
+from numguard.tracing.capture.event_builder import EventBuilder, FinishedOp, identity_of
+from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
+from numguard.tracing.record.events import Operand
+from numguard.tracing.record.history import History
+from numguard.tracing.record.operators import Args, Kwargs, Operator, tensors_in, with_results
+from numguard.tracing.record.sites import Context, Sites
 
 # Stands for an op in an entry that only looks at tensors, which are its result.
 _LOOK = Operator(None, "look", None)
@@ -42,11 +42,11 @@ class Scanner:
         self,
         sites: Sites,
         history: History,
-        scribe: Scribe,
+        builder: EventBuilder,
         check_write: Callable[[Tensor, Context], None],
         memory_limit: int,
     ) -> None:
-        self._sites, self._history, self._scribe = sites, history, scribe
+        self._sites, self._history, self._builder = sites, history, builder
         self._check_write, self._memory_limit = check_write, memory_limit
         self.backlog = Backlog()
         self.ring = gateway.call("Ring", memory_limit)  # None without the extension
@@ -201,21 +201,21 @@ class Scanner:
     ) -> None:
         bad = {id(outputs[place]) for place in self._bad_places(outputs)}
         if bad or (self._history and (before or operator.only_overwrites)):
-            call = Call(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
+            call = FinishedOp(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
             with internals.unobserved():
                 for verdict in self._record(call):
                     verdict()
 
-    def _record(self, call: Call) -> list[Callable[[], None]]:
+    def _record(self, call: FinishedOp) -> list[Callable[[], None]]:
         """Returns what is to be judged once the history is whole."""
-        written = self._scribe.record(call) if call.bad else []
+        written = self._builder.record(call) if call.bad else []
         for target in call.operator.targets(call.args, call.kwargs) if self._history else ():
             if id(target) not in call.bad:
                 self._history.overwrite(target)
         here = self._sites.here
         return [functools.partial(self._check_write, each, here(call.moment)) for each in written]
 
-    def _look_again(self, call: Call) -> list[Callable[[], None]]:
+    def _look_again(self, call: FinishedOp) -> list[Callable[[], None]]:
         verdicts: list[Callable[[], None]] = []
         for place, tensor in enumerate(call.args):
             if id(tensor) in call.bad and is_plain(tensor):

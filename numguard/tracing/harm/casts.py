@@ -20,14 +20,14 @@ from numguard import ledger
 from numguard._core.messages import dtype_name
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import is_bad
-from numguard.tracing.elements import Geometry, is_plain
-from numguard.tracing.escapes import Escapes
-from numguard.tracing.events import Operand, same_randomness
-from numguard.tracing.judge import Judge
-from numguard.tracing.lineage import most_to_blame
-from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.explain.walk_back import most_to_blame
+from numguard.tracing.harm.checks import Checks
+from numguard.tracing.harm.escapes import Escapes
 from numguard.tracing.origin import Origin, short_place
-from numguard.tracing.sites import Context, Sites
+from numguard.tracing.record.elements import Geometry, is_plain
+from numguard.tracing.record.events import Operand, same_randomness
+from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.record.sites import Context, Sites
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,7 +48,7 @@ class _Twin:
     is_read: bool = True
 
 
-class _Rehearsal(NamedTuple):
+class _TwinRun(NamedTuple):
     cast: _Cast
     result: Any
     outputs: list[Tensor]
@@ -57,8 +57,8 @@ class _Rehearsal(NamedTuple):
 class Casts:
     """Its methods expect to be `unobserved`, except `around`."""
 
-    def __init__(self, sites: Sites, judge: Judge, escapes: Escapes) -> None:
-        self._sites, self._judge, self._escapes = sites, judge, escapes
+    def __init__(self, sites: Sites, checks: Checks, escapes: Escapes) -> None:
+        self._sites, self._checks, self._escapes = sites, checks, escapes
         self._twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self._first_unread: dict[object, _Cast] = {}
 
@@ -69,7 +69,7 @@ class Casts:
         """`result` was just cast from `source`, which is bad."""
         cast = _Cast(source, result.dtype, self._sites.here())
         if not is_plain(result):  # it cannot be followed
-            self._convict(cast, None)
+            self._report_harm(cast, None)
             return
         # From the other end of the range, so that a test of bounds drops both and a clamp does not.
         limits = torch.iinfo(result.dtype)
@@ -88,7 +88,7 @@ class Casts:
 
     def require_untainted(self, tensor: Tensor, what: str) -> None:
         if self and self.taints(tensor):
-            self._convict(self._cast_in(tensor), what)
+            self._report_harm(self._cast_in(tensor), what)
 
     def note_escape(self, tensor: Tensor, what: str) -> None:
         if self and self.taints(tensor):
@@ -107,17 +107,17 @@ class Casts:
 
     def around(self, run: Callable[[], Any], operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         with internals.unobserved():
-            rehearsal = self._rehearse(operator, args, kwargs)
+            twin_run = self._run_on_twins(operator, args, kwargs)
         result = run()
         with internals.unobserved():
-            if rehearsal is not None:
-                self._compare(rehearsal, operator, operator.outputs(args, kwargs, result), result)
-            for target in operator.targets(args, kwargs) if rehearsal is None else ():
+            if twin_run is not None:
+                self._compare(twin_run, operator, operator.outputs(args, kwargs, result), result)
+            for target in operator.targets(args, kwargs) if twin_run is None else ():
                 if is_plain(target) and target.untyped_storage() in self._twins:
                     self._set_twin(target, target, self._cast_in(target))
         return result
 
-    def _rehearse(self, operator: Operator, args: Args, kwargs: Kwargs) -> _Rehearsal | None:
+    def _run_on_twins(self, operator: Operator, args: Args, kwargs: Kwargs) -> _TwinRun | None:
         """Runs the op on the twins, if they can make a difference."""
         tainted = [x for x in tensors_in([args, list(kwargs.values())]) if self.taints(x)]
         if not tainted or operator.is_uninitialised:
@@ -128,7 +128,7 @@ class Casts:
         cast = self._cast_in(tainted[0])
         for index in operator.rule.guarded(args, kwargs) if operator.rule else ():
             if any(index is each for each in tainted):
-                self._convict(self._cast_in(index), f"an index of {operator.name}")
+                self._report_harm(self._cast_in(index), f"an index of {operator.name}")
                 return None
         targets = operator.targets(args, kwargs)
 
@@ -141,19 +141,19 @@ class Casts:
                 args, kwargs = map_call(_without_generator(other), args, kwargs)
                 with same_randomness(operator, tainted):
                     result = operator.op(*args, **kwargs)
-                return _Rehearsal(cast, result, operator.outputs(args, kwargs, result))
-        self._convict(cast, operator.name)
+                return _TwinRun(cast, result, operator.outputs(args, kwargs, result))
+        self._report_harm(cast, operator.name)
         return None
 
     def _compare(
-        self, rehearsal: _Rehearsal, operator: Operator, outputs: list[Tensor], result: Any
+        self, twin_run: _TwinRun, operator: Operator, outputs: list[Tensor], result: Any
     ) -> None:
-        for output, twin in zip(outputs, rehearsal.outputs, strict=False):
+        for output, twin in zip(outputs, twin_run.outputs, strict=False):
             if output.shape != twin.shape:
-                self._convict(rehearsal.cast, f"the size of the result of {operator.name}")
+                self._report_harm(twin_run.cast, f"the size of the result of {operator.name}")
             elif is_plain(output):
-                self._set_twin(output, twin, rehearsal.cast, is_sole=len(outputs) == 1)
-                if operator.writes_in_place and (name := self._judge.state_name(output)):
+                self._set_twin(output, twin, twin_run.cast, is_sole=len(outputs) == 1)
+                if operator.writes_in_place and (name := self._checks.state_name(output)):
                     self.require_untainted(output, name)
 
     def _set_twin(self, tensor: Tensor, values: Tensor, cast: _Cast, is_sole: bool = True) -> None:
@@ -179,13 +179,13 @@ class Casts:
         return self._twins[tensor.untyped_storage()].cast
 
     def _origin_of(self, cast: _Cast) -> Origin | None:
-        lineages = self._judge.lineages(cast.source, cast.reader)
-        return most_to_blame(lineages).origin if lineages else None
+        explanations = self._checks.explain_kinds(cast.source, cast.reader)
+        return most_to_blame(explanations).origin if explanations else None
 
-    def _convict(self, cast: _Cast, what: str | None) -> None:
+    def _report_harm(self, cast: _Cast, what: str | None) -> None:
         if origin := self._origin_of(cast):
             reached = str(cast) + (f", and then {what}" if what else "")
-            self._judge.convict(origin, reached, self._sites.here())
+            self._checks.report_harm(origin, reached, self._sites.here())
 
 
 def _without_generator(change: Callable[[Any], Any]) -> Callable[[Any], Any]:

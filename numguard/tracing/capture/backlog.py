@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-from numguard.tracing.elements import Geometry, is_plain
-from numguard.tracing.operators import Args, Kwargs, Operator, map_call, tensors_in
-from numguard.tracing.scribe import Call, Identity, identity_of
-from numguard.tracing.sites import Moment
+from numguard.tracing.capture.event_builder import FinishedOp, Identity, identity_of
+from numguard.tracing.record.elements import Geometry, is_plain
+from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
+from numguard.tracing.record.sites import Moment
 
 
 class Entry(NamedTuple):
@@ -42,7 +42,7 @@ class Backlog:
             )  # which keeps its id from being reused
             self._old_shapes.setdefault(id(tensor), []).append(then)
 
-    def take(self, faults: Sequence[int], with_writes: bool) -> list[Call]:
+    def take(self, faults: Sequence[int], with_writes: bool) -> list[FinishedOp]:
         """Empties it. Returns the calls with bad outputs and, if asked, all that wrote in place."""
         entries = self.entries.copy() if faults or with_writes else []
         self.entries.clear()
@@ -71,7 +71,7 @@ def _as_shaped_then(entry: Entry, at: int, old_shapes: dict[int, list[Any]]) -> 
     return entry._replace(args=args, kwargs=kwargs, result=result, overwritten=overwritten)
 
 
-def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Call]:
+def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[FinishedOp]:
     """From the last to the first, undoing their writes in copies of the storages that matter."""
     first_need: dict[int, int] = {}
     for at, (entry, bad) in enumerate(chosen):
@@ -101,4 +101,4 @@ def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Call]:
                     Geometry.of(target).view_in(copies[id(storage)]).copy_(old)
         before = changed(tensors_in([args, list(kwargs.values())])) if bad else {}
         ids = {id(outputs[place]) for place in bad}
-        yield Call(operator, args, kwargs, result, Moment(*moment), ids, before, after)
+        yield FinishedOp(operator, args, kwargs, result, Moment(*moment), ids, before, after)

@@ -19,10 +19,10 @@ from numguard._torch import for_tracing as internals
 from numguard._torch.for_ops import as_outside_a_mode
 from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import has_floats, is_bad
-from numguard.tracing.ancestry import Summary
-from numguard.tracing.elements import Geometry, numbers_of
-from numguard.tracing.operators import Operator, map_call
-from numguard.tracing.sites import Context
+from numguard.tracing.origin import Origin, kind_of
+from numguard.tracing.record.elements import Geometry, numbers_of, value_at
+from numguard.tracing.record.operators import Operator, map_call
+from numguard.tracing.record.sites import Context
 
 STAND_IN = 0.5  # for a bad element in a replay: inside the domain of nearly every op
 
@@ -72,6 +72,12 @@ class Source(NamedTuple):
             write.geometry.view_of(flat)[...] = label(place, write)
         return self.geometry.view_of(flat)
 
+    def forgiven(self, device: torch.device) -> Tensor | None:
+        """Marks what only a gradient scaler made overflow, and perhaps finite elements too."""
+        if not any(write.event.forgiven for write in self.writes):
+            return None
+        return self.spread(lambda _, w: w.event.forgiven.get(w.output, False), torch.bool, device)
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Operand:
@@ -99,6 +105,28 @@ class Operand:
         values = dense_values(tensor)
         values.copy_(torch.where(is_bad(values) if where is None else where, stand_in, values))
         return tensor
+
+
+class Explanation(NamedTuple):
+    origin: Origin
+    serial: int  # of the event at the origin; -1 for an input
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether the value is a constant infinity, still."""
+        return self.origin.cause == "constant" and kind_of(self.origin.path[-1].value) != "NaN"
+
+
+class Summary(NamedTuple):
+    """For one output. Bad elements of one group and kind have the same origin."""
+
+    groups: Tensor | None  # None if there is only group 0
+    explanations: dict[tuple[int, str], Explanation]
+
+    def look_up(self, position: int, value: Any) -> Explanation | None:
+        group = 0 if self.groups is None else value_at(self.groups, position)
+        in_group = {kind: each for (at, kind), each in self.explanations.items() if at == group}
+        return in_group.get(kind_of(value) or "") or next(iter(in_group.values()), None)
 
 
 class ReplayError(Exception):
@@ -132,6 +160,11 @@ class Event:
 
     def sources(self) -> Iterator[tuple[Operand, Source]]:
         return ((each, each.source) for each in self.operands if each.source is not None)
+
+    def forgiven_operands(self) -> dict[Operand, Tensor]:
+        """For each operand that has some, marks the bad elements that are a scaler's overflow."""
+        marks = {each: source.forgiven(each.tensor.device) for each, source in self.sources()}
+        return {x: mark & is_bad(x.values) for x, mark in marks.items() if mark is not None}
 
     def replay(
         self, choose: Callable[[Operand], Tensor] | None = None, *, wide: bool = False

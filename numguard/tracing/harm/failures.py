@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
+import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from numguard._text import wants_color
 from numguard._torch import for_tracing as internals
 from numguard.errors import BadOperandError, IndexOutOfBoundsError, NonFiniteError
-from numguard.tracing import hints, terminal
+from numguard.tracing import hints
 from numguard.tracing.asserts import Violation
-from numguard.tracing.blame import origin_at, step_at
-from numguard.tracing.elements import Geometry, is_plain, kind_of, position_of
-from numguard.tracing.escapes import Escapes
-from numguard.tracing.history import History
-from numguard.tracing.judge import Judge, having_reached
-from numguard.tracing.models import Models
-from numguard.tracing.operators import Args, Kwargs, Operator, tensors_in
-from numguard.tracing.origin import Cause, Origin
-from numguard.tracing.scanner import Scanner
-from numguard.tracing.sites import Sites
+from numguard.tracing.explain.describe import origin_at, step_at
+from numguard.tracing.harm.checks import Checks, having_reached
+from numguard.tracing.harm.escapes import Escapes
+from numguard.tracing.origin import Cause, Origin, kind_of
+from numguard.tracing.record.elements import Geometry, is_plain, position_of
+from numguard.tracing.record.history import History
+from numguard.tracing.record.models import Models
+from numguard.tracing.record.operators import Args, Kwargs, Operator, tensors_in
+from numguard.tracing.record.sites import Sites
 
 
 class Failures:
@@ -32,12 +35,12 @@ class Failures:
         models: Models,
         sites: Sites,
         history: History,
-        scanner: Scanner,
-        judge: Judge,
+        sift: Callable[[list[Tensor]], list[Tensor]],
+        checks: Checks,
         escapes: Escapes,
     ) -> None:
         self._models, self._sites, self._history = models, sites, history
-        self._scanner, self._judge, self._escapes = scanner, judge, escapes
+        self._sift, self._checks, self._escapes = sift, checks, escapes
         # Linear algebra leaves a status in a tensor, for a second op to raise on.
         self._behind_status: weakref.WeakKeyDictionary[UntypedStorage, tuple[str, list[Tensor]]]
         self._behind_status = weakref.WeakKeyDictionary()
@@ -74,11 +77,11 @@ class Failures:
         # The op's own error matters more than one on the way to its origin, as from a dead GPU.
         with contextlib.suppress(RuntimeError), internals.unobserved():
             bad, reader = (
-                map(self._history.reading, self._scanner.sift(operands)),
+                map(self._history.reading, self._sift(operands)),
                 self._sites.here(),
             )
             is_ours = isinstance(error, NonFiniteError)
-            if origin := self._judge.fault_in(bad, reader, masks_too=is_ours):
+            if origin := self._checks.fault_in(bad, reader, masks_too=is_ours):
                 what = f"{name}, which raised {type(error).__name__}"
                 _attach(error, origin if is_ours else having_reached(origin, what, reader))
             elif operands and (hint := hints.hint_for_failure(name, str(error))):
@@ -108,9 +111,9 @@ class Failures:
     def _origin_of_violation(self, op: str, violation: Violation) -> Origin:
         tensor, reader = violation.tensor, self._sites.here()
         if kind_of(violation.value):
-            self._scanner.catch_up()
+            self._sift([])  # brings the history up to date
             operands = [self._history.reading(tensor)]
-            if origin := self._judge.fault_in(operands, reader, masks_too=True):
+            if origin := self._checks.fault_in(operands, reader, masks_too=True):
                 return having_reached(origin, f"the {violation.argument} of {op}", reader)
         headline = f"{op}: {violation.text}"
         origin = self._origin(
@@ -144,7 +147,7 @@ def origin_of(error: BaseException) -> Origin | None:
 def _attach(error: BaseException, origin: Origin) -> None:
     if vars(error).get("origin") is None:
         vars(error)["origin"] = origin
-        terminal.color_uncaught_errors()
+        color_uncaught_errors()
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -165,3 +168,20 @@ def _add_note(error: BaseException, text: str) -> None:
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]
     else:  # Python 3.10 prints no notes
         error.args = ("\n".join([*error.args, text]),)
+
+
+def color_uncaught_errors() -> None:
+    """Colour the report of an error that ends the program. Its message stays plain for logs."""
+    if sys.excepthook is sys.__excepthook__ and wants_color(sys.stderr):
+        sys.excepthook = _print_uncaught
+
+
+def _print_uncaught(
+    cls: type[BaseException], error: BaseException, frames: TracebackType | None
+) -> None:
+    origin = origin_of(error)
+    if origin is None:
+        sys.__excepthook__(cls, error, frames)
+        return
+    text = "".join(traceback.format_exception(cls, error, frames))
+    sys.stderr.write(text.replace(str(origin), origin.format(color=True)))

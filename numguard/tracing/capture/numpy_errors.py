@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numguard.tracing.origin import Cause
-from numguard.tracing.stacks import Walk, stack_here
+from numguard.tracing.record.stacks import Frames, stack_here
 
 _SETTINGS = {"divide by zero": "divide", "invalid value": "invalid", "overflow": "over"}
 _SAFE_OPS = {
@@ -27,7 +27,7 @@ _OTHERWISE = "Repair or leave out this sample: numguard.CheckedDataset(on_bad='s
 class Fault(NamedTuple):
     problem: str  # in NumPy's words
     op: str
-    walk: Walk
+    walk: Frames
 
     @property
     def cause(self) -> Cause:

@@ -1,0 +1,1 @@
+"""Walking back from a bad element to the op that made it."""

@@ -1,0 +1,1 @@
+"""Deciding when a NaN or inf matters, and reporting it."""
