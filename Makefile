@@ -39,6 +39,9 @@ lint: .venv/test.extra .venv/lint.extra
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
+	@# The stub hides __init__.py from that run.
+	$(BIN)/mypy --config-file= --cache-dir=/dev/null --follow-imports=skip --ignore-missing-imports \
+		-c "$$(cat numguard/__init__.py)"
 
 format: .venv/lint.extra
 	$(BIN)/ruff format .

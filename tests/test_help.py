@@ -1,11 +1,11 @@
 """What `help()` and an editor show for each public name."""
 
+import ast
 import doctest
 import importlib
 import inspect
 import os
 import re
-import sys
 import typing
 import warnings
 from pathlib import Path
@@ -24,6 +24,7 @@ from tests import launching
 NAMES = {name: getattr(home, name) for home in (numguard, checkpoints) for name in home.__all__}
 FUNCTIONS = {name: each for name, each in NAMES.items() if inspect.isfunction(each)}
 MASKED = [name for name, f in FUNCTIONS.items() if "return_mask" in inspect.signature(f).parameters]
+STUB = ast.parse(Path(numguard.__file__).with_suffix(".pyi").read_text())
 TRAINERS = {"lightning": "lightning", "huggingface": "transformers"}
 
 
@@ -54,15 +55,31 @@ def test_each_argument_and_the_result_are_described(name):
     assert "Returns:" in text or signature.return_annotation == "None"
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs typing.get_overloads")
-@pytest.mark.parametrize("name", MASKED)
-def test_the_overloads_take_every_argument(name):
-    own = set(inspect.signature(NAMES[name]).parameters) - {"spelled"}
-    overloads = [inspect.signature(each).parameters for each in typing.get_overloads(NAMES[name])]
+def test_the_stub_has_the_public_names():
+    defined = {each.name for each in STUB.body if hasattr(each, "name")}
+    passed_on = {each.asname for each in ast.walk(STUB) if isinstance(each, ast.alias)} - {None}
+    assert defined | passed_on == set(numguard.__all__)
+    assert {name for name in MASKED if name in numguard.__all__} <= defined
+
+
+@pytest.mark.parametrize("name", [*MASKED, "lookup", "gather"])
+def test_the_overloads_take_the_functions_arguments(name):
+    function = NAMES.get(name) or getattr(numguard.CoordinateMap, name)
+    real = inspect.signature(function).parameters
+    positional = [key for key, each in real.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    overloads = [
+        x.args for x in ast.walk(STUB) if isinstance(x, ast.FunctionDef) and x.name == name
+    ]
     assert len(overloads) == 3
-    for parameters in overloads:
-        options = getattr(types, parameters["options"].annotation[len("Unpack[") : -1])
-        assert own <= {*parameters, *options.__annotations__}
+    for args in overloads:
+        assert [each.arg for each in args.args] == positional
+        taken = {each.arg for each in [*args.args, args.vararg, *args.kwonlyargs] if each}
+        if args.kwarg:
+            taken |= set(getattr(types, args.kwarg.annotation.slice.id).__annotations__)
+        # `spelled` takes torch's own names for the same arguments.
+        assert taken >= set(real) - {"spelled"} if "spelled" in real else taken == set(real)
+    required = [key for key in positional if real[key].default is real[key].empty]
+    assert positional[: len(positional) - len(overloads[-1].defaults)] == required
 
 
 def test_the_literals_are_the_modes():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 
@@ -13,10 +13,7 @@ from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch.versions import public_op
 from numguard.reference import grid_sample as reference
 from numguard.reference.outcome import Outcome
-from numguard.typing import Data, Interpolation, MathOptions, MaybeMasked, OnBad, Padding, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import Interpolation, MaybeMasked, OnBad, Padding, Values
 
 _OP = "safe_grid_sample"
 _MODES = ("bilinear", "nearest", "bicubic")
@@ -79,39 +76,6 @@ class _GridSample(MathOp):
 _GRID_SAMPLE = _GridSample(_OP)
 
 
-@overload
-def safe_grid_sample(
-    input: Data,
-    grid: Values,
-    mode: Interpolation = ...,
-    padding_mode: Padding = ...,
-    align_corners: bool | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[MathOptions],
-) -> Data: ...
-@overload
-def safe_grid_sample(
-    input: Data,
-    grid: Values,
-    mode: Interpolation = ...,
-    padding_mode: Padding = ...,
-    align_corners: bool | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[MathOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_grid_sample(
-    input: Values,
-    grid: Values,
-    mode: Interpolation = ...,
-    padding_mode: Padding = ...,
-    align_corners: bool | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[MathOptions],
-) -> Any: ...
 @public_op
 def safe_grid_sample(
     input: Values,

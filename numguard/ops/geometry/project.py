@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 
@@ -16,39 +16,9 @@ from numguard.ops.geometry.camera_op import CAMERA_SCHEMA, CameraOp, fold_limits
 from numguard.reasons import FOLD_BACK
 from numguard.reference import project as reference
 from numguard.reference.outcome import Outcome
-from numguard.typing import CameraModel, Data, MaybeMasked, OnBad, ProjectOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import CameraModel, MaybeMasked, OnBad, Values
 
 
-@overload
-def safe_project(
-    points: Data,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[ProjectOptions],
-) -> Data: ...
-@overload
-def safe_project(
-    points: Data,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[ProjectOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_project(
-    points: Values,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[ProjectOptions],
-) -> Any: ...
 @public_op
 def safe_project(
     points: Values,

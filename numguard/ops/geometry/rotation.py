@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,7 @@ from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch.versions import public_op
 from numguard.reference import rotation as reference
 from numguard.reference.outcome import Outcome, arithmetic_type
-from numguard.typing import Data, MathOptions, MaybeMasked, OnBad, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Values
 
 Form = tuple[int, ...]
 _AXIS_ANGLE, _QUATERNION, _MATRIX = (3,), (4,), (3, 3)
@@ -119,18 +116,6 @@ _ROTATION_ANGLE = _Rotation(
 )
 
 
-@overload
-def safe_axis_angle_to_matrix(
-    axis_angle: Data, *, return_mask: Literal[False] = ..., **options: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_axis_angle_to_matrix(
-    axis_angle: Data, *, return_mask: Literal[True], **options: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_axis_angle_to_matrix(
-    axis_angle: Values, *, return_mask: bool = ..., **options: Unpack[MathOptions]
-) -> Any: ...
 @public_op
 def safe_axis_angle_to_matrix(
     axis_angle: Values,
@@ -160,18 +145,6 @@ def safe_axis_angle_to_matrix(
     return _AXIS_ANGLE_TO_MATRIX.enter(None, on_bad, return_mask, name, axis_angle)
 
 
-@overload
-def safe_matrix_to_axis_angle(
-    matrix: Data, *, return_mask: Literal[False] = ..., **options: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_matrix_to_axis_angle(
-    matrix: Data, *, return_mask: Literal[True], **options: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_matrix_to_axis_angle(
-    matrix: Values, *, return_mask: bool = ..., **options: Unpack[MathOptions]
-) -> Any: ...
 @public_op
 def safe_matrix_to_axis_angle(
     matrix: Values, *, on_bad: OnBad = "fill", return_mask: bool = False, name: str | None = None
@@ -198,18 +171,6 @@ def safe_matrix_to_axis_angle(
     return _MATRIX_TO_AXIS_ANGLE.enter(None, on_bad, return_mask, name, matrix)
 
 
-@overload
-def safe_quaternion_to_matrix(
-    quaternions: Data, *, return_mask: Literal[False] = ..., **options: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_quaternion_to_matrix(
-    quaternions: Data, *, return_mask: Literal[True], **options: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_quaternion_to_matrix(
-    quaternions: Values, *, return_mask: bool = ..., **options: Unpack[MathOptions]
-) -> Any: ...
 @public_op
 def safe_quaternion_to_matrix(
     quaternions: Values,
@@ -236,18 +197,6 @@ def safe_quaternion_to_matrix(
     return _QUATERNION_TO_MATRIX.enter(None, on_bad, return_mask, name, quaternions)
 
 
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Data, *, return_mask: Literal[False] = ..., **options: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Data, *, return_mask: Literal[True], **options: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Values, *, return_mask: bool = ..., **options: Unpack[MathOptions]
-) -> Any: ...
 @public_op
 def safe_matrix_to_quaternion(
     matrix: Values, *, on_bad: OnBad = "fill", return_mask: bool = False, name: str | None = None
@@ -273,22 +222,6 @@ def safe_matrix_to_quaternion(
     return _MATRIX_TO_QUATERNION.enter(None, on_bad, return_mask, name, matrix)
 
 
-@overload
-def safe_rotation_angle(
-    a: Data,
-    b: Values | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[MathOptions],
-) -> Data: ...
-@overload
-def safe_rotation_angle(
-    a: Data, b: Values | None = ..., *, return_mask: Literal[True], **options: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_rotation_angle(
-    a: Values, b: Values | None = ..., *, return_mask: bool = ..., **options: Unpack[MathOptions]
-) -> Any: ...
 @public_op
 def safe_rotation_angle(
     a: Values,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,44 +17,11 @@ from numguard.reference import distortion as distortions
 from numguard.reference import unproject as reference
 from numguard.reference.lenses import LENSES
 from numguard.reference.outcome import Outcome
-from numguard.typing import CameraModel, CameraOptions, Data, MaybeMasked, OnBad, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import CameraModel, MaybeMasked, OnBad, Values
 
 _DEPTH = 5  # its place among the inputs
 
 
-@overload
-def safe_unproject(
-    pixels: Data,
-    depth: Values | None = ...,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[CameraOptions],
-) -> Data: ...
-@overload
-def safe_unproject(
-    pixels: Data,
-    depth: Values | None = ...,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[CameraOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_unproject(
-    pixels: Values,
-    depth: Values | None = ...,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[CameraOptions],
-) -> Any: ...
 @public_op
 def safe_unproject(
     pixels: Values,

@@ -6,7 +6,7 @@ All take `padding_idx`, an index that is filled or dropped in every mode and is 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,21 +20,12 @@ from numguard.ops.index.moves import GATHER, INDEX, INDEX_ADD, INDEX_SELECT, SCA
 from numguard.ops.index.operands import Operands
 from numguard.reference import index as reference
 from numguard.typing import (
-    AddOptions,
-    Data,
-    GatherOptions,
     MaybeMasked,
     OnBadRead,
     OnBadWrite,
-    ReadOptions,
     Reduction,
-    ScatterOptions,
-    SelectOptions,
     Values,
 )
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _REDUCTIONS = (None, "sum", "prod", "mean", "amax", "amin")
 _OLDER_NAMES: dict[Any, Reduction | None] = {
@@ -43,33 +34,6 @@ _OLDER_NAMES: dict[Any, Reduction | None] = {
 }  # those of `Tensor.scatter_`
 
 
-@overload
-def safe_index_select(
-    input: Data,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[SelectOptions],
-) -> Data: ...
-@overload
-def safe_index_select(
-    input: Data,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[SelectOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_index_select(
-    input: Values,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[SelectOptions],
-) -> Any: ...
 @public_op
 def safe_index_select(
     input: Values,
@@ -117,33 +81,6 @@ def safe_index_select(
     return Operands(INDEX_SELECT, *given, input, [index]).read(fill, out)
 
 
-@overload
-def safe_gather(
-    input: Data,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[GatherOptions],
-) -> Data: ...
-@overload
-def safe_gather(
-    input: Data,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[GatherOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_gather(
-    input: Values,
-    dim: int,
-    index: Values,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[GatherOptions],
-) -> Any: ...
 @public_op
 def safe_gather(
     input: Values,
@@ -191,18 +128,6 @@ def safe_gather(
     return Operands(GATHER, *given, input, [index]).read(fill, out, sparse_grad)
 
 
-@overload
-def safe_index(
-    input: Data, *indices: Values, return_mask: Literal[False] = ..., **options: Unpack[ReadOptions]
-) -> Data: ...
-@overload
-def safe_index(
-    input: Data, *indices: Values, return_mask: Literal[True], **options: Unpack[ReadOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_index(
-    input: Values, *indices: Values, return_mask: bool = ..., **options: Unpack[ReadOptions]
-) -> Any: ...
 @public_op
 def safe_index(
     input: Values,
@@ -241,36 +166,6 @@ def safe_index(
     return Operands(INDEX, *given, input, indices).read(fill, None) if result is None else result
 
 
-@overload
-def safe_index_add_(
-    input: Data,
-    dim: int,
-    index: Values,
-    source: Values,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[AddOptions],
-) -> Data: ...
-@overload
-def safe_index_add_(
-    input: Data,
-    dim: int,
-    index: Values,
-    source: Values,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[AddOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_index_add_(
-    input: Values,
-    dim: int,
-    index: Values,
-    source: Values,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[AddOptions],
-) -> Any: ...
 @public_op
 def safe_index_add_(
     input: Values,
@@ -330,39 +225,6 @@ def safe_index_add_(
     return result
 
 
-@overload
-def safe_scatter_(
-    input: Data,
-    dim: int,
-    index: Values,
-    src: Values | None = ...,
-    reduce: Reduction | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[ScatterOptions],
-) -> Data: ...
-@overload
-def safe_scatter_(
-    input: Data,
-    dim: int,
-    index: Values,
-    src: Values | None = ...,
-    reduce: Reduction | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[ScatterOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_scatter_(
-    input: Values,
-    dim: int,
-    index: Values,
-    src: Values | None = ...,
-    reduce: Reduction | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[ScatterOptions],
-) -> Any: ...
 @public_op
 def safe_scatter_(
     input: Values,

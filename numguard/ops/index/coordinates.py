@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,33 +68,6 @@ class CoordinateMap:
     def nbytes(self) -> int:
         return self._coords.nbytes + self._slots.nbytes
 
-    @overload
-    def lookup(
-        self,
-        query: Data,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[False] = ...,
-        name: str | None = ...,
-    ) -> Data: ...
-    @overload
-    def lookup(
-        self,
-        query: Data,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[True],
-        name: str | None = ...,
-    ) -> tuple[Data, Data]: ...
-    @overload
-    def lookup(
-        self,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: bool = ...,
-        name: str | None = ...,
-    ) -> Any: ...
     @public_op
     def lookup(
         self,
@@ -126,39 +99,6 @@ class CoordinateMap:
         rows = self._rows(self._query(policy.op, query), policy)
         return arguments.deliver(rows, rows >= 0 if return_mask else None, self._gives_numpy(query))
 
-    @overload
-    def gather(
-        self,
-        features: Data,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[False] = ...,
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> Data: ...
-    @overload
-    def gather(
-        self,
-        features: Data,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[True],
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> tuple[Data, Data]: ...
-    @overload
-    def gather(
-        self,
-        features: Values,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: bool = ...,
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> Any: ...
     @public_op
     def gather(
         self,

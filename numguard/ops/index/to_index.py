@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,10 +15,7 @@ from numguard.errors import IndexOutOfBoundsError, NumguardError
 from numguard.ops.index import bounds
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import index as reference
-from numguard.typing import Data, MaybeMasked, OnBadRead, ToIndexOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBadRead, Values
 
 _OP = "to_index"
 
@@ -92,30 +88,6 @@ _TO_INDEX = _ToIndex(
 )
 
 
-@overload
-def to_index(
-    x: Data,
-    size: Values | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[ToIndexOptions],
-) -> Data: ...
-@overload
-def to_index(
-    x: Data,
-    size: Values | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[ToIndexOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def to_index(
-    x: Values,
-    size: Values | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[ToIndexOptions],
-) -> Any: ...
 @public_op
 def to_index(
     x: Values,

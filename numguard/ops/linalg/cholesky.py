@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,7 @@ from numguard.errors import NonFiniteError, NumguardError
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import cholesky as reference
 from numguard.reference.outcome import Outcome
-from numguard.typing import CholeskyOptions, Data, MaybeMasked, OnBad, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Values
 
 _OP = "safe_cholesky"
 # Rounding each entry of an n x n matrix a few times moves its eigenvalues by at most n times that.
@@ -99,27 +96,6 @@ _least_jitter: Any = registration.define(
 _CHOLESKY = _Cholesky(_OP)
 
 
-@overload
-def safe_cholesky(
-    x: Data,
-    upper: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[CholeskyOptions],
-) -> Data: ...
-@overload
-def safe_cholesky(
-    x: Data, upper: bool = ..., *, return_mask: Literal[True], **options: Unpack[CholeskyOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_cholesky(
-    x: Values | None = ...,
-    upper: bool = ...,
-    *,
-    return_mask: bool = ...,
-    input: Values = ...,
-    **options: Unpack[CholeskyOptions],
-) -> Any: ...
 @public_op
 def safe_cholesky(
     x: Values | None = None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import namedtuple
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +21,7 @@ from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import spectral as reference
 from numguard.reference.outcome import Outcome
 from numguard.reference.spectral import TIED_ROUNDINGS, Packing
-from numguard.typing import Data, OnBad, OutOptions, SvdOptions, Triangle, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import Data, OnBad, Triangle, Values
 
 _HINT = (
     "The values overflow, or two are equal, so that their vectors have no gradient of their own. "
@@ -143,22 +140,6 @@ class _Eigh(_Decomposition):
 _SVD, _EIGH = _Svd("safe_svd", _HINT), _Eigh("safe_eigh", _HINT)
 
 
-@overload
-def safe_svd(
-    A: Data,
-    full_matrices: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[SvdOptions],
-) -> SVD[Data]: ...
-@overload
-def safe_svd(
-    A: Data, full_matrices: bool = ..., *, return_mask: Literal[True], **options: Unpack[SvdOptions]
-) -> tuple[SVD[Data], Data]: ...
-@overload
-def safe_svd(
-    A: Values, full_matrices: bool = ..., *, return_mask: bool = ..., **options: Unpack[SvdOptions]
-) -> Any: ...
 @public_op
 def safe_svd(
     A: Values,
@@ -197,22 +178,6 @@ def safe_svd(
     return _SVD.decompose(out, on_bad, return_mask, name, 0.0, full_matrices, driver, A)
 
 
-@overload
-def safe_eigh(
-    A: Data,
-    UPLO: Triangle = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OutOptions],
-) -> Eigh[Data]: ...
-@overload
-def safe_eigh(
-    A: Data, UPLO: Triangle = ..., *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Eigh[Data], Data]: ...
-@overload
-def safe_eigh(
-    A: Values, UPLO: Triangle = ..., *, return_mask: bool = ..., **options: Unpack[OutOptions]
-) -> Any: ...
 @public_op
 def safe_eigh(
     A: Values,

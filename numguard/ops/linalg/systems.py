@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,7 @@ from numguard._torch.versions import public_op
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import systems as reference
 from numguard.reference.outcome import Outcome
-from numguard.typing import Data, FillOptions, MaybeMasked, OnBad, SolveOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Values
 
 
 class _Inverse(MatrixOp):
@@ -95,16 +92,6 @@ _INVERSE = _Inverse(
 _SOLVE = _Solve("safe_solve", f"A is singular, or the solution overflows. {HOW_TO_REPAIR}")
 
 
-@overload
-def safe_inv(
-    A: Data, *, return_mask: Literal[False] = ..., **options: Unpack[FillOptions]
-) -> Data: ...
-@overload
-def safe_inv(
-    A: Data, *, return_mask: Literal[True], **options: Unpack[FillOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_inv(A: Values, *, return_mask: bool = ..., **options: Unpack[FillOptions]) -> Any: ...
 @public_op
 def safe_inv(
     A: Values,
@@ -137,18 +124,6 @@ def safe_inv(
     return _INVERSE.enter(out, on_bad, return_mask, name, fill, False, 0.0, A)
 
 
-@overload
-def safe_solve(
-    A: Data, B: Values, *, return_mask: Literal[False] = ..., **options: Unpack[SolveOptions]
-) -> Data: ...
-@overload
-def safe_solve(
-    A: Data, B: Values, *, return_mask: Literal[True], **options: Unpack[SolveOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_solve(
-    A: Values, B: Values, *, return_mask: bool = ..., **options: Unpack[SolveOptions]
-) -> Any: ...
 @public_op
 def safe_solve(
     A: Values,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +14,7 @@ from numguard._torch.versions import public_op
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import div as reference
 from numguard.reference.outcome import Outcome, Settings
-from numguard.typing import Data, DivOptions, MaybeMasked, OnBad, Overflow, Rounding, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Overflow, Rounding, Values
 
 _HINT = (
     'If such denominators are expected, on_bad="fill" replaces the quotient, and return_mask=True '
@@ -56,28 +53,6 @@ _ROUNDED = {
 }
 
 
-@overload
-def safe_div(
-    a: Data | float,
-    b: Data | float,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[DivOptions],
-) -> Data: ...
-@overload
-def safe_div(
-    a: Data | float, b: Data | float, *, return_mask: Literal[True], **options: Unpack[DivOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_div(
-    a: Values | None = ...,
-    b: Values | None = ...,
-    *,
-    return_mask: bool = ...,
-    input: Values = ...,
-    other: Values = ...,
-    **options: Unpack[DivOptions],
-) -> Any: ...
 @public_op
 def safe_div(
     a: Values | None = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 
@@ -11,11 +11,7 @@ from numguard._core.messages import HOW_TO_REPAIR
 from numguard._torch.versions import public_op
 from numguard.ops.math.rows import RowOp
 from numguard.reference import norm as reference
-from numguard.typing import Data, Dims, MathOptions, MaybeMasked, NormOptions, OnBad, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
+from numguard.typing import Dims, MaybeMasked, OnBad, Values
 
 _NORM = RowOp(
     "safe_norm",
@@ -31,37 +27,6 @@ _NORMALIZE = RowOp(
 )
 
 
-@overload
-def safe_norm(
-    x: Data,
-    p: float | str | None = ...,
-    dim: Dims = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[NormOptions],
-) -> Data: ...
-@overload
-def safe_norm(
-    x: Data,
-    p: float | str | None = ...,
-    dim: Dims = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[NormOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_norm(
-    x: Values | None = ...,
-    p: float | str | None = ...,
-    dim: Dims = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    input: Values = ...,
-    **options: Unpack[NormOptions],
-) -> Any: ...
 @public_op
 def safe_norm(
     x: Values | None = None,
@@ -105,40 +70,6 @@ def safe_norm(
     return _NORM.enter(out, *given, x) if dtype is None else _NORM.run_as(dtype, out, *given, x)
 
 
-@overload
-def safe_normalize(
-    x: Data,
-    p: float = ...,
-    dim: Dims = ...,
-    eps: float = ...,
-    out: Any = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[MathOptions],
-) -> Data: ...
-@overload
-def safe_normalize(
-    x: Data,
-    p: float = ...,
-    dim: Dims = ...,
-    eps: float = ...,
-    out: Any = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[MathOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_normalize(
-    x: Values | None = ...,
-    p: float = ...,
-    dim: Dims = ...,
-    eps: float = ...,
-    out: Any = ...,
-    *,
-    return_mask: bool = ...,
-    input: Values = ...,
-    **options: Unpack[MathOptions],
-) -> Any: ...
 @public_op
 def safe_normalize(
     x: Values | None = None,

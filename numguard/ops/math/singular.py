@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +13,7 @@ from numguard._core.router import Call, Inputs, Result
 from numguard._torch.versions import public_op
 from numguard.ops.math.elementwise import ElementwiseOp
 from numguard.reference import singular as reference
-from numguard.typing import Data, MaybeMasked, OnBad, OutOptions, Overflow, OverflowOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Overflow, Values
 
 
 class _Pow(ElementwiseOp):
@@ -58,16 +55,6 @@ _POW = _Pow(
 )
 
 
-@overload
-def safe_sqrt(
-    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
-) -> Data: ...
-@overload
-def safe_sqrt(
-    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_sqrt(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
 @public_op
 def safe_sqrt(
     input: Values,
@@ -97,16 +84,6 @@ def safe_sqrt(
     return _SQRT.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_log(
-    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
-) -> Data: ...
-@overload
-def safe_log(
-    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_log(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
 @public_op
 def safe_log(
     input: Values,
@@ -135,16 +112,6 @@ def safe_log(
     return _LOG.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_exp(
-    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
-) -> Data: ...
-@overload
-def safe_exp(
-    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_exp(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
 @public_op
 def safe_exp(
     input: Values,
@@ -173,30 +140,6 @@ def safe_exp(
     return _EXP.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_logit(
-    input: Data,
-    eps: float | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OutOptions],
-) -> Data: ...
-@overload
-def safe_logit(
-    input: Data,
-    eps: float | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[OutOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_logit(
-    input: Values,
-    eps: float | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[OutOptions],
-) -> Any: ...
 @public_op
 def safe_logit(
     input: Values,
@@ -227,16 +170,6 @@ def safe_logit(
     return _LOGIT.enter(out, on_bad, return_mask, name, None, eps or 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_acos(
-    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
-) -> Data: ...
-@overload
-def safe_acos(
-    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_acos(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
 @public_op
 def safe_acos(
     input: Values,
@@ -265,16 +198,6 @@ def safe_acos(
     return _ACOS.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_asin(
-    input: Data, *, return_mask: Literal[False] = ..., **options: Unpack[OutOptions]
-) -> Data: ...
-@overload
-def safe_asin(
-    input: Data, *, return_mask: Literal[True], **options: Unpack[OutOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_asin(input: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]) -> Any: ...
 @public_op
 def safe_asin(
     input: Values,
@@ -303,26 +226,6 @@ def safe_asin(
     return _ASIN.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input)
 
 
-@overload
-def safe_atan2(
-    input: Data | float,
-    other: Data | float,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OutOptions],
-) -> Data: ...
-@overload
-def safe_atan2(
-    input: Data | float,
-    other: Data | float,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[OutOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_atan2(
-    input: Values, other: Values, *, return_mask: bool = ..., **options: Unpack[OutOptions]
-) -> Any: ...
 @public_op
 def safe_atan2(
     input: Values,
@@ -353,26 +256,6 @@ def safe_atan2(
     return _ATAN2.enter(out, on_bad, return_mask, name, None, 0.0, 0.0, "fill", input, other)
 
 
-@overload
-def safe_pow(
-    input: Data | float,
-    exponent: Data | float,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OverflowOptions],
-) -> Data: ...
-@overload
-def safe_pow(
-    input: Data | float,
-    exponent: Data | float,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[OverflowOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_pow(
-    input: Values, exponent: Values, *, return_mask: bool = ..., **options: Unpack[OverflowOptions]
-) -> Any: ...
 @public_op
 def safe_pow(
     input: Values,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 
@@ -10,10 +10,7 @@ from numguard._core import arguments
 from numguard._torch.versions import public_op
 from numguard.ops.math.rows import RowOp
 from numguard.reference import softmax as reference
-from numguard.typing import Data, MaybeMasked, OnBad, Overflow, OverflowOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import MaybeMasked, OnBad, Overflow, Values
 
 _SOFTMAX = RowOp(
     "safe_softmax",
@@ -23,34 +20,6 @@ _SOFTMAX = RowOp(
 )
 
 
-@overload
-def safe_softmax(
-    x: Data,
-    dim: int | None = ...,
-    dtype: torch.dtype | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OverflowOptions],
-) -> Data: ...
-@overload
-def safe_softmax(
-    x: Data,
-    dim: int | None = ...,
-    dtype: torch.dtype | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[OverflowOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_softmax(
-    x: Values | None = ...,
-    dim: int | None = ...,
-    dtype: torch.dtype | None = ...,
-    *,
-    return_mask: bool = ...,
-    input: Values = ...,
-    **options: Unpack[OverflowOptions],
-) -> Any: ...
 @public_op
 def safe_softmax(
     x: Values | None = None,

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 from numguard._core.messages import HOW_TO_REPAIR
 from numguard._torch.versions import public_op
 from numguard.ops.math.rows import RowOp
 from numguard.reference import statistics as reference
-from numguard.typing import Data, Dims, MaybeMasked, OnBad, OutOptions, SpreadOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import Dims, MaybeMasked, OnBad, Values
 
 _LOGSUMEXP = RowOp(
     "safe_logsumexp",
@@ -51,33 +48,6 @@ def _read_correction(
     return dim, correction
 
 
-@overload
-def safe_logsumexp(
-    input: Data,
-    dim: Dims,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[OutOptions],
-) -> Data: ...
-@overload
-def safe_logsumexp(
-    input: Data,
-    dim: Dims,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[OutOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_logsumexp(
-    input: Values,
-    dim: Dims,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[OutOptions],
-) -> Any: ...
 @public_op
 def safe_logsumexp(
     input: Values,
@@ -110,36 +80,6 @@ def safe_logsumexp(
     return _LOGSUMEXP.enter(out, on_bad, return_mask, name, dim, keepdim, 2.0, 0.0, "fill", input)
 
 
-@overload
-def safe_var(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[SpreadOptions],
-) -> Data: ...
-@overload
-def safe_var(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[SpreadOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_var(
-    input: Values,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[SpreadOptions],
-) -> Any: ...
 @public_op
 def safe_var(
     input: Values,
@@ -179,36 +119,6 @@ def safe_var(
     return _VAR.enter(out, on_bad, return_mask, name, *given, input)
 
 
-@overload
-def safe_std(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[SpreadOptions],
-) -> Data: ...
-@overload
-def safe_std(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[SpreadOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_std(
-    input: Values,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[SpreadOptions],
-) -> Any: ...
 @public_op
 def safe_std(
     input: Values,
