@@ -1,43 +1,126 @@
-"""Finding everything that can hold a NaN inside nested Python data, and naming it on demand."""
+"""Walking nested data, such as a batch, and giving each tensor in it one name.
+
+`fields_of` alone decides what is a container and what its fields are called, and `find_leaves` is
+the only walk. `Walk` and `batch_leaves` differ in how far they let it go.
+"""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from numguard._core.arrays import Leaf
 from numguard._torch import for_ops as internals
+
+Fields = Iterable[tuple[Any, Any]]  # each key, and its value
+Place = tuple[Any, Any]  # the place of the container, or None for the root; and the key
 
 DEEPEST = 1000
 # What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to a name.
 WRAPPER_PARTS = frozenset(
     {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 )
+ARRAYS = (Tensor, np.ndarray)
+NUMBERS = (float, complex, np.inexact)
+SCALAR_TYPES = frozenset({int, float, bool, str, bytes, type(None)})
+# A batch may refer to a whole dataset or scene, so a walk that runs at every step stops here.
+BATCH_DEPTH, BATCH_CONTAINERS = 8, 2**14
+LISTS = (list, tuple, collections.deque, collections.UserList)
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # no values yet
-_NUMBERS = (float, complex, np.inexact)
 _NO_FLOATS = (str, bytes, bytearray, int, range, os.PathLike, np.generic, torch.dtype, torch.device)
 
 
-class Path:
-    """The way to an item. As text it is a name such as `fc.weight.grad` or `rays[2]`."""
+def fields_of(item: Any) -> Fields | None:
+    """What a container holds, or None for anything else. It consumes no iterator."""
+    if isinstance(item, LISTS):
+        names = getattr(item, "_fields", None)
+        return _entries(item) if names is None else zip(names, item, strict=True)
+    if isinstance(item, Mapping):
+        return item.items()
+    if isinstance(item, (np.ndarray, np.void)) and item.dtype.names:
+        return [(key, item[key]) for key in item.dtype.names]
+    if isinstance(item, np.ndarray) and item.dtype.kind == "O":
+        return [(list(index), value) for index, value in np.ndenumerate(item)]
+    if isinstance(item, (torch.nn.Module, type)):
+        return None
+    attributes = getattr(item, "__dict__", {})
+    if dataclasses.is_dataclass(item):
+        declared = {each.name: getattr(item, each.name, None) for each in dataclasses.fields(item)}
+        added = {k: x for k, x in attributes.items() if isinstance(x, (*ARRAYS, *LISTS, dict))}
+        return (declared | added).items()
+    # Batch classes have `to`. So has a storage, whose numbers are in no attribute.
+    is_record = isinstance(item, SimpleNamespace) or (attributes and hasattr(type(item), "to"))
+    return attributes.items() if is_record else None
 
-    def __init__(self, parent: Path | None, key: Any) -> None:
-        self.parent, self.key = parent, key
-        self.depth: int = 0 if parent is None else parent.depth + 1
+
+def find_leaves(
+    root: Any,
+    leaf_types: tuple[type, ...],
+    look_into: Callable[[Any, Place, int], Fields | None],
+    root_name: str = "",
+) -> list[tuple[Place, Any]]:
+    """Tensors and `leaf_types`, in order. The rest goes once to `look_into(item, place, depth)`."""
+    leaves = []
+    seen: dict[int, Any] = {}  # the values keep each id from being used again
+    has_ids = not internals.is_compiling()  # the compiler has none for what it has built itself
+    # A loop, since data can be nested deeper than Python recurses.
+    stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(((root_name, root),)))]
+    while stack:
+        parent, fields = stack[-1]
+        for key, item in fields:
+            kind = type(item)
+            if kind is Tensor or (
+                isinstance(item, leaf_types)
+                and not (isinstance(item, np.ndarray) and item.dtype.kind in "OV")  # a container
+            ):
+                leaves.append(((parent, key), item))
+            elif kind not in SCALAR_TYPES and (
+                id(item) not in seen if has_ids else not any(item is x for x in seen.values())
+            ):
+                seen[id(item) if has_ids else len(seen)] = item
+                inside = look_into(item, (parent, key), len(stack) - 1)
+                if inside is not None:
+                    stack.append(((parent, key), iter(inside)))
+                    break
+        else:
+            stack.pop()
+    return leaves
+
+
+def batch_leaves(batch: Any, leaf_types: tuple[type, ...] = (Tensor,)) -> list[tuple[Path, Any]]:
+    """For a batch that is the program's: it leaves iterators, modules and other objects alone."""
+    opened = 0
+
+    def look_into(item: Any, _: Place, depth: int) -> Fields | None:
+        nonlocal opened
+        opened += 1
+        return fields_of(item) if depth < BATCH_DEPTH and opened <= BATCH_CONTAINERS else None
+
+    return [(Path(place), leaf) for place, leaf in find_leaves(batch, leaf_types, look_into)]
+
+
+class Path:
+    """As text, the name of a place, such as `rays[2]`. It is spelt only if someone reads it."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
 
     def __str__(self) -> str:
-        keys, path = [], self
-        while path.parent is not None:
-            keys.append(path.key)
-            path = path.parent
-        return spell(keys[::-1]) or path.key
+        keys, (parent, key) = [], self._place
+        while parent is not None:
+            keys.append(key)
+            parent, key = parent
+        return spell(keys[::-1]) or key
 
 
 def spell(keys: Sequence[Any]) -> str:
@@ -45,7 +128,7 @@ def spell(keys: Sequence[Any]) -> str:
     for key in keys:
         if isinstance(key, str):
             name += f".{key}" if name and key else key
-        elif isinstance(key, torch.Tensor):  # as in `optimizer.state`
+        elif isinstance(key, Tensor):  # as in `optimizer.state`
             name += f"[tensor {tuple(key.shape)}]"
         else:
             name += repr(key) if isinstance(key, list) else f"[{key!r}]"
@@ -75,65 +158,48 @@ class NamePatterns:
 
 
 class Walk:
-    """The leaves of `root` in order. A container that is met twice is looked into once."""
+    """Everything in `root` that can hold a NaN, for a caller who asked to have it all checked.
+
+    So it also reads iterators, modules and optimizers, and raises at an object that it cannot look
+    into, unless there is an `on_unknown(name, item)` to tell.
+    """
 
     def __init__(
         self, root: Any, on_unknown: Callable[[str, Any], None] | None = None, root_name: str = ""
     ) -> None:
-        self.paths: list[Path] = []
-        self.leaves: list[Leaf] = []
         self.holds_model_state = False
         self._on_unknown = on_unknown
-        seen: dict[int, Any] = {}  # the values keep each id from being used again
-        pending = [(Path(None, root_name), root)]
-        while pending:
-            path, item = pending.pop()
-            if isinstance(item, (torch.Tensor, *_NUMBERS)) or (
-                isinstance(item, np.ndarray) and item.dtype.kind not in "OV"
-            ):
-                if not isinstance(item, _LAZY) and (
-                    not isinstance(item, np.ndarray) or item.dtype.kind in "fc"
-                ):
-                    self.paths.append(path)
-                    self.leaves.append(item)
-            elif item is None or (isinstance(item, _NO_FLOATS) and not isinstance(item, np.void)):
-                pass
-            elif _is_new(item, seen):
-                if path.depth >= DEEPEST:
-                    raise ValueError(
-                        f"cannot look for NaN in containers that are nested over {DEEPEST} deep"
-                    )
-                pending += [(Path(path, key), child) for key, child in self._children(path, item)][
-                    ::-1
-                ]
+        self.paths: list[Path] = []
+        self.leaves: list[Leaf] = []
+        for place, leaf in find_leaves(root, (*ARRAYS, *NUMBERS), self._look_into, root_name):
+            has_no_floats = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "fc"
+            if not (has_no_floats or isinstance(leaf, _LAZY)):
+                self.paths.append(Path(place))
+                self.leaves.append(leaf)
 
-    def _children(self, path: Path, item: Any) -> list[tuple[Any, Any]]:
+    def _look_into(self, item: Any, place: Place, depth: int) -> Fields | None:
+        if isinstance(item, _NO_FLOATS) and not isinstance(item, np.void):
+            return None
+        if depth >= DEEPEST:
+            raise ValueError(
+                f"cannot look for NaN in containers that are nested over {DEEPEST} deep"
+            )
         if isinstance(item, (torch.nn.Module, torch.optim.Optimizer)):
             self.holds_model_state = True
             return list(_module(item) if isinstance(item, torch.nn.Module) else _optimizer(item))
-        if isinstance(item, Mapping):
-            return list(item.items())
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return [(key, getattr(item, key)) for key in item._fields]
+        if (fields := fields_of(item)) is not None:
+            return list(fields)
         if isinstance(item, (Sequence, Iterator, Set, MappingView)):
-            return [_entry(place, value) for place, value in enumerate(item)]  # type: ignore[arg-type]
-        if isinstance(item, (np.ndarray, np.void)) and item.dtype.names:
-            return [(key, item[key]) for key in item.dtype.names]
-        if isinstance(item, np.ndarray) and item.dtype.kind == "O":
-            return [(list(index), value) for index, value in np.ndenumerate(item)]
+            return list(_entries(list(item)))  # type: ignore[call-overload]
         if isinstance(item, enum.Enum):
             return [("", item.value)]
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            return [
-                (field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)
-            ]
         if self._on_unknown is None:
             raise TypeError(
-                f"cannot look for NaN in {path if path.depth else 'the argument'}, which is a "
+                f"cannot look for NaN in {Path(place) if depth else 'the argument'}, which is a "
                 f"{type(item).__qualname__}. Pass its tensors, or leave it out."
             )
-        self._on_unknown(str(path), item)
-        return []
+        self._on_unknown(str(Path(place)), item)
+        return None
 
 
 def named_leaves(
@@ -144,18 +210,14 @@ def named_leaves(
     return list(zip(map(str, walk.paths), walk.leaves, strict=True))
 
 
-def _is_new(item: Any, seen: dict[int, Any]) -> bool:
-    if internals.is_compiling():  # which has no id for what it has built itself
-        key, is_new = len(seen), not any(item is other for other in seen.values())
-    else:
-        key, is_new = id(item), id(item) not in seen
-    seen[key] = item
-    return is_new
-
-
-def _entry(place: int, value: Any) -> tuple[Any, Any]:
-    is_named = type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
-    return value if is_named else (place, value)  # as from `named_parameters()`
+def _entries(items: Any) -> Fields:
+    """By position, except that a pair as from `named_parameters()` goes by its name."""
+    if tuple not in map(type, items):
+        return enumerate(items)
+    return [
+        each if type(each) is tuple and len(each) == 2 and isinstance(each[0], str) else (at, each)
+        for at, each in enumerate(items)
+    ]
 
 
 def _module(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -194,3 +194,23 @@ def unwrap(tensor: Any) -> Tensor | None:
 def innermost_mode() -> Any:
     """This thread's latest dispatch mode, which is the only one that can be left."""
     return torch.utils._python_dispatch._get_current_dispatch_mode()
+
+
+def leaves_behind(roots: Iterable[Any]) -> Iterator[Tensor]:
+    """The leaves of a graph, nearest the roots first. A root is a tensor or a `GradientEdge`."""
+    nodes = []
+    for root in roots:
+        node = root.grad_fn if isinstance(root, Tensor) else root.node
+        if node is None:
+            yield root
+        else:
+            nodes.append(node)
+    seen = set(nodes)
+    for node in nodes:
+        behind = node.next_functions
+        if not behind and isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf
+        for each, _ in behind:
+            if each is not None and each not in seen:
+                seen.add(each)
+                nodes.append(each)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from numguard._text import listing
+from numguard._torch.for_tracing import leaves_behind
 from numguard._trees import named_leaves
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers, held_parameters
 
@@ -72,7 +73,7 @@ def missing_grads(model: nn.Module, optimizer: Optimizers, loss: Any = None) -> 
         for parameter in held_parameters(model, each)
     }
     terms = [leaf for _, leaf in named_leaves({"loss": loss}) if isinstance(leaf, Tensor)]
-    reached = _leaves_behind(terms)
+    reached = set(map(id, leaves_behind(terms)))  # a graph's structure outlives `backward()`
     everything = [*model.parameters(), *(parameter.tensor for parameter in held.values())]
     backward_ran = any(tensor.grad is not None for tensor in everything)
 
@@ -103,18 +104,3 @@ def describe_missing(missing: Sequence[MissingGrad]) -> str:
         if names := [each.name for each in missing if each.reason == reason]:
             lines += [f"  {reason} ({len(names)}): {listing(names)}", f"    {advice}"]
     return "\n".join(lines)
-
-
-def _leaves_behind(roots: Sequence[Tensor]) -> set[int]:
-    """The ids of the leaves in the graph of `roots`. Its structure outlives `backward()`."""
-    leaves = {id(root) for root in roots if root.is_leaf}
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable") and not node.next_functions:
-                leaves.add(id(node.variable))
-            pending += [parent for parent, _ in node.next_functions]
-    return leaves

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials
+from numguard._trees import batch_leaves
 from numguard.tracing.capture import loaders
 from numguard.tracing.capture.event_builder import FunctionCall
 from numguard.tracing.capture.recorder import Recorder, recorders
 from numguard.tracing.capture.scanner import Seen
-from numguard.tracing.record.elements import tensors_within
 from numguard.tracing.record.events import Operand
 from numguard.tracing.record.operators import tensors_in
 from numguard.tracing.record.sites import Context
@@ -81,7 +81,7 @@ def _enter_top_module(recorder: Recorder, module: nn.Module, given: Any) -> None
     recorder.checks.begin_afresh()
     with internals.unobserved():
         recorder.watch(recorder.models.meet(module))
-        first = next((x for _, x in tensors_within(given) if isinstance(x, Tensor)), None)
+        first = next((x for _, x in batch_leaves(given)), None)
         is_batch = first is not None and not first.is_nested and first.ndim > 1
         if is_batch and not sites.scope.has_loader:
             sites.scope = sites.scope._replace(batch_size=first.shape[0])  # type: ignore[union-attr]
@@ -90,7 +90,7 @@ def _enter_top_module(recorder: Recorder, module: nn.Module, given: Any) -> None
 def _leave_top_module(recorder: Recorder, module: nn.Module, result: Any) -> None:
     what = f"the result of {type(module).__name__}"
     with internals.unobserved():
-        tensors = [each for _, each in tensors_within(result) if isinstance(each, Tensor)]
+        tensors = [each for _, each in batch_leaves(result)]
         for tensor in tensors:
             recorder.casts.note_escape(tensor, what)
         note = recorder.escapes.note

@@ -24,9 +24,10 @@ from torch import Tensor
 
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
+from numguard._trees import batch_leaves
 from numguard.tracing.capture.recorder import Recorder, recorders
 from numguard.tracing.capture.samples import Fetch
-from numguard.tracing.record.elements import is_plain, tensors_within
+from numguard.tracing.record.elements import is_plain
 from numguard.tracing.record.events import Event, Summary
 from numguard.tracing.record.operators import Operator
 
@@ -105,7 +106,7 @@ def around_batch(run: Callable[[], Any], iterator: Any) -> Any:
     size, has_workers = seams.loader_facts(iterator)
     for recorder in recorders():
         with internals.unobserved():
-            lengths = (x.shape[0] for _, x in tensors_within(batch) if is_plain(x) and x.ndim)
+            lengths = (x.shape[0] for _, x in batch_leaves(batch) if is_plain(x) and x.ndim)
             rows = next(lengths, None)
             rows = rows if size and rows and rows <= size else None
             recorder.sites.scope = recorder.sites.scope._replace(batch_size=rows, has_loader=True)
@@ -116,7 +117,7 @@ def around_batch(run: Callable[[], Any], iterator: Any) -> Any:
 
 
 def _bad_tensors(recorder: Recorder, batch: Any) -> Iterator[tuple[str, Tensor]]:
-    fields = {id(x): (name, x) for name, x in tensors_within(batch) if is_plain(x)}
+    fields = {id(x): (str(name), x) for name, x in batch_leaves(batch) if is_plain(x)}
     bad = recorder.scanner.bad_among([tensor for _, tensor in fields.values()])
     return (fields[id(each)] for each in bad)
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from numguard._trees import ARRAYS, NUMBERS, batch_leaves
 from numguard.ops.finite.check import all_finite
 from numguard.reference.finite import is_bad
 from numguard.tracing.capture.numpy_errors import Fault, Log
 from numguard.tracing.capture.recorder import Recorder
 from numguard.tracing.origin import Origin, Step, number, short_place
-from numguard.tracing.record.elements import first_of_each_kind, tensors_within
+from numguard.tracing.record.elements import first_of_each_kind
 from numguard.tracing.record.events import Explanation, Summary
 
 _MOST_NAMED = 8
@@ -116,8 +117,7 @@ class Fetch:
 
 
 def _is_bad(sample: Any) -> bool:
-    leaves = [leaf for _, leaf in tensors_within(sample, numbers=True)]
-    return not all_finite([each for each in leaves if getattr(each, "dtype", "") != "O"])
+    return not all_finite([leaf for _, leaf in batch_leaves(sample, (*ARRAYS, *NUMBERS))])
 
 
 def _plain_index(index: Any) -> Any:

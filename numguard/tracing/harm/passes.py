@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -46,7 +46,7 @@ class Passes:
             results = run()
         if accumulates:
             # Weakly, so that an inner pass's stand-ins for its inputs are gone by the end.
-            self._leaves += map(weakref.ref, _leaves_behind(roots))
+            self._leaves += map(weakref.ref, internals.leaves_behind(roots))
         if is_outermost:
             with internals.unobserved():
                 self._models.forget_storages()
@@ -82,23 +82,3 @@ class Passes:
                 self._casts.require_untainted(each, named[id(each)])
             elif (leaf := internals.revive(leaf_of[id(each)])) is not None:
                 self._casts.require_untainted(each, self._checks.gradient_name(leaf))
-
-
-def _leaves_behind(roots: Iterable[Any]) -> Iterator[Tensor]:
-    """The leaves of a graph, nearest the roots first. A root is a tensor or a `GradientEdge`."""
-    nodes = []
-    for root in roots:
-        node = root.grad_fn if isinstance(root, Tensor) else root.node
-        if node is None:
-            yield root
-        else:
-            nodes.append(node)
-    seen = set(nodes)
-    for node in nodes:
-        behind = node.next_functions
-        if not behind and isinstance(leaf := getattr(node, "variable", None), Tensor):
-            yield leaf
-        for each, _ in behind:
-            if each is not None and each not in seen:
-                seen.add(each)
-                nodes.append(each)

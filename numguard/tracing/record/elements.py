@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
-from numguard._trees import spell
 from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import classify, has_floats, is_mask
 from numguard.tracing.origin import KINDS
@@ -50,26 +47,6 @@ def is_finite(tensor: Any) -> bool:
     """It waits for a GPU."""
     values = numbers_of(tensor)
     return values is None or is_clean(values)
-
-
-def tensors_within(
-    value: Any, name: str = "", depth: int = 4, *, numbers: bool = False
-) -> Iterator[tuple[str, Any]]:
-    """The tensors and arrays in a batch or a result, by name. Nothing else there is touched."""
-    if isinstance(value, (Tensor, np.ndarray)) or (
-        numbers and isinstance(value, (float, np.floating))
-    ):
-        yield name, value
-        return
-    if isinstance(value, Mapping):
-        items: Iterable[tuple[Any, Any]] = value.items()
-    elif isinstance(value, (list, tuple)):
-        items = enumerate(value)
-    else:
-        items = getattr(value, "__dict__", {}).items() if dataclasses.is_dataclass(value) else ()
-    for key, item in items if depth else ():
-        if not isinstance(item, (str, int)):
-            yield from tensors_within(item, spell([name, key]), depth - 1, numbers=numbers)
 
 
 def value_at(values: Tensor, position: int) -> Any:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-import types
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from numguard._torch import for_training as internals
+from numguard._trees import (
+    ARRAYS,
+    BATCH_CONTAINERS,
+    BATCH_DEPTH,
+    LISTS,
+    SCALAR_TYPES,
+    Fields,
+    Place,
+    fields_of,
+    find_leaves,
+)
 
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
-_DEEPEST = 6
 _SAMPLED = 64
 
 
@@ -22,13 +29,18 @@ class KeptItem:
 
     def __init__(self, item: Any) -> None:
         self._item = item
-        self._containers: list[tuple[Any, Any]] = []
-        self._leaves: list[tuple[Any, Any]] = []
-        self._note(item, _DEEPEST, set())
+        self._containers: list[tuple[Any, Any]] = []  # each dict or list, and a copy of it
+        self._leaves = find_leaves(item, ARRAYS, self._keep)
+        self._marks = [_mark(leaf) for _, leaf in self._leaves]
+
+    @property
+    def leaves(self) -> list[Tensor | np.ndarray]:
+        """Its tensors and arrays, in order."""
+        return [leaf for _, leaf in self._leaves]
 
     def was_changed(self) -> bool:
         """Whether a tensor or an array in it was written in place."""
-        return any(_mark(leaf) != mark for leaf, mark in self._leaves)
+        return list(map(_mark, self.leaves)) != self._marks
 
     def as_it_was(self) -> Any:
         for container, contents in self._containers:
@@ -37,32 +49,22 @@ class KeptItem:
                 container.extend(contents) if type(contents) is list else container.update(contents)
         return self._item
 
-    def _note(self, value: Any, depth: int, seen: set[int]) -> None:
-        if isinstance(value, (Tensor, np.ndarray)):
-            self._leaves.append((value, _mark(value)))
-            return
-        if type(value) in _PLAIN or not depth or id(value) in seen:
-            return
-        seen.add(id(value))
-        members: Any = ()
-        if isinstance(value, dict):
-            self._containers.append((value, contents := dict(value)))
-            members = contents.values()
-        elif isinstance(value, (list, tuple)):
-            if isinstance(value, list):
-                self._containers.append((value, list(value)))
-            members = () if _PLAIN.issuperset(map(type, value)) else value
-        elif is_record(value):
-            members = [vars(value)]
-        for member in members:
-            self._note(member, depth - 1, seen)
-
-
-def is_record(value: Any) -> bool:
-    """Whether it is a batch with attributes, and not something that a batch merely refers to."""
-    is_batch = isinstance(value, (Mapping, types.SimpleNamespace)) or hasattr(type(value), "to")
-    is_batch = is_batch or dataclasses.is_dataclass(value)
-    return is_batch and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+    def _keep(self, item: Any, _: Place, depth: int) -> Fields | None:
+        if depth >= BATCH_DEPTH or len(self._containers) > BATCH_CONTAINERS:
+            return None
+        if isinstance(item, dict):
+            self._containers.append((item, contents := dict(item)))
+            return contents.items()
+        if isinstance(item, LISTS):
+            if not isinstance(item, tuple):
+                self._containers.append((item, list(item)))
+            return None if SCALAR_TYPES.issuperset(map(type, item)) else enumerate(item)
+        attributes = getattr(item, "__dict__", None)
+        # A mapping's attributes are what can be put back, and reading them loads nothing.
+        fields = attributes.items() if attributes and isinstance(item, Mapping) else fields_of(item)
+        if attributes and fields is not None:
+            self._containers.append((attributes, dict(attributes)))
+        return fields
 
 
 def _identities(container: Any) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from numguard._core.arrays import dense_values
 from numguard._torch.for_ops import is_dtensor
-from numguard.training.replay.items import is_record
+from numguard._trees import LISTS, fields_of
 
 _KIND = "numguard_kind"
 _HOME = "numguard_device"  # an attribute of a copy, which torch saves with it
@@ -23,10 +22,6 @@ _DEEPEST = 32
 
 def stored(value: Any, depth: int = _DEEPEST) -> Any:
     """A copy on the host. What has no such form is kept as the name of its class."""
-
-    def members(items: Any) -> dict[Any, Any]:
-        return {_key(key): stored(each, depth - 1) for key, each in items}
-
     if value is None or type(value) in (bool, int, float, complex, str, bytes):
         return value
     if isinstance(value, Tensor):
@@ -42,19 +37,16 @@ def stored(value: Any, depth: int = _DEEPEST) -> Any:
         layout = {"dtype": np.lib.format.dtype_to_descr(value.dtype), "shape": value.shape}
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {_KIND: kind, "bytes": contents, **layout}
-    if depth and isinstance(value, tuple) and hasattr(value, "_fields"):
-        return {_KIND: "named_tuple", "fields": members(zip(value._fields, value, strict=True))}
-    if depth and isinstance(value, (list, tuple)):
+    fields = fields_of(value) if depth and not isinstance(value, np.ndarray) else None
+    if fields is None:
+        return f"<{type(value).__name__}, which could not be stored>"
+    if isinstance(value, LISTS) and not hasattr(value, "_fields"):
         listed = [stored(each, depth - 1) for each in value]
-        return listed if isinstance(value, list) else tuple(listed)
-    if depth and isinstance(value, Mapping):
-        return members(value.items())
-    if depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
-        return {_KIND: "record", "fields": members(fields)}
-    if depth and is_record(value):
-        return {_KIND: "record", "fields": members(vars(value).items())}
-    return f"<{type(value).__name__}, which could not be stored>"
+        return tuple(listed) if isinstance(value, tuple) else listed
+    members = {_key(key): stored(each, depth - 1) for key, each in fields}
+    if isinstance(value, Mapping):
+        return members
+    return {_KIND: "named_tuple" if isinstance(value, tuple) else "record", "fields": members}
 
 
 def loaded(value: Any) -> Any:
