@@ -190,7 +190,7 @@ class Walk:
         if (fields := fields_of(item)) is not None:
             return list(fields)
         if isinstance(item, (Sequence, Iterator, Set, MappingView)):
-            return list(_entries(list(item)))  # type: ignore[call-overload]
+            return list(_entries(list(item)))  # type: ignore[arg-type]
         if isinstance(item, enum.Enum):
             return [("", item.value)]
         if self._on_unknown is None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from numguard._text import counted
 from numguard._torch import for_ops as internals
 from numguard.errors import NumguardWarning
 from numguard.reasons import REASONS
@@ -166,8 +167,8 @@ def _warn_if_swallowed(policy: Policy, counts: Counts) -> None:
     if counts[0] and policy.op.startswith("safe_") and policy.label not in _warned:
         _warned.add(policy.label)
         warn(
-            f"{policy.label} replaced {counts[0]} result(s) whose input was already NaN or inf. "
-            "To find the op that made them, run the step inside numguard.trace(model). "
+            f"{policy.label} replaced {counted(counts[0], 'result')} whose input was already NaN "
+            "or inf. To find the op that made them, run the step inside numguard.trace(model). "
             "Later ones are only counted, in numguard.events()."
         )
 

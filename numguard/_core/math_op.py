@@ -13,6 +13,7 @@ from numguard._core.arrays import dense_values
 from numguard._core.messages import Fault
 from numguard._core.policy import counts_of, settle, settle_tensor
 from numguard._core.router import Call, Inputs, Result, TensorOp
+from numguard._text import counted
 from numguard._torch import for_ops as internals
 from numguard.errors import NonFiniteError, NumguardError
 from numguard.ledger import Counts, Policy
@@ -169,8 +170,8 @@ class _ByReference(torch.autograd.Function):
 
 def _saturation_error(policy: Policy, count: int) -> NonFiniteError:
     return NonFiniteError(
-        f"{policy.label}: {count} gradient(s) overflowed in backward, from finite inputs and "
-        "finite incoming gradients. An input is very close to a singular point. Raise eps, "
+        f"{policy.label}: {counted(count, 'gradient')} overflowed in backward, from finite inputs "
+        "and finite incoming gradients. An input is very close to a singular point. Raise eps, "
         'rescale the inputs, or use on_bad="fill" outside strict() to saturate them.'
     )
 

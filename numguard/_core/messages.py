@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from numguard._text import plural
 from numguard.ledger import Counts
 from numguard.reasons import NONFINITE_INPUT, REASONS
 
@@ -61,10 +62,9 @@ def describe(
     found = zip(REASONS, fault.counts, strict=True)
     causes = ", ".join(f"{count} {reason}" for reason, count in found if count)
     values = ", ".join(f"{name} = {_show(value)}" for name, value in operands)
-    units = "matrices" if unit == "matrix" else f"{unit}s"
+    share = f"{fault.bad} of {fault.total} {plural(fault.total, unit)}"
     lines = [
-        f"{label}: {fault.bad} of {fault.total} {units} {'is' if fault.bad == 1 else 'are'} "
-        f"invalid ({causes})",
+        f"{label}: {share} {plural(fault.bad, 'is')} invalid ({causes})",
         f"  first at {list(fault.position)}: {values}",
     ]
     if fault.counts[NONFINITE_INPUT - 1]:

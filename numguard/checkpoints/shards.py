@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from numguard._text import listing
+from numguard._text import listing, plural
 from numguard.checkpoints.file_check import Examined
 from numguard.checkpoints.file_names import RANK, SHARD
 from numguard.checkpoints.findings import FileReport
@@ -36,10 +36,8 @@ def check_index(path: str, files: Mapping[str, Examined], has_weights: bool) -> 
     folder = os.path.dirname(path)
     found = {name: files.get(os.path.normpath(os.path.join(folder, name))) for name in shards}
     if missing := [name for name in sorted(shards) if found[name] is None]:
-        verb = "is" if len(missing) == 1 else "are"
-        report.error = (
-            f"{len(missing)} of its {len(shards)} shards {verb} missing: {listing(missing)}"
-        )
+        share = f"{len(missing)} of its {len(shards)} {plural(len(shards), 'shard')}"
+        report.error = f"{share} {plural(len(missing), 'is')} missing: {listing(missing)}"
         # A download of one format often brings the other's index along.
         report.skipped = report.foreign = has_weights and len(missing) == len(shards)
         return report

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from numguard._text import listing
+from numguard._text import counted, listing, table
 from numguard.checkpoints import file_names
 from numguard.checkpoints.findings import FileReport, Finding
 from numguard.checkpoints.folder_check import FolderReport
@@ -38,10 +38,6 @@ def size_text(size: float) -> str:
     return f"{size:.3g} TB"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def error_line(report: FileReport) -> str:
     return f"{printable(report.path)}: unreadable: {printable(report.error or '')}"
 
@@ -68,7 +64,7 @@ def checkpoint_lines(checkpoint: Checkpoint) -> Iterator[str]:
         verdict = f"unfinished: it lacks {listing(checkpoint.lacks)}"
     elif checkpoint.status == "clean" and checkpoint.is_export:
         verdict = "clean, but only weights: its trainer does not resume from it"
-    sizes = f"{_counted(len(files), 'file')}, {_scanned(files)}"
+    sizes = f"{counted(len(files), 'file')}, {_scanned(files)}"
     yield f"{printable(checkpoint.path)}: {verdict} ({sizes})"
     for file in [each for each in files if each.faults or each.unread][:_MOST_FILES]:
         unchecked = (note for note in file.notes if note.kind == "unchecked")
@@ -80,13 +76,13 @@ def checkpoint_lines(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _verdict(reports: Sequence[FileReport]) -> str:
     if faults := sum(len(each.faults) for each in reports):
-        return _counted(faults, "fault")
+        return counted(faults, "fault")
     unread = sum(each.unread for each in reports)
-    return f"incomplete: {_counted(unread, 'tensor')} could not be read" if unread else "clean"
+    return f"incomplete: {counted(unread, 'tensor')} could not be read" if unread else "clean"
 
 
 def _scanned(reports: Sequence[FileReport]) -> str:
-    tensors = _counted(sum(each.tensors for each in reports), "tensor")
+    tensors = counted(sum(each.tensors for each in reports), "tensor")
     return f"{tensors}, {size_text(sum(each.bytes_scanned for each in reports))} scanned"
 
 
@@ -112,14 +108,11 @@ def newest_lines(folder: FolderReport) -> Iterator[str]:
 
 
 def _table(label: str, findings: Sequence[Finding], most: int | None) -> Iterator[str]:
-    rows = [[printable(cell) for cell in _cells(finding)] for finding in findings[:most]]
-    aligned = [row[:-1] for row in rows if len(row) == 3]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*aligned, strict=True)]
-    for row in rows:
-        cells = [*map(str.ljust, row, widths), row[-1]] if len(row) == 3 else [": ".join(row)]
-        yield f"  {label:<5}  {'   '.join(cells)}"
+    cells = (list(map(printable, _cells(finding))) for finding in findings[:most])
+    rows = [row if len(row) == 3 else [": ".join(row)] for row in cells]
+    yield from (f"  {label:<5}  {line}" for line in table(rows, widest=_WIDEST_COLUMN))
     if len(findings) > len(rows):
-        yield f"  and {_counted(len(findings) - len(rows), f'more {label}')}; --all lists them"
+        yield f"  and {counted(len(findings) - len(rows), f'more {label}')}; --all lists them"
 
 
 def _cells(finding: Finding) -> list[str]:
@@ -134,7 +127,6 @@ def summary_line(reports: Sequence[FileReport]) -> str:
     labels = {"clean": "clean", "faults": "with faults"}
     labels |= {status: status for status in ("incomplete", "unreadable")}
     parts = [f"{counts[status]:,} {label}" for status, label in labels.items() if counts[status]]
-    line = f"{_counted(len(reports) - counts['skipped'], 'file')}: {', '.join(parts)}"
-    return (
-        f"{line}; {counts['skipped']:,} skipped as not checkpoints" if counts["skipped"] else line
-    )
+    line = f"{counted(len(reports) - counts['skipped'], 'file')}: {', '.join(parts)}"
+    skipped = counts["skipped"]
+    return f"{line}; {skipped:,} skipped as not checkpoints" if skipped else line

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from numguard._text import plural
 from numguard.checkpoints.stored import StoredTensor
 
 # The key of a child that takes its parent's name, such as the dict behind an object's attributes.
@@ -33,7 +34,8 @@ class Node:
     @staticmethod
     def of_trailing(size: int) -> Node:
         """Bytes in no known format, which might hold anything."""
-        return Node(shape=(size,), unchecked=f"{size:,} bytes follow the last record")
+        amount = f"{size:,} {plural(size, 'byte follows', 'bytes follow')}"
+        return Node(shape=(size,), unchecked=f"{amount} the last record")
 
     def fields(self) -> dict[Any, Any]:
         """Its entries and attributes that have a string or an integer for a key."""

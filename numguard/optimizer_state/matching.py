@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numguard._text import indented, listing
+from numguard._text import counted, indented, listing
 from numguard.errors import OptimizerStateError
 from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import SavedParameter
@@ -204,8 +204,9 @@ def _join_groups(saved: Sequence[SavedParameter], groups: Sequence[Sequence[str]
     for index, names in enumerate(groups):
         if len(names) != sizes[index]:
             raise OptimizerStateError(
-                f"saved group {index} has {sizes[index]} parameters, but saved_names[{index}] has "
-                f"{len(names)} names. Give one list for each of the old optimizer's groups."
+                f"saved group {index} has {counted(sizes[index], 'parameter')}, but "
+                f"saved_names[{index}] has {counted(len(names), 'name')}. Give one list for each "
+                "of the old optimizer's groups."
             )
     return [name for names in groups for name in names]
 
@@ -218,8 +219,9 @@ def _name_from_list(saved: Sequence[SavedParameter], names: Sequence[Any]) -> li
         raise TypeError("saved_names must be a list of parameter names, or a model's state_dict")
     if len(listed) != len(saved) or len(set(listed)) != len(saved):
         raise OptimizerStateError(
-            f"the saved optimizer has {len(saved)} parameters, but saved_names has {len(listed)} "
-            f"names, {len(set(listed))} of them distinct: {listing(listed)}.\n"
+            f"the saved optimizer has {counted(len(saved), 'parameter')}, but saved_names has "
+            f"{counted(len(listed), 'name')}, {len(set(listed))} of them distinct: "
+            f"{listing(listed)}.\n"
             "List exactly the old optimizer's parameters, in its order, without buffers."
         )
     return [replace(parameter, name=name) for parameter, name in zip(saved, listed, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numguard._text import counted
 from numguard.errors import NumguardError, OptimizerStateError
 
 FORMAT_KEY = "numguard_format"
@@ -74,8 +75,8 @@ def _named_groups(state: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
                 {**group, "param_names": each} for group, each in zip(groups, names, strict=True)
             ]
     raise OptimizerStateError(
-        f"{NAMES_KEY} does not list the names of {len(groups)} saved group(s), so it cannot be "
-        "trusted. Delete it from the state to load without."
+        f"{NAMES_KEY} does not list the names of {counted(len(groups), 'saved group')}, so it "
+        "cannot be trusted. Delete it from the state to load without."
     )
 
 

@@ -7,13 +7,13 @@ import linecache
 import math
 import os
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from numguard._core.messages import dtype_name
-from numguard._text import counted, wants_color
+from numguard._text import BOLD, DIM, GREEN, RED, YELLOW, counted, painted, table, wants_color
 
 Phase = Literal["forward", "backward", "input"]
 Cause = Literal[
@@ -23,7 +23,6 @@ Cause = Literal[
 Paint = Callable[[str, str], str]
 
 KINDS = ("NaN", "+inf", "-inf")  # in the order of `classify`
-_RED, _BOLD, _DIM, _GREEN, _YELLOW = "1;31", "1", "2", "32", "33"
 _LABEL_WIDTH = 10
 _TEXT_WIDTH = 86
 _STEPS_AT_EACH_END = 6
@@ -49,7 +48,7 @@ class Step:
     library: Frame | None = None  # the line in an installed package, inside the user's
 
     def __str__(self) -> str:
-        return "  ".join(cell for cell in step_cells(self) if cell)
+        return "  ".join(cell for cell in _cells(self) if cell)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +123,8 @@ class Origin:
 
     def format(self, *, color: bool | None = None) -> str:
         """The report. By default it is in colour if standard output is a terminal."""
-        return render(self, wants_color() if color is None else color)
+        is_colored = wants_color() if color is None else color
+        return _report(self, painted if is_colored else lambda text, _: text)
 
     def __str__(self) -> str:
         return self.format(color=False)
@@ -162,7 +162,7 @@ def short_place(filename: str | None, lineno: int | None) -> str:
     return "" if filename is None else f"{os.path.basename(filename)}:{lineno}"
 
 
-def step_cells(step: Step) -> tuple[str, ...]:
+def _cells(step: Step) -> tuple[str, ...]:
     return (
         step.op + (" (backward)" if step.phase == "backward" else ""),
         short_place(step.filename, step.lineno),
@@ -173,31 +173,28 @@ def step_cells(step: Step) -> tuple[str, ...]:
     )
 
 
-def render(origin: Origin, color: bool) -> str:
-    def paint(text: str, style: str) -> str:
-        return f"\x1b[{style}m{text}\x1b[0m" if color and text else text
-
-    lines = [paint(_headline(origin), _RED)]
+def _report(origin: Origin, paint: Paint) -> str:
+    lines = [paint(_headline(origin), RED)]
     for frame in origin.stack:
         is_blamed = frame[:2] == (origin.filename, origin.lineno)
         place = f'  File "{frame.filename}", line {frame.lineno}, in {frame.function}'
-        lines.append(place if is_blamed else paint(place, _DIM))
+        lines.append(place if is_blamed else paint(place, DIM))
         if source := linecache.getline(frame.filename, frame.lineno).strip():
-            lines.append("    " + paint(source, _BOLD if is_blamed else _DIM))
+            lines.append("    " + paint(source, BOLD if is_blamed else DIM))
     sections = [
         ("module", [origin.module] if origin.module else []),
         ("step", [f"after {counted(origin.step, 'optimizer step')}"] if origin.step else []),
         ("element", [] if origin.value is None else [_element(origin)]),
         *((label, [text]) for label, text in origin.notes),
-        ("path", _path(origin.path, paint) if len(origin.path) > 1 else []),
+        ("path", list(_path(origin.path, paint)) if len(origin.path) > 1 else []),
         ("harm", [origin.harm] if origin.harm else []),
-        ("try", [paint(line, _GREEN) for line in textwrap.wrap(origin.hint, _TEXT_WIDTH)]),
+        ("try", [paint(line, GREEN) for line in textwrap.wrap(origin.hint, _TEXT_WIDTH)]),
     ]
     previous = None
     for label, texts in sections:
         for text in texts:
             heading = "" if label == previous else label
-            lines.append(f"  {paint(heading.ljust(_LABEL_WIDTH), _BOLD)}{text}")
+            lines.append(f"  {paint(heading.ljust(_LABEL_WIDTH), BOLD)}{text}")
             previous = label
     return "\n".join(lines)
 
@@ -227,20 +224,12 @@ def _element(origin: Origin) -> str:
     return f"{list(origin.index)} of {dtype} {origin.shape}{row}"
 
 
-def _path(path: tuple[Step, ...], paint: Paint) -> list[str]:
-    shown = {
-        place: step_cells(step)
-        for place, step in enumerate(path)
-        if step.became_nan or min(place, len(path) - 1 - place) < _STEPS_AT_EACH_END
-    }
-    widths = [max(map(len, column)) for column in zip(*shown.values(), strict=True)]
-    lines = []
-    expected = 0
-    for place, cells in shown.items():
-        if place > expected:
-            lines.append(paint(f"... {place - expected} more", _DIM))
-        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
-        line = "  ".join(padded).rstrip()
-        lines.append(paint(line, _YELLOW) if path[place].became_nan else line)
-        expected = place + 1
-    return lines
+def _path(path: tuple[Step, ...], paint: Paint) -> Iterator[str]:
+    """The first and last few steps, and each at which an infinity became NaN."""
+    ends = range(_STEPS_AT_EACH_END)
+    shown = [at for at, x in enumerate(path) if x.became_nan or min(at, len(path) - 1 - at) in ends]
+    lines = table([_cells(path[at]) for at in shown], gap="  ")
+    for before, at, line in zip([-1, *shown], shown, lines, strict=False):
+        if at > before + 1:
+            yield paint(f"... {at - before - 1} more", DIM)
+        yield paint(line, YELLOW) if path[at].became_nan else line

@@ -51,23 +51,23 @@ def test_the_type_is_what_torch_raises_on_the_cpu(name):
         (
             "embedding",
             "indices",
-            "index 5 at position [1, 0] is out of bounds for a table of 5 rows (1 of 4 are)",
+            "index 5 at position [1, 0] is out of bounds for a table of 5 rows (1 of 4 is)",
         ),
         (
             "x[mask, i]",
             "indices[1]",
-            "index 5 at position [1] is out of bounds for dimension 2 with size 5 (1 of 2 are)",
+            "index 5 at position [1] is out of bounds for dimension 2 with size 5 (1 of 2 is)",
         ),
         ("nll_loss of one sample", "target", "label -1 is out of bounds for 5 classes"),
         (
             "binary_cross_entropy",
             "input",
-            "input 1.5 at position [1, 0] is outside the range from 0 to 1 (1 of 4 are)",
+            "input 1.5 at position [1, 0] is outside the range from 0 to 1 (1 of 4 is)",
         ),
         (
             "multinomial of zeros",
             "input",
-            "the row of probabilities at position [1] is all zeros (1 of 2 are)",
+            "the row of probabilities at position [1] is all zeros (1 of 2 is)",
         ),
         ("masked_scatter", "mask", "the mask selects 10 elements, but the source has 7"),
         ("_assert_async", "self", "the assertion is false: {}"),

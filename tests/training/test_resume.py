@@ -384,7 +384,7 @@ def test_a_load_that_fails_half_way_is_undone():
         (dict, {"on_mismatch": "ignore"}, ValueError, "on_mismatch"),
         (dict, {"rename": {"a": "b"}}, ValueError, "saved_names"),
         (dict, {"saved_names": "abcd"}, TypeError, "list of parameter names"),
-        (dict, {"saved_names": ["a.weight"]}, OptimizerStateError, "4 parameters.*1 names"),
+        (dict, {"saved_names": ["a.weight"]}, OptimizerStateError, "4 parameters.*1 name,"),
         (dict, {"saved_names": ["a.weight"] * 4}, OptimizerStateError, "1 of them distinct"),
     ],
 )

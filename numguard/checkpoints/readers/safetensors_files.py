@@ -10,6 +10,7 @@ import math
 import re
 from typing import Any
 
+from numguard._text import plural
 from numguard._torch.versions import dtype_named
 from numguard.checkpoints.errors import MALFORMED, UnreadableError
 from numguard.checkpoints.spans import Span
@@ -84,5 +85,6 @@ def _require_tiling(entries: dict[str, Any], size: int) -> None:
             fault = "follows a gap" if start > reached else "overlaps another tensor's"
             raise UnreadableError(f"damaged: the data of {name} {fault}")
         reached = end
-    if reached != size:
-        raise UnreadableError(f"damaged: {size - reached:,} bytes follow its last tensor")
+    if rest := size - reached:
+        amount = f"{rest:,} {plural(rest, 'byte follows', 'bytes follow')}"
+        raise UnreadableError(f"damaged: {amount} its last tensor")

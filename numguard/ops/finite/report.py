@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numguard._core.messages import dtype_name
+from numguard._text import plural, table
 
 _MOST_LINES = 12
 
@@ -90,16 +91,11 @@ class FiniteReport:
         return f"FiniteReport(checked={self.checked}, bad={self.bad})"
 
     def __str__(self) -> str:
+        checked = f"{self.checked} {plural(self.checked, 'tensor')}"
         if self.ok:
-            return (
-                "1 tensor is finite" if self.checked == 1 else f"{self.checked} tensors are finite"
-            )
-        rows = [bad.columns() for bad in self.bad[:_MOST_LINES]]
-        widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-        noun = "tensor" if self.checked == 1 else "tensors"
-        verb = "is" if len(self.bad) == 1 else "are"
-        lines = [f"{len(self.bad)} of {self.checked} {noun} {verb} not finite"]
-        lines += ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            return f"{checked} {plural(self.checked, 'is')} finite"
+        lines = [f"{len(self.bad)} of {checked} {plural(len(self.bad), 'is')} not finite"]
+        lines += [f"  {line}" for line in table([bad.columns() for bad in self.bad[:_MOST_LINES]])]
         if len(self.bad) > _MOST_LINES:
             lines.append(f"  and {len(self.bad) - _MOST_LINES} more, listed in the report's .bad")
         return "\n".join(lines)

@@ -10,6 +10,7 @@ import torch
 from numguard._core import arguments, messages
 from numguard._core.messages import Fault
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import NonFiniteError, NumguardError
 from numguard.ops.geometry.camera_op import CAMERA_SCHEMA, CameraOp, fold_limits
@@ -114,8 +115,8 @@ class _Project(CameraOp):
 
     def explain(self, label: str, fault: Fault) -> NumguardError:
         ahead, on, behind = reference.sides(fault.context)
-        hint = f"  {ahead} points lie in front of the camera (z > 0), {on} on its plane "
-        hint += f"and {behind} behind it\n"
+        hint = f"  {ahead} {plural(ahead, 'point lies', 'points lie')} in front of the camera "
+        hint += f"(z > 0), {on} on its plane and {behind} behind it\n"
         if fault.counts[FOLD_BACK - 1]:
             hint += "Rays past the peak of the distortion would fold back into the image. "
         if ahead and behind:

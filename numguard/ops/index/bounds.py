@@ -13,6 +13,7 @@ from numguard._core import arguments, messages, registration
 from numguard._core.messages import Fault
 from numguard._core.policy import choose, counts_of, settle_tensor
 from numguard._core.router import Call, Inputs, Result, TensorOp
+from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
@@ -70,7 +71,7 @@ class IndexOp(TensorOp):
         which = f" of index {axis}" if count > 1 else ""
         return IndexOutOfBoundsError(
             f"{label}: index {value} at position {list(fault.position)}{which} is out of bounds "
-            f"for size {size} ({fault.bad} of {fault.total} are)\n{hint}",
+            f"for size {size} ({fault.bad} of {fault.total} {plural(fault.bad, 'is')})\n{hint}",
             value=value,
             position=fault.position,
             size=size,

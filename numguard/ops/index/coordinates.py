@@ -13,6 +13,7 @@ from numguard._core import arguments, gateway, messages, registration
 from numguard._core.messages import Fault
 from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Result
+from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
@@ -202,7 +203,7 @@ class _Lookup(bounds.IndexOp):
         *value, size = fault.values
         return IndexOutOfBoundsError(
             f"{label}: coordinate {tuple(value)} at position {list(fault.position)} is not among "
-            f"the map's {size} ({fault.bad} of {fault.total} are missing)\n"
+            f"the map's {size} ({fault.bad} of {fault.total} {plural(fault.bad, 'is')} missing)\n"
             "If the coordinates have changed, the map is stale: build it again. If misses are "
             'expected, pass on_bad="fill".',
             value=tuple(value),

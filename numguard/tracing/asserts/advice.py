@@ -102,13 +102,13 @@ def _for_unpooling(bounds: Bounds, value: int, indices: Tensor) -> str:
 
 
 INDEX = Wording("index", "dimension {dim} with size {size}", _unless_cast(_for_index))
-ELEMENT = Wording("index", "a tensor of {size} elements", _unless_cast(_for_index))
-ROW = Wording("index", "a table of {size} rows", _unless_cast(_for_row))
-CLASS = Wording("label", "{size} classes", _unless_cast(_for_class))
-LABEL = Wording("label", "{size} classes", _unless_cast(_for_label))
-LABEL_LIST = Wording("label", "{size} classes", _unless_cast(_for_label_list))
-TRANSCRIPT = Wording("label", "{size} classes", _unless_cast(_for_transcript))
-UNPOOLED = Wording("index", "an output of {size} places", _unless_cast(_for_unpooling))
+ELEMENT = Wording("index", "a tensor of {elements}", _unless_cast(_for_index))
+ROW = Wording("index", "a table of {rows}", _unless_cast(_for_row))
+CLASS = Wording("label", "{classes}", _unless_cast(_for_class))
+LABEL = Wording("label", "{classes}", _unless_cast(_for_label))
+LABEL_LIST = Wording("label", "{classes}", _unless_cast(_for_label_list))
+TRANSCRIPT = Wording("label", "{classes}", _unless_cast(_for_transcript))
+UNPOOLED = Wording("index", "an output of {places}", _unless_cast(_for_unpooling))
 
 
 def _for_probability(guess: str) -> Callable[[float, Tensor], str]:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from numguard._core.messages import first_marked, unravel
+from numguard._text import plural
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ops.index.bounds import CHECK
 
 LONG = (torch.int64,)
 INT_OR_LONG = (torch.int64, torch.int32)
+_UNITS = ("element", "row", "class", "place")
 
 
 class Violation(NamedTuple):
@@ -33,7 +35,7 @@ class Violation(NamedTuple):
 
 class Wording(NamedTuple):
     noun: str
-    bound: str  # with a place for the `size`, and for the `dim`
+    bound: str  # may hold {size}, {dim}, and the size with a unit, as {rows} or {classes}
     hint: Callable[[Bounds, int, Tensor], str]  # given the bad value, and all that are read
 
 
@@ -75,10 +77,9 @@ class Bounds:
         position, count = unravel(first_marked(bad), tensor.shape), int(bad.sum())
         value = int(tensor[position])
         noun, bound, hint = self.wording
-        text = (
-            f"{noun} {value}{_at(position)} is out of bounds for "
-            f"{bound.format(size=self.size, dim=self.dim)}{_share(count, bad)}"
-        )
+        amounts = {plural(2, unit): f"{self.size} {plural(self.size, unit)}" for unit in _UNITS}
+        bound = bound.format(size=self.size, dim=self.dim, **amounts)
+        text = f"{noun} {value}{_at(position)} is out of bounds for {bound}{_share(count, bad)}"
         advice = hint(self, value, self.tensor[self._counted()])
         return Violation(
             self.argument, tensor, value, position, self.size, count, text, advice, self.torch_type
@@ -172,7 +173,7 @@ def _at(position: tuple[int, ...]) -> str:
 
 
 def _share(count: int, bad: Tensor) -> str:
-    return f" ({count} of {bad.numel()} are)" if bad.ndim else ""
+    return f" ({count} of {bad.numel()} {plural(count, 'is')})" if bad.ndim else ""
 
 
 def _show(value: int | float) -> str:
