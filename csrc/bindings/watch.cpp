@@ -78,7 +78,7 @@ py::object call_method(py::handle object, PyObject* name, const Arguments&... ar
 
 class Watch {
  public:
-  // `given` is described in numguard/tracing/capture/recorder.py.
+  // `given` is described in numguard/tracing/capture/scanner.py.
   explicit Watch(py::handle given)
       : sites_(given.attr("sites")),
         backlog_(given.attr("backlog")),

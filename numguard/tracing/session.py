@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from numguard.tracing.capture import hooks
 from numguard.tracing.capture.loaders import mailbox
 from numguard.tracing.capture.recorder import (
     DEFAULT_MEMORY_LIMIT,
+    TRACING,
     Recorder,
-    Settings,
     drop_inherited,
 )
-from numguard.tracing.explain.walk_back import most_to_blame
+from numguard.tracing.explain.walk_back import origin_to_blame
 from numguard.tracing.harm.failures import color_uncaught_errors
 from numguard.tracing.harm.findings import Findings, Ignored
 from numguard.tracing.origin import Origin, kind_of
@@ -101,24 +102,25 @@ class Trace:
         first_step: int = 0,
     ) -> None:
         """With `models=None` it finds the program's modules and loss scalers itself."""
-        self._given = models or ()
-        self._settings = Settings(outputs, memory_limit, is_scaling, models is None, first_step)
-        self._findings = Findings(Ignored(ignore), on_harm)
+        self._given, self._first_step = models, first_step
+        self._is_scaling, self._memory_limit = is_scaling, memory_limit
+        self._findings = Findings(Ignored(ignore), on_harm, outputs)
         self._recorder: Recorder | None = None
         self._exit_stack = contextlib.ExitStack()
 
     def __enter__(self) -> Trace:
         if self._recorder is not None:
             raise RuntimeError("a trace can be entered only once: call numguard.trace() again")
-        recorder = Recorder(self._settings, self._findings)
+        limit, finds_models = self._memory_limit, self._given is None
+        recorder = Recorder(self._findings, limit, self._is_scaling, finds_models, self._first_step)
         with internals.unobserved():
-            recorder.watch([state for each in self._given for state in recorder.models.add(each)])
+            recorder.watch([x for each in self._given or () for x in recorder.models.add(each)])
         with contextlib.ExitStack() as stack:
             stack.enter_context(hooks.held)
             stack.enter_context(traced_workers)
             stack.enter_context(recorder)
-            hooks.running.add(recorder)
-            stack.callback(hooks.running.discard, recorder)
+            hooks.running[recorder] = threading.get_ident()
+            stack.callback(hooks.running.pop, recorder)
             self._exit_stack = stack.pop_all()
         self._recorder = recorder
         return self
@@ -126,10 +128,12 @@ class Trace:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         recorder = self._entered()
         with self._exit_stack, internals.unobserved():
-            if recorder.is_paused:
+            if recorder.state is not TRACING:
                 return
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                self._finish()
+                recorder.catch_up()
+                recorder.monitor.checks.check_all_state(recorder.sites.here())
+                recorder.monitor.casts.list_the_unread()
             elif isinstance(error, (Exception, SystemExit)):
                 self._explain(error)
 
@@ -161,12 +165,12 @@ class Trace:
     @property
     def ops(self) -> int:
         """How many ops were scanned."""
-        return self._entered().count()
+        return self._entered().scanner.count_ops()
 
     @property
     def steps(self) -> int:
         """How many optimizer steps were traced."""
-        return self._entered().sites.scope.step - self._settings.first_step
+        return self._entered().sites.scope.step - self._first_step
 
     def origin(self, tensor: Tensor, index: Sequence[int] | None = None) -> Origin | None:
         """Where a NaN or inf in `tensor` came from, or None if there is none.
@@ -176,12 +180,12 @@ class Trace:
         """
         if not isinstance(tensor, Tensor):
             raise TypeError(f"origin: expected a tensor, not {type(tensor).__name__}")
-        recorder = self._catch_up()
+        recorder = self._entered()
+        recorder.catch_up()
         with internals.unobserved():
             operand, reader = recorder.history.reading(tensor), recorder.sites.here()
             if index is None or operand is None:
-                explanations = recorder.walk_back.explain_kinds(operand, reader)
-                return most_to_blame(explanations).origin if explanations else None
+                return origin_to_blame(recorder.walk_back.explain_kinds(operand, reader))
             position = position_of(tuple(index), tuple(operand.values.shape))
             if kind_of(value_at(operand.values, position)) is None:
                 return None
@@ -194,27 +198,16 @@ class Trace:
 
     def _found(self) -> Findings:
         if self._recorder is not None:
-            self._catch_up()
+            self._recorder.catch_up()
         return self._findings
 
-    def _catch_up(self) -> Recorder:
-        recorder = self._entered()
-        if not recorder.is_paused:
-            recorder.catch_up()
-        return recorder
-
-    def _finish(self) -> None:
-        recorder = self._catch_up()
-        recorder.checks.check_all_state(recorder.sites.here())
-        recorder.casts.list_the_unread()
-
     def _explain(self, error: BaseException) -> None:
-        """A harm that a GPU had yet to tell of must not take the place of the error."""
+        """Add an origin to the error. A harm that a GPU reports late must not replace it."""
         known, self._findings.on_harm = len(self._findings.harms), None
         with contextlib.suppress(RuntimeError):  # the GPU may be dead
-            self._catch_up()
+            self._entered().catch_up()
         late = next(iter(self.harms[known:]), None)
-        if origin := self._entered().failures.explain(error, late):
+        if origin := self._entered().monitor.failures.explain(error, late):
             self._findings.add_harm(origin)
 
 

@@ -14,32 +14,32 @@ from numguard.tracing.record.elements import Geometry, is_plain
 from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
 from numguard.tracing.record.sites import Moment
 
+# By a tensor's id: how many entries there were, a view of it as it was, and the tensor itself,
+# which keeps the id from being used again.
+_OldShapes = dict[int, list[tuple[int, Tensor, Tensor]]]
+
 
 class Entry(NamedTuple):
-    """The extension appends plain tuples that end with the moment."""
+    """One op of the backlog. It lies there as a plain tuple, which is quicker to make."""
 
     slot: int  # of its first output; the others follow
     operator: Operator
     args: Args
     kwargs: Kwargs
     result: Any
-    moment: Any
+    moment: Moment
     overwritten: Sequence[tuple[Tensor, Tensor]] = ()  # each target, and a copy from before
 
 
 class Backlog:
     def __init__(self) -> None:
-        self.entries: list[Any] = []
-        self._old_shapes: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
+        self.entries: list[tuple[Any, ...]] = []  # the extension appends to it too
+        self._old_shapes: _OldShapes = {}
 
     def note_reshape(self, tensor: Tensor) -> None:
         """An op is about to change the shape of a tensor that entries may hold."""
         if self.entries and is_plain(tensor):
-            then = (
-                len(self.entries),
-                tensor.detach(),
-                tensor,
-            )  # which keeps its id from being reused
+            then = len(self.entries), tensor.detach(), tensor
             self._old_shapes.setdefault(id(tensor), []).append(then)
 
     def take(self, faults: Sequence[int], with_writes: bool) -> list[FinishedOp]:
@@ -59,7 +59,7 @@ class Backlog:
         return list(_rewound(chosen))[::-1]
 
 
-def _as_shaped_then(entry: Entry, at: int, old_shapes: dict[int, list[Any]]) -> Entry:
+def _as_shaped_then(entry: Entry, at: int, old_shapes: _OldShapes) -> Entry:
     def then(value: Any) -> Any:
         return next((old for since, old, _ in old_shapes.get(id(value), ()) if since > at), value)
 

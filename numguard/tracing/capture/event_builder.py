@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from numguard.ops.finite.check import is_clean
+from numguard.tracing.harm.checks import Checks
 from numguard.tracing.harm.overflow import forgive
 from numguard.tracing.origin import kind_of
+from numguard.tracing.record import stacks
 from numguard.tracing.record.elements import Geometry, is_plain, looks_like_a_mask, numbers_of
 from numguard.tracing.record.events import Event, Operand
-from numguard.tracing.record.history import History
 from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
-from numguard.tracing.record.sites import Context, Moment, Sites
+from numguard.tracing.record.sites import Context, FunctionRun, Moment
 
 Identity = tuple[int, Geometry]
 Copies = Mapping[Identity | None, Tensor]
 
 
 class FinishedOp(NamedTuple):
+    """An op that has run and been scanned, perhaps some time ago."""
+
     operator: Operator
     args: Args
     kwargs: Kwargs
@@ -34,23 +36,15 @@ class FinishedOp(NamedTuple):
     after: Copies  # and the outputs that have changed since it ended
 
 
-@dataclasses.dataclass(eq=False)
-class FunctionCall:
-    """One run of the forward or backward of a custom `autograd.Function`."""
-
-    name: str
-    moment: Moment
-    inputs: list[Tensor]
-    # For a backward, the inputs of its forward that were bad, which its kernel may read again.
-    remembered: Callable[[], list[Operand]] = list
-    allocated: weakref.WeakSet[UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
-
-
 class EventBuilder:
-    """Its methods expect to be `unobserved`. None waits for a GPU over a mask."""
+    """Call these with tracing paused. An attention mask is recorded without waiting for the GPU."""
 
-    def __init__(self, sites: Sites, history: History, is_scaling: Callable[[], bool]) -> None:
-        self._sites, self._history, self._is_scaling = sites, history, is_scaling
+    def __init__(self, checks: Checks, has_scaler: bool, finds_scaler: bool) -> None:
+        self._sites, self._history, self._walk_back = checks.sites, checks.history, checks.walk_back
+        self._has_scaler, self._finds_scaler = has_scaler, finds_scaler
+        # By autograd node, the bad inputs of a custom forward, which its backward may read again.
+        self.saved: weakref.WeakKeyDictionary[Any, list[tuple[Operand, Context]]]
+        self.saved = weakref.WeakKeyDictionary()
 
     def record(self, call: FinishedOp) -> list[Tensor]:
         """Returns the tensors in which it left bad values in place."""
@@ -61,13 +55,12 @@ class EventBuilder:
         return written
 
     def record_collective(self, operator: Operator, sent: list[Operand], outputs: Args) -> None:
-        """Its results arrive later, so they are recorded unread, in case they turn out bad."""
         context = self._sites.context(operator.name)._replace(op=operator.name)
         received = enumerate(map(numbers_of, outputs))
-        event = Event(operator, context, [], {}, sent)
+        event = Event(operator, context, sent)
         self._add(event, {output: each for output, each in received if each is not None})
 
-    def claim(self, function: FunctionCall, tensor: Tensor) -> None:
+    def claim(self, function: FunctionRun, tensor: Tensor) -> None:
         """If no op wrote the bad values in a function's tensor, then a kernel of its own did."""
         values = numbers_of(tensor)
         if values is None or not self._is_unexplained(values):
@@ -77,8 +70,11 @@ class EventBuilder:
             return
         operands = [self._history.copy_of(each) for each in given if not is_clean(each)]
         context = self._sites.context(function.name, function.moment)._replace(op=function.name)
-        kernel = Operator(None, function.name, None)
-        self._add(Event(kernel, context, [], {}, operands + function.remembered()), {0: values})
+        node = function.backward_of
+        for operand, reader in () if node is None else self.saved.get(node, ()):
+            if not all(each.is_mask for each in self._walk_back.explain_kinds(operand, reader)):
+                operands.append(operand)
+        self._add(Event(Operator(None, function.name), context, operands), {0: values})
 
     def _is_unexplained(self, values: Tensor) -> bool:
         event = self._history.latest_event(values)
@@ -102,7 +98,7 @@ class EventBuilder:
         if not bad or (operator.is_cast and targets and self._is_delivery(bad[0], args[1])):
             return []
         if operator.is_uninitialised or operator.is_import:
-            event = Event(operator, context, [], {}, [])
+            event = Event(operator, context)
             event.is_constant = operator.is_import and _is_literal(bad[0])
         else:
             event = self._event_with_copies(call, context, targets)
@@ -147,13 +143,15 @@ class EventBuilder:
             operands.append(operand)
             return operand
 
-        event = Event(call.operator, context, *map_call(copy, call.args, call.kwargs), operands)
+        args, kwargs = map_call(copy, call.args, call.kwargs)
+        event = Event(call.operator, context, operands, args, kwargs)
         event.is_constant = any(map(kind_of, literals))
         return event
 
     def _claim_inside(
-        self, function: FunctionCall | None, tensor: Tensor, earlier: Tensor | None
+        self, function: FunctionRun | None, tensor: Tensor, earlier: Tensor | None
     ) -> None:
+        """A custom function's kernel may have filled memory that one of its ops now reads."""
         values = None if function is None else numbers_of(tensor)
         if function is None or values is None or values.untyped_storage() not in function.allocated:
             return
@@ -161,7 +159,7 @@ class EventBuilder:
             self.claim(function, values)
 
     def _add(self, event: Event, outputs: dict[int, Tensor], after: Copies | None = None) -> None:
-        if self._is_scaling():
+        if self._has_scaler or (self._finds_scaler and stacks.saw_scaler):
             forgive(event, {at: (after or {}).get(identity_of(x), x) for at, x in outputs.items()})
         self._history.add(event, outputs)
 

@@ -14,12 +14,10 @@ from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials
 from numguard._trees import batch_leaves
 from numguard.tracing.capture import loaders
-from numguard.tracing.capture.event_builder import FunctionCall
-from numguard.tracing.capture.recorder import Recorder, recorders
+from numguard.tracing.capture.recorder import Recorder, State, recorders
 from numguard.tracing.capture.scanner import Seen
-from numguard.tracing.record.events import Operand
 from numguard.tracing.record.operators import tensors_in
-from numguard.tracing.record.sites import Context
+from numguard.tracing.record.sites import FunctionRun
 
 Run = Callable[[], Any]
 
@@ -29,10 +27,8 @@ CAPTURED = "CUDA graphs ran untraced"
 EXPORTED = "an export or torch.jit.trace ran untraced"
 OTHER_THREADS = "modules ran untraced in other threads"
 
-running: weakref.WeakSet[Recorder] = weakref.WeakSet()  # in any thread
-_bad_inputs: weakref.WeakKeyDictionary[Any, list[tuple[Recorder, Operand, Context]]]
-_bad_inputs = weakref.WeakKeyDictionary()  # by the node of a custom function
-_capturing = threading.local()
+# The recorders of all threads, and the thread of each.
+running: weakref.WeakKeyDictionary[Recorder, int] = weakref.WeakKeyDictionary()
 
 
 def _for_each_trace(around: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,17 +44,18 @@ def _for_each_trace(around: Callable[..., Any]) -> Callable[..., Any]:
 
 @_for_each_trace
 def _around_backward(recorder: Recorder, run: Run, *details: Any) -> Any:
-    recorder.escapes.forget_sightings()
     try:
-        return recorder.passes.around(run, *details)
+        return recorder.monitor.around_backward(run, *details)
     finally:
-        recorder.attend()
+        recorder.choose_python_ops()
 
 
 def _around_module(run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
     traces = recorders()
     if not traces:
-        _note_other_thread()
+        for recorder, thread in list(running.items()):
+            if thread != threading.get_ident():
+                recorder.findings.unseen[OTHER_THREADS] = True
         return run()
     outer, reference = [each.sites.module for each in traces], weakref.ref(module)
     tops = [each for each in traces if each.sites.module is None and not each.sites.in_backward]
@@ -78,13 +75,12 @@ def _around_module(run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _enter_top_module(recorder: Recorder, module: nn.Module, given: Any) -> None:
     sites = recorder.sites
-    recorder.checks.begin_afresh()
+    recorder.monitor.checks.begin_afresh()
     with internals.unobserved():
         recorder.watch(recorder.models.meet(module))
         first = next((x for _, x in batch_leaves(given)), None)
-        is_batch = first is not None and not first.is_nested and first.ndim > 1
-        if is_batch and not sites.scope.has_loader:
-            sites.scope = sites.scope._replace(batch_size=first.shape[0])  # type: ignore[union-attr]
+        if first is not None and not (first.is_nested or sites.scope.has_loader) and first.ndim > 1:
+            sites.update(batch_size=first.shape[0])
 
 
 def _leave_top_module(recorder: Recorder, module: nn.Module, result: Any) -> None:
@@ -92,26 +88,20 @@ def _leave_top_module(recorder: Recorder, module: nn.Module, result: Any) -> Non
     with internals.unobserved():
         tensors = [each for _, each in batch_leaves(result)]
         for tensor in tensors:
-            recorder.casts.note_escape(tensor, what)
-        note = recorder.escapes.note
+            recorder.monitor.casts.note_escape(tensor, what)
+        note = recorder.monitor.escapes.note
         recorder.scanner.look(tensors, lambda seen: note(seen.operand, what, seen.reader))
-
-
-def _note_other_thread() -> None:
-    for recorder in list(running):
-        if recorder.thread != threading.get_ident():
-            recorder.findings.unseen[OTHER_THREADS] += 1
 
 
 @_for_each_trace
 def _around_forward(recorder: Recorder, run: Run, node: Any, *args: Any) -> Any:
     recorder.sites.note_new_nodes()  # this one belongs to the caller's line, and not to an op
     name, moment = seams.function_of(node).__name__, recorder.sites.moment()
-    result = _run_function(recorder, run, call := FunctionCall(name, moment, tensors_in(args)))
+    result = _run_function(recorder, run, call := FunctionRun(name, moment, tensors_in(args)))
     if moment.is_grad_enabled and any(each.requires_grad for each in call.inputs):
 
         def remember(seen: Seen) -> None:
-            _bad_inputs.setdefault(node, []).append((recorder, seen.operand, seen.reader))
+            recorder.scanner.builder.saved.setdefault(node, []).append((seen.operand, seen.reader))
 
         with internals.unobserved():
             recorder.scanner.look(call.inputs, remember, first=True)
@@ -120,31 +110,22 @@ def _around_forward(recorder: Recorder, run: Run, node: Any, *args: Any) -> Any:
 
 @_for_each_trace
 def _around_custom_backward(recorder: Recorder, run: Run, node: Any, *gradients: Any) -> Any:
-    def remembered() -> list[Operand]:
-        return [
-            operand
-            for owner, operand, reader in _bad_inputs.get(node, ())
-            if owner is recorder and recorder.checks.has_fault(operand, reader)
-        ]
-
     name, moment = seams.function_of(node).__name__, recorder.sites.moment()
-    return _run_function(
-        recorder, run, FunctionCall(name, moment, tensors_in(gradients), remembered)
-    )
+    return _run_function(recorder, run, FunctionRun(name, moment, tensors_in(gradients), node))
 
 
-def _run_function(recorder: Recorder, run: Run, call: FunctionCall) -> Any:
-    sites = recorder.sites
-    outer = sites.scope.function
-    sites.scope = sites.scope._replace(function=call)
-    recorder.attend()
+def _run_function(recorder: Recorder, run: Run, call: FunctionRun) -> Any:
+    """A raw kernel is no op, so bad values that no op wrote are put down to the function."""
+    outer = recorder.sites.scope.function
+    recorder.sites.update(function=call)
+    recorder.choose_python_ops()
     try:
         result = run()
     finally:
-        sites.scope = sites.scope._replace(function=outer)
-        recorder.attend()
+        recorder.sites.update(function=outer)
+        recorder.choose_python_ops()
     with internals.unobserved():
-        claim = recorder.builder.claim
+        claim = recorder.scanner.builder.claim
         recorder.scanner.look(tensors_in(result), lambda seen: claim(call, seen.tensor), first=True)
     return result
 
@@ -164,19 +145,19 @@ def _note_assignment(module: nn.Module, attribute: str, value: Any) -> None:
 
 def _before_step(optimizer: Any, *_: Any) -> None:
     for recorder in recorders():
-        recorder.sites.scope = recorder.sites.scope._replace(optimizer=type(optimizer).__name__)
+        recorder.sites.update(optimizer=type(optimizer).__name__)
 
 
 def _after_step(*_: Any) -> None:
     traces = recorders()
     for recorder in traces if traces and not seams.in_inner_step() else ():
-        recorder.sites.scope = recorder.sites.scope._replace(step=recorder.sites.scope.step + 1)
+        recorder.sites.update(step=recorder.sites.scope.step + 1)
         recorder.catch_up()
 
 
 def _note_compiled() -> None:
     for recorder in recorders():
-        recorder.findings.unseen[COMPILED] += 1
+        recorder.findings.unseen[COMPILED] = True
 
 
 def _around_scripted(run: Run, function: Any, *_: Any) -> Any:
@@ -197,7 +178,7 @@ def _around_export(run: Run, *_: Any) -> Any:
         return run()
     for recorder in traces:
         recorder.catch_up()
-        recorder.findings.unseen[EXPORTED] += 1
+        recorder.findings.unseen[EXPORTED] = True
     modes = internals.drop_modes()
     internals.restore_modes([each for each in modes if each not in traces])
     try:
@@ -215,9 +196,8 @@ def _around_capture_begin(run: Run, *_: Any) -> Any:
         recorder.catch_up()
     result = run()
     for recorder in traces:
-        recorder.findings.unseen[CAPTURED] += 1
-        recorder.pause()
-    _capturing.paused = traces
+        recorder.findings.unseen[CAPTURED] = True
+        recorder.switch_to(State.CAPTURING)
     return result
 
 
@@ -225,8 +205,8 @@ def _around_capture_end(run: Run, *_: Any) -> Any:
     try:
         return run()
     finally:
-        for recorder in vars(_capturing).pop("paused", ()):
-            recorder.pause(False)
+        for recorder in recorders(State.CAPTURING):
+            recorder.switch_to(State.TRACING)
 
 
 # Each seam, and what it is to call.

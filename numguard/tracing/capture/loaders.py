@@ -22,21 +22,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numguard._core.files import written_whole
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
 from numguard._trees import batch_leaves
+from numguard.tracing.capture.fetch import Fetch
 from numguard.tracing.capture.recorder import Recorder, recorders
-from numguard.tracing.capture.samples import Fetch
 from numguard.tracing.record.elements import is_plain
 from numguard.tracing.record.events import Event, Summary
 from numguard.tracing.record.operators import Operator
 
-_LOADER = Operator(None, "DataLoader", None)
+_LOADER = Operator(None, "DataLoader")
 _MOST_LETTERS = 256  # of one worker, far more than it makes ahead of time
 
 
 class Mailbox:
-    """A private folder, which goes when the process that made it ends."""
+    """The private folder for those files, which goes when the process that made it ends."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -51,10 +52,10 @@ class Mailbox:
 
     def send(self, values: Tensor, summary: Summary) -> None:
         path = self._path_for(values)
-        draft = path.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError):  # a full disk costs the explanation, and not the run
-            draft.write_bytes(pickle.dumps(summary))
-            self._sent.append(draft.replace(path))
+            with written_whole(path) as file:
+                pickle.dump(summary, file)
+            self._sent.append(path)
             if len(self._sent) > _MOST_LETTERS and (old := self._sent.popleft()) not in self._sent:
                 old.unlink()
 
@@ -83,13 +84,9 @@ def around_fetch(run: Callable[[], Any], fetcher: Any, indices: Any) -> Any:
         return run()
     fetch = Fetch(fetcher, indices)
     stand_ins = {"dataset": fetch, "dataset_iter": fetch, "collate_fn": fetch.collate}
-    originals = dict(vars(fetcher))
-    vars(fetcher).update({name: each for name, each in stand_ins.items() if name in originals})
-    try:
-        with fetch.log.listening():
-            batch = run()
-    finally:
-        vars(fetcher).update({name: originals[name] for name in stand_ins if name in originals})
+    patches = (seams.replaced(fetcher, k, x) for k, x in stand_ins.items() if k in vars(fetcher))
+    with seams.together(*patches, fetch.log.listening()):
+        batch = run()
     with internals.unobserved():
         for recorder in traces:
             for field, values in _bad_tensors(recorder, batch):
@@ -109,7 +106,7 @@ def around_batch(run: Callable[[], Any], iterator: Any) -> Any:
             lengths = (x.shape[0] for _, x in batch_leaves(batch) if is_plain(x) and x.ndim)
             rows = next(lengths, None)
             rows = rows if size and rows and rows <= size else None
-            recorder.sites.scope = recorder.sites.scope._replace(batch_size=rows, has_loader=True)
+            recorder.sites.update(batch_size=rows, has_loader=True)
             for _, values in _bad_tensors(recorder, batch) if has_workers else ():
                 if (summary := mailbox.receive(values)) is not None:
                     _adopt(recorder, values, summary)
@@ -123,12 +120,11 @@ def _bad_tensors(recorder: Recorder, batch: Any) -> Iterator[tuple[str, Tensor]]
 
 
 def _adopt(recorder: Recorder, values: Tensor, summary: Summary) -> None:
+    """Record the loader as the writer of `values`, with its explanation ready made."""
     context = recorder.sites.here()
     explanations = {
         key: each._replace(origin=dataclasses.replace(each.origin, step=context.step))
         for key, each in summary.explanations.items()
     }
-    event = Event(
-        _LOADER, context, [], {}, [], summaries={0: Summary(summary.groups, explanations)}
-    )
+    event = Event(_LOADER, context, summaries={0: Summary(summary.groups, explanations)})
     recorder.history.add(event, {0: values})

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numguard.tracing.origin import Cause
-from numguard.tracing.record.stacks import Frames, stack_here
+from numguard.tracing.record.sites import Site
+from numguard.tracing.record.stacks import stack_here
 
 _SETTINGS = {"divide by zero": "divide", "invalid value": "invalid", "overflow": "over"}
 _SAFE_OPS = {
@@ -24,10 +25,10 @@ _SAFE_OPS = {
 _OTHERWISE = "Repair or leave out this sample: numguard.CheckedDataset(on_bad='skip') skips it."
 
 
-class Fault(NamedTuple):
+class NumpyError(NamedTuple):
     problem: str  # in NumPy's words
     op: str
-    walk: Frames
+    site: Site
 
     @property
     def cause(self) -> Cause:
@@ -45,12 +46,12 @@ class Fault(NamedTuple):
         return f"{reason} Use numguard.{op}, which takes arrays too, or leave this sample out."
 
 
-class Log:
-    """The first fault at each line, for each row of a batch. Row None stands for any."""
+class NumpyErrors:
+    """The first error at each line, for each row of a batch. Row None stands for any."""
 
     def __init__(self) -> None:
         self.row: int | None = None
-        self.faults: dict[int | None, dict[Fault, None]] = {}
+        self.faults: dict[int | None, dict[NumpyError, None]] = {}
         self._modes = dict(np.geterr())
 
     @contextlib.contextmanager
@@ -65,7 +66,7 @@ class Log:
         """NumPy calls this in place of warning."""
         message = message.removeprefix("Warning: ").strip()
         problem, _, op = message.partition(" encountered in ")
-        fault = Fault(problem, op.removeprefix("scalar "), stack_here().whole)
+        fault = NumpyError(problem, op.removeprefix("scalar "), Site.of(stack_here().whole))
         self.faults.setdefault(self.row, {})[fault] = None
         if self._modes[_SETTINGS[problem]] == "warn":
             warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,37 +1,29 @@
-"""The dispatch mode: it sends each op to the parts of a trace that need to know of it.
-
-The extension takes the ops that only need a scan: see csrc/bindings/watch.cpp.
-"""
+"""The dispatch mode at the centre of a trace."""
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
-import threading
-import types
-from typing import Any, NamedTuple
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from numguard._core import gateway
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
 from numguard.reference.finite import has_floats
 from numguard.tracing.capture.event_builder import EventBuilder
 from numguard.tracing.capture.scanner import Scanner, Seen
 from numguard.tracing.explain.walk_back import WalkBack
-from numguard.tracing.harm.casts import Casts
 from numguard.tracing.harm.checks import Checks
-from numguard.tracing.harm.escapes import Escapes
-from numguard.tracing.harm.failures import Failures
 from numguard.tracing.harm.findings import Findings
-from numguard.tracing.harm.passes import Passes
+from numguard.tracing.harm.monitor import Monitor
 from numguard.tracing.origin import kind_of
-from numguard.tracing.record import stacks
 from numguard.tracing.record.elements import is_plain
 from numguard.tracing.record.history import History
-from numguard.tracing.record.models import Models, State
+from numguard.tracing.record.models import Models, ModelTensor
 from numguard.tracing.record.operators import (
     ALLOCATES,
     ANY,
@@ -48,70 +40,87 @@ from numguard.tracing.record.sites import Sites
 DEFAULT_MEMORY_LIMIT = 2**30
 
 
-class Settings(NamedTuple):
-    outputs: bool = False
-    memory_limit: int = DEFAULT_MEMORY_LIMIT
-    has_scaler: bool = False
-    finds_models: bool = False  # and loss scalers, by itself
-    first_step: int = 0
+class State(enum.Enum):
+    """What a recorder does with an op. In any state but the first, it only runs it."""
 
-    def is_scaling(self) -> bool:
-        return self.has_scaler or (self.finds_models and stacks.saw_scaler)
+    TRACING = enum.auto()
+    CAPTURING = enum.auto()  # a CUDA graph, which would hold the scans too. TRACING follows
+    FORKED = enum.auto()  # this is a child, whose findings nobody would read. It stays so
+
+
+TRACING = State.TRACING  # an enum's members are too slow to look up for each op
 
 
 class Recorder(internals.DispatchMode):
-    def __init__(self, settings: Settings, findings: Findings) -> None:
+    """Sees each torch op of one thread, and has those that write a NaN or inf remembered.
+
+    For each op it does four things:
+
+    1. `sites` notes which line made the op's autograd node, so that backward can name that line.
+    2. An index that would assert on a GPU is refused.
+    3. `scanner` runs the op and scans its outputs. If they are finite, nothing more is kept.
+    4. Otherwise the op goes into `history`, with copies of its operands.
+
+    Nothing is raised yet, since masks and discarded results are not finite either. That waits until
+    `monitor` finds a bad value in a loss, a gradient or a weight. It then has `walk_back` follow
+    the value through the history to its origin, and adds that to `findings`.
+
+    Most ops need only steps 1 and 3, which the extension takes with no Python frame: see
+    csrc/bindings/watch.cpp. It calls `dispatch` for the other ops, `examine` for a result that is
+    not finite, `recover` when an op raises, and `catch_up` when a GPU's scans must be read. What is
+    no op, such as a module's call, arrives through hooks.py.
+
+    Attributes:
+        state: the only field that is ever assigned again.
+        models: the modules that have been seen, for their names and their weights.
+    """
+
+    def __init__(
+        self,
+        findings: Findings,
+        memory_limit: int,
+        has_scaler: bool,
+        finds_models: bool,
+        first_step: int,
+    ) -> None:
+        """With `finds_models` it watches every module, and any gradient scaler, that it meets."""
         super().__init__()
+        self.state = TRACING
         self.findings = findings
-        self.is_paused, self.thread = False, threading.get_ident()
-        self.models = models = Models(watch_all=settings.finds_models)
-        self.sites = sites = Sites(settings.first_step, seams.running_module())
-        self.walk_back = WalkBack(models, findings.harms)
-        self.history = history = History(settings.memory_limit, self.walk_back.summarise)
-        self.checks = checks = Checks(models, history, self.walk_back, findings)
-        self.builder = EventBuilder(sites, history, settings.is_scaling)
-        self.scanner = scanner = Scanner(
-            sites, history, self.builder, checks.check_write, settings.memory_limit
-        )
-        self.count = count = _Count(self._new_watch())
-        self.escapes = Escapes(checks, findings, settings.outputs, count)
-        self.casts = Casts(sites, checks, self.escapes)
-        self.failures = Failures(models, sites, history, scanner.sift, checks, self.escapes)
-        self.passes = Passes(models, sites, history, scanner.sift, checks, self.casts)
+        self.sites = Sites(first_step, seams.running_module())
+        self.models = Models(watch_all=finds_models)
+        self.walk_back = WalkBack(self.models, findings.harms)
+        self.history = History(memory_limit, self.walk_back.summarise)
+        checks = Checks(self.models, self.sites, self.history, self.walk_back, findings)
+        self.scanner = Scanner(checks, EventBuilder(checks, has_scaler, finds_models), memory_limit)
+        self.monitor = Monitor(checks, self.scanner.sift, self.scanner.count_ops)
 
     def __enter__(self) -> Recorder:
-        handler = self.count.watch.handler() if self.count.watch else Recorder.dispatch
-        self.__torch_dispatch__ = types.MethodType(handler, self)  # type: ignore[method-assign]
+        handler = self.scanner.native.handler() if self.scanner.native else Recorder.dispatch
+        self.__torch_dispatch__ = MethodType(handler, self)  # type: ignore[method-assign]
         return super().__enter__()
 
     def __exit__(self, *_: object) -> None:
+        """Lets go of the program's tensors. The history stays, to answer `Trace.origin`."""
         super().__exit__()
         del self.__torch_dispatch__
         self.sites.forget_nodes()
         self.scanner.backlog.entries.clear()
-        self.escapes.forget_sightings()
+        self.monitor.escapes.forget_sightings()
 
-    def pause(self, is_paused: bool = True) -> None:
-        self.is_paused = is_paused
-        self.attend()
+    def switch_to(self, state: State) -> None:
+        self.state = state
+        self.choose_python_ops()
 
-    def attend(self) -> None:
-        """Tell the extension which ops to leave to Python now."""
-        everything = self.is_paused or bool(self.casts)
+    def choose_python_ops(self) -> None:
+        """Tell the extension which ops it must hand to `dispatch` from now on."""
+        everything = self.state is not TRACING or bool(self.monitor.casts)
         allocations = self.sites.scope.function is not None
         self.sites.attention = NEEDS_CARE | ANY * everything | ALLOCATES * allocations
 
-    def watch(self, states: list[State]) -> None:
-        """Note what is bad in parameters and buffers that are new. It must be `unobserved`."""
-
-        def note(seen: Seen) -> None:
-            self.models.note_bad_from_the_start(states[seen.place], seen.operand.values)
-
-        self.scanner.look([state.values for state in states], note, first=True)
-
     def dispatch(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused:
+        if self.state is not TRACING:
             return func(*args, **kwargs)
         self.sites.note_new_nodes()
         operator = known_operators.get(id(func)) or learn_operator(func)
@@ -123,30 +132,17 @@ class Recorder(internals.DispatchMode):
             return operator.call(*args, **kwargs)
         if operator.is_composite and any(map(_may_index, tensors_in(args))):
             return internals.run_parts(self, func, args, kwargs)
-        self.count.in_python += 1
+        self.scanner.python_ops += 1
         try:
-            if self.casts:
+            if casts := self.monitor.casts:
                 run = functools.partial(self._run, operator, args, kwargs)
-                return self.casts.around(run, operator, args, kwargs)
+                return casts.around(run, operator, args, kwargs)
             return self._run(operator, args, kwargs)
         except Exception as error:
             return self.recover(error, operator, args, kwargs)
         finally:
             if self.sites.attention & ANY or operator.is_cast:
-                self.attend()
-
-    def recover(self, error: Exception, operator: Operator, args: Args, kwargs: Any) -> Any:
-        """An op has raised. If the backlog had the memory that it lacked, it runs again."""
-        kwargs = kwargs or {}
-        try:
-            is_short = isinstance(error, torch.OutOfMemoryError) and self.scanner.backlog.entries
-            if is_short and not operator.writes_in_place:
-                self.scanner.catch_up()
-                return self.dispatch(operator.op, (), args, kwargs)
-            self.failures.note(error, operator, args, kwargs)
-            raise error
-        finally:
-            del error  # its traceback holds this frame
+                self.choose_python_ops()
 
     def examine(self, operator: Operator, args: Args, kwargs: Kwargs | None, result: Any) -> None:
         """For a result that the extension found bad, or could not read."""
@@ -154,69 +150,72 @@ class Recorder(internals.DispatchMode):
         if isinstance(result, (float, complex)):
             self._note_number(args, result)
 
+    def recover(self, error: Exception, operator: Operator, args: Args, kwargs: Any) -> Any:
+        """An op has raised. If the backlog held the memory that it lacked, it runs again."""
+        kwargs = kwargs or {}
+        try:
+            is_short = isinstance(error, torch.OutOfMemoryError) and self.scanner.backlog.entries
+            if is_short and not operator.writes_in_place:
+                self.scanner.catch_up()
+                return self.dispatch(operator.op, (), args, kwargs)
+            self.monitor.failures.note(error, operator, args, kwargs)
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
     def catch_up(self) -> None:
-        self.scanner.catch_up()
+        """Wait for a GPU's scans, so that the history and the findings are up to date."""
+        if self.state is TRACING:
+            self.scanner.catch_up()
+
+    def watch(self, tensors: list[ModelTensor]) -> None:
+        """Note what new parameters and buffers hold from the start. Call it with tracing paused."""
+
+        def note(seen: Seen) -> None:
+            self.models.note_bad_from_the_start(tensors[seen.place], seen.operand.values)
+
+        self.scanner.look([each.values for each in tensors], note, first=True)
 
     def note_escape(self, tensor: Tensor, what: str) -> None:
         """The program is reading the tensor's numbers, so it waits for a GPU in any case."""
         if self.sites.scope.function is not None:  # on their way to a kernel
             return
         with internals.unobserved():
-            self.casts.note_escape(tensor, what)
+            self.monitor.casts.note_escape(tensor, what)
             if has_floats(tensor) and self.scanner.bad_among([tensor]):
-                self.escapes.note(self.history.snapshot(tensor), what, self.sites.here())
+                self.monitor.escapes.note(self.history.snapshot(tensor), what, self.sites.here())
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Steps 2 to 4, for an op that needs more than a scan."""
         rule = operator.rule
-        if rule and self._is_users_call() and (violation := rule.violation(args, kwargs)):
-            raise self.failures.refusal(operator, violation)
+        if rule and self.sites.is_users_call() and (violation := rule.violation(args, kwargs)):
+            raise self.monitor.failures.refusal(operator, violation)
         if operator.is_collective:
-            return self._run_collective(operator, args, kwargs)
-        self._look_at_operands(operator, args, kwargs)
+            return self.scanner.run_collective(operator, args, kwargs)
+        if operator.hides_values:
+            self._look_at_operands(operator, args, kwargs)
         result = self.scanner.run(operator, args, kwargs)
         if operator.is_cast:
             self._follow_cast(args[1] if operator.written else args[0], result)
         elif operator.name.startswith("linalg_"):
-            self.failures.note_status(operator, args, result)
+            self.monitor.failures.note_status(operator, args, result)
         elif isinstance(result, (float, complex)):
             self._note_number(args, result)
         if operator.traits & ALLOCATES and (function := self.sites.scope.function):
             function.allocated.update(x.untyped_storage() for x in [result] if is_plain(x))
         return result
 
-    def _is_users_call(self) -> bool:
-        """False in the backward of one of torch's ops, whose indices its forward had checked."""
-        node = internals.running_node() if self.sites.in_backward else None
-        return (
-            node is None
-            or bool(stacks.stack_here().inside_engine.user_frames)
-            or (internals.is_python_node(node))
-        )
-
     def _look_at_operands(self, operator: Operator, args: Args, kwargs: Kwargs) -> None:
-        label = ""
-        if operator.is_sampler:
-            tensors = [args[1]]
-        elif operator.spoiled_by or (operator.is_test and all(each is args[0] for each in args)):
-            tensors = [args[0]]
-        elif operator.is_repairing:
+        """For an op whose result is finite whatever it is given, such as `argmax`."""
+        tensors, label = [args[1] if operator.is_sampler else args[0]], ""
+        if operator.is_repairing:
             tensors = tensors_in(args)
             label = operator.argument(operator.arguments.index("label"), args, kwargs)
-        else:
-            return
+        elif operator.is_test and any(each is not args[0] for each in args):
+            return  # an ordinary comparison
+        note = functools.partial(self.monitor.note_hidden, operator, label)
         with internals.unobserved():
-            self.scanner.look(tensors, functools.partial(self._note_bad_operand, operator, label))
-
-    def _note_bad_operand(self, operator: Operator, label: str, seen: Seen) -> None:
-        operand, reader = seen.operand, seen.reader
-        if operator.is_sampler:
-            self.checks.require_finite(operand, "the sampling grid of grid_sample", reader)
-        elif operator.spoiled_by:
-            self.escapes.note(operand, operator.name, reader, operator.spoiled_by)
-        elif operator.is_test:
-            self.escapes.note_sighting(operand, "a test for NaN or inf", reader)
-        else:
-            self.checks.note_swallowed(label, operand, reader)
+            self.scanner.look(tensors, lambda seen: note(seen.operand, seen.reader))
 
     def _note_number(self, args: Args, number: complex) -> None:
         if kind_of(number) and args and isinstance(args[0], Tensor):
@@ -227,45 +226,12 @@ class Recorder(internals.DispatchMode):
         if is_lossy and result.dtype is not torch.bool:
             with internals.unobserved():
                 if self.scanner.bad_among([source]):
-                    self.casts.begin(result, self.history.snapshot(source))
-
-    def _run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        with internals.unobserved():
-            sent = list(map(self.history.snapshot, self.scanner.sift(tensors_in(args))))
-        result = operator.op(*args, **kwargs)
-        with internals.unobserved():
-            self.builder.record_collective(operator, sent, operator.outputs(args, kwargs, result))
-        return result
-
-    def _new_watch(self) -> Any:
-        if self.scanner.ring is None:
-            return None
-        given = types.SimpleNamespace(
-            sites=self.sites,
-            backlog=self.scanner.backlog.entries,
-            ring=self.scanner.ring,
-            learn=learn_operator,
-            read_stack=stacks.read_stack,
-            next_node_number=internals.next_node_number,
-            running_node=internals.running_node,
-        )
-        return gateway.call("Watch", given)
+                    self.monitor.casts.begin(result, self.history.snapshot(source))
 
 
-class _Count:
-    """How many ops that write numbers a trace has seen."""
-
-    def __init__(self, watch: Any) -> None:
-        self.watch, self.in_python = watch, 0
-
-    def __call__(self) -> int:
-        return self.in_python + (self.watch.ops if self.watch else 0)
-
-
-def recorders() -> list[Recorder]:
-    """Those of this thread, outermost first. There are none inside an op, or when unobserved."""
-    modes = internals.active_modes()
-    return [mode for mode in modes if type(mode) is Recorder and not mode.is_paused]
+def recorders(state: State = TRACING) -> list[Recorder]:
+    """Those of this thread, outermost first. There are none inside an op, or while paused."""
+    return [x for x in internals.active_modes() if type(x) is Recorder and x.state is state]
 
 
 def drop_inherited() -> None:
@@ -277,10 +243,9 @@ def _may_index(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int64, torch.int32, torch.uint8)
 
 
-def _pause_in_child() -> None:
-    """Nobody would read its findings, and it must not touch its parent's GPU."""
+def _stop_in_child() -> None:
     for recorder in recorders():
-        recorder.pause()
+        recorder.switch_to(State.FORKED)  # it must not touch its parent's GPU
 
 
-os.register_at_fork(after_in_child=_pause_in_child)
+os.register_at_fork(after_in_child=_stop_in_child)

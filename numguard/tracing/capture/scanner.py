@@ -1,13 +1,10 @@
-"""Running ops and scanning what they write: at once on the CPU, and with no wait on a GPU.
-
-On a GPU an op's scan writes to a slot of a ring, and the op joins the backlog with its tensors.
-Catching up reads all slots in one wait, and then records the bad ops as if they had just run.
-"""
+"""Running ops and scanning what they write."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +15,22 @@ from numguard._torch import for_tracing as internals
 from numguard.reference.finite import has_floats
 from numguard.tracing.capture.backlog import Backlog
 from numguard.tracing.capture.event_builder import EventBuilder, FinishedOp, identity_of
+from numguard.tracing.harm.checks import Checks
+from numguard.tracing.record import stacks
 from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
 from numguard.tracing.record.events import Operand
-from numguard.tracing.record.history import History
-from numguard.tracing.record.operators import Args, Kwargs, Operator, tensors_in, with_results
-from numguard.tracing.record.sites import Context, Sites
+from numguard.tracing.record.operators import (
+    Args,
+    Kwargs,
+    Operator,
+    learn_operator,
+    tensors_in,
+    with_results,
+)
+from numguard.tracing.record.sites import Context
 
 # Stands for an op in an entry that only looks at tensors, which are its result.
-_LOOK = Operator(None, "look", None)
+_LOOK = Operator(None, "look")
 
 
 class Seen(NamedTuple):
@@ -38,18 +43,31 @@ class Seen(NamedTuple):
 
 
 class Scanner:
-    def __init__(
-        self,
-        sites: Sites,
-        history: History,
-        builder: EventBuilder,
-        check_write: Callable[[Tensor, Context], None],
-        memory_limit: int,
-    ) -> None:
-        self._sites, self._history, self._builder = sites, history, builder
-        self._check_write, self._memory_limit = check_write, memory_limit
+    """On the CPU it scans an op's outputs at once. On a GPU it must not wait for the answer.
+
+    There the scan writes to a slot of `ring`, and the op joins `backlog` with its tensors.
+    `catch_up` reads all slots in one wait, and records the bad ops as if they had just run.
+    """
+
+    def __init__(self, checks: Checks, builder: EventBuilder, memory_limit: int) -> None:
+        self._checks, self._sites, self._history = checks, checks.sites, checks.history
+        self.builder, self._memory_limit = builder, memory_limit
         self.backlog = Backlog()
+        self.python_ops = 0  # how many the extension left to Python
         self.ring = gateway.call("Ring", memory_limit)  # None without the extension
+        given = SimpleNamespace(
+            sites=self._sites,
+            backlog=self.backlog.entries,
+            ring=self.ring,
+            learn=learn_operator,
+            read_stack=stacks.read_stack,
+            next_node_number=internals.next_node_number,
+            running_node=internals.running_node,
+        )
+        self.native = gateway.call("Watch", given)  # takes the ops that need only a scan
+
+    def count_ops(self) -> int:
+        return self.python_ops + (self.native.ops if self.native else 0)
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         if operator.is_cast and (source := _late_download(operator, args, kwargs)) is not None:
@@ -65,9 +83,18 @@ class Scanner:
             return self._run_in_place_now(operator, args, kwargs, targets, size)
         result = operator.call(*args, **kwargs)
         outputs = self._outputs_of_write(operator, args, targets, result)
-        call = operator, args, kwargs, result, list(zip(targets, copies, strict=True))
-        if not self._put_off(outputs, *call):
-            self._put_off(targets, *call)
+        overwritten = list(zip(targets, copies, strict=True))
+        if not self._put_off(outputs, operator, args, kwargs, result, overwritten):
+            self._put_off(targets, operator, args, kwargs, result, overwritten)
+        return result
+
+    def run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Its results arrive later, so they are recorded unread, in case they turn out bad."""
+        with internals.unobserved():
+            sent = list(map(self._history.snapshot, self.sift(tensors_in(args))))
+        result = operator.op(*args, **kwargs)
+        with internals.unobserved():
+            self.builder.record_collective(operator, sent, operator.outputs(args, kwargs, result))
         return result
 
     def examine(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -79,9 +106,10 @@ class Scanner:
     def look(
         self, tensors: list[Tensor], then: Callable[[Seen], None], first: bool = False
     ) -> None:
-        """Calls `then` for each that is bad, now or on catching up. It must be `unobserved`.
+        """Calls `then` for each that is bad, now or on catching up. Call it with tracing paused.
 
-        One that is `first` adds to the history, and is called in its turn among the ops.
+        `then` waits until the whole backlog is recorded. If it adds to the history itself, pass
+        `first`, and it is called in its turn among the ops.
         """
         if not self._put_off(tensors, _LOOK, tensors, {"then": then, "first": first}, tensors):
             for place in self._bad_places(tensors):
@@ -99,19 +127,19 @@ class Scanner:
         return bad
 
     def catch_up(self) -> set[int]:
-        """Record what the backlog holds, and judge it. Returns the slots that were bad."""
+        """Record the backlog's bad ops, and check what they wrote. Returns the bad slots."""
         if not self.backlog.entries:
             return set()
         faults = self.ring.read()
         if not (faults or self._history):
             self.backlog.take((), with_writes=False)
             return set()
-        verdicts: list[Callable[[], None]] = []
+        checks: list[Callable[[], None]] = []
         with internals.unobserved():
             for call in self.backlog.take(faults, with_writes=True):
-                verdicts += self._look_again(call) if call.operator is _LOOK else self._record(call)
-            for verdict in verdicts:
-                verdict()
+                checks += self._look_again(call) if call.operator is _LOOK else self._record(call)
+            for check in checks:
+                check()
         return set(faults)
 
     def _run_download(self, source: Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -124,7 +152,7 @@ class Scanner:
         return result
 
     def _put_off(self, scanned: list[Tensor], *call: Any) -> bool:
-        """`call` is as in an `Entry`, without the moment."""
+        """Starts a scan if the tensors are on a GPU. `call` is an `Entry` less slot and moment."""
         if not self._bytes_on_gpu(scanned):
             return False
         slot = self.ring.scan(scanned)
@@ -146,7 +174,10 @@ class Scanner:
                     return [list(found)[at] for at in self._bad_places(list(found.values()))]
                 bad = [at for at, values in found.items() if not is_finite(values)]
         elif size:
-            return self._bad_places_on_gpu([*tensors])
+            slot = self.ring.scan(tensors := [*tensors])
+            self.backlog.entries.append((slot, _LOOK, (), {}, tensors, self._sites.moment()))
+            faults = self.catch_up()
+            return [place for place in range(len(tensors)) if slot + place in faults]
         elif self.ring is not None:
             bad = gateway.call("bad_on_cpu", tensors)
         else:
@@ -155,12 +186,6 @@ class Scanner:
         if bad:
             self.catch_up()
         return bad
-
-    def _bad_places_on_gpu(self, tensors: list[Tensor]) -> list[int]:
-        slot = self.ring.scan(tensors)
-        self.backlog.entries.append((slot, _LOOK, (), {}, tensors, self._sites.moment()))
-        faults = self.catch_up()
-        return [place for place in range(len(tensors)) if slot + place in faults]
 
     def _run_in_place_now(
         self, operator: Operator, args: Args, kwargs: Kwargs, targets: Args, size: int | None
@@ -203,20 +228,20 @@ class Scanner:
         if bad or (self._history and (before or operator.only_overwrites)):
             call = FinishedOp(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
             with internals.unobserved():
-                for verdict in self._record(call):
-                    verdict()
+                for check in self._record(call):
+                    check()
 
     def _record(self, call: FinishedOp) -> list[Callable[[], None]]:
-        """Returns what is to be judged once the history is whole."""
-        written = self._builder.record(call) if call.bad else []
+        """Returns the checks to make once the history is up to date."""
+        written = self.builder.record(call) if call.bad else []
         for target in call.operator.targets(call.args, call.kwargs) if self._history else ():
             if id(target) not in call.bad:
                 self._history.overwrite(target)
-        here = self._sites.here
-        return [functools.partial(self._check_write, each, here(call.moment)) for each in written]
+        check, here = self._checks.check_write, self._sites.here
+        return [functools.partial(check, each, here(call.moment)) for each in written]
 
     def _look_again(self, call: FinishedOp) -> list[Callable[[], None]]:
-        verdicts: list[Callable[[], None]] = []
+        checks: list[Callable[[], None]] = []
         for place, tensor in enumerate(call.args):
             if id(tensor) in call.bad and is_plain(tensor):
                 operand = self._history.snapshot(tensor, call.before.get(identity_of(tensor)))
@@ -224,8 +249,8 @@ class Scanner:
                 if call.kwargs["first"]:
                     call.kwargs["then"](seen)
                 else:
-                    verdicts.append(functools.partial(call.kwargs["then"], seen))
-        return verdicts
+                    checks.append(functools.partial(call.kwargs["then"], seen))
+        return checks
 
 
 def _late_download(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:

@@ -45,7 +45,10 @@ def describe_op(
     reader: Geometry,
     mask: Origin | None = None,
 ) -> Origin:
-    """`reader` is the view through which the value was read; `mask` the infinity it spoiled."""
+    """For a value that the event made. `reader` is the view through which it was read.
+
+    `mask` is the origin of the constant infinity that the op turned into NaN, if it did.
+    """
     cause = "mask" if mask else _cause(event, output, position)
     context = event.context
     if cause in ("input", "rank"):
@@ -57,7 +60,7 @@ def describe_op(
     if context.phase == "backward" and event.operator.name != context.op:
         notes.insert(0, ("kernel", f"{event.operator.name}, in the gradient of {context.op}"))
     if context.backward_code is not None:
-        notes.append(("backward", short_place(*context.backward_code.line)))
+        notes.append(("backward", str(context.backward_code)))
     if mask is not None:
         place = short_place(mask.filename, mask.lineno)
         notes.append(("mask", f"{number(mask.value)} from {mask.op} at {place}"))
@@ -67,7 +70,8 @@ def describe_op(
     step = step_at(models, context, value, became_nan=mask is not None)
     numbers = tuple(number for number, _ in operands)
     hint = hints.hint_for(circumstances.of_event(step, cause, event, output, position))
-    return origin_at(step, context, written, position, cause, numbers, notes, hint)
+    index = unravel(position, written.shape)
+    return origin_at(step, context, written, index, cause, hint, numbers, notes)
 
 
 def describe_input(
@@ -92,20 +96,20 @@ def describe_input(
         context = context._replace(batch_size=None)
     step = step_at(models, context, value)
     hint = hints.hint_for(circumstances.without_kernel(step, context.site, cause, geometry.dtype))
-    return origin_at(step, context, geometry, there, cause, (value,), notes, hint)
+    index = unravel(there, geometry.shape)
+    return origin_at(step, context, geometry, index, cause, hint, (value,), notes)
 
 
 def origin_at(
     step: Step,
     context: Context,
     geometry: Geometry,
-    position: int,
+    index: tuple[int, ...],
     cause: Cause,
+    hint: str,
     operands: tuple[Any, ...],
     notes: list[tuple[str, str]],
-    hint: str,
 ) -> Origin:
-    index = unravel(position, geometry.shape)
     is_batch = len(index) > 1 and geometry.shape[0] == context.batch_size
     if cause == "unseen":
         notes = [*notes, *(("unseen", each) for each in trials.blind_spots())]

@@ -13,7 +13,7 @@ from numguard.tracing import hints
 from numguard.tracing.explain.bisection import find_causes
 from numguard.tracing.explain.describe import describe_input, describe_op, step_at
 from numguard.tracing.explain.summaries import summarise
-from numguard.tracing.origin import Step, kind_of
+from numguard.tracing.origin import Origin, Step, kind_of
 from numguard.tracing.record.elements import Geometry, first_of_each_kind, value_at
 from numguard.tracing.record.events import Event, Explanation, Operand, Source, Summary
 from numguard.tracing.record.models import Models
@@ -44,10 +44,22 @@ class _Element(NamedTuple):
 
 
 def most_to_blame(explanations: Iterable[Explanation]) -> Explanation:
+    """The earliest, with masks last."""
     return min(explanations, key=lambda each: (each.is_mask, each.serial))
 
 
+def origin_to_blame(explanations: list[Explanation]) -> Origin | None:
+    return most_to_blame(explanations).origin if explanations else None
+
+
 class WalkBack:
+    """Finds the origin of one bad element. Call it with tracing paused.
+
+    It looks up the event that wrote the element, and asks bisection.py which operand element caused
+    it. Then it does the same for that one, until an op made the value from finite numbers or no
+    event wrote it. On the way back it adds each op to the origin's path.
+    """
+
     def __init__(self, models: Models, harmful_lines: Container[object]) -> None:
         self._models, self._harmful_lines = models, harmful_lines
 
@@ -58,7 +70,7 @@ class WalkBack:
     def explain_kinds(
         self, operand: Operand | None, reader: Context, *, forgiving: bool = False
     ) -> list[Explanation]:
-        """One for each kind of bad value in the operand, but for a scaler's overflows."""
+        """For the first NaN, +inf and -inf. `forgiving` leaves out a scaler's overflows."""
         if operand is None or operand.source is None:
             return []
         forgiven = operand.source.forgiven(operand.tensor.device) if forgiving else None

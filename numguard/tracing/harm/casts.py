@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,14 +20,14 @@ from numguard import ledger
 from numguard._core.messages import dtype_name
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import is_bad
-from numguard.tracing.explain.walk_back import most_to_blame
+from numguard.tracing.explain.walk_back import origin_to_blame
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.harm.escapes import Escapes
-from numguard.tracing.origin import Origin, short_place
+from numguard.tracing.origin import Origin
 from numguard.tracing.record.elements import Geometry, is_plain
 from numguard.tracing.record.events import Operand, same_randomness
 from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
-from numguard.tracing.record.sites import Context, Sites
+from numguard.tracing.record.sites import Context
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +38,7 @@ class _Cast:
     unread: int = 0  # how many integer results hold it that no op has read
 
     def __str__(self) -> str:
-        return f"a cast to {dtype_name(self.dtype)} at {short_place(*self.reader.site.line)}"
+        return f"a cast to {dtype_name(self.dtype)} at {self.reader.site}"
 
 
 @dataclasses.dataclass
@@ -48,17 +48,14 @@ class _Twin:
     is_read: bool = True
 
 
-class _TwinRun(NamedTuple):
-    cast: _Cast
-    result: Any
-    outputs: list[Tensor]
+_TwinRun = tuple[list[Tensor], _Cast]  # the outputs, and the cast that makes them differ
 
 
 class Casts:
-    """Its methods expect to be `unobserved`, except `around`."""
+    """True while any twin exists. Call all but `around` with tracing paused."""
 
-    def __init__(self, sites: Sites, checks: Checks, escapes: Escapes) -> None:
-        self._sites, self._checks, self._escapes = sites, checks, escapes
+    def __init__(self, checks: Checks, escapes: Escapes) -> None:
+        self._sites, self._checks, self._escapes = checks.sites, checks, escapes
         self._twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self._first_unread: dict[object, _Cast] = {}
 
@@ -79,6 +76,7 @@ class Casts:
         self._set_twin(result, torch.where(spoilt, other, wide).to(result.dtype), cast)
 
     def taints(self, tensor: Any) -> bool:
+        """Whether the tensor differs from its twin. Asking counts as reading it."""
         twin = self._twins.get(tensor.untyped_storage()) if is_plain(tensor) else None
         if twin is None:
             return False
@@ -93,36 +91,37 @@ class Casts:
     def note_escape(self, tensor: Tensor, what: str) -> None:
         if self and self.taints(tensor):
             cast = self._cast_in(tensor)
-            self._escapes.note_sighting(cast.source, f"{cast}, and then {what}", self._sites.here())
-            if origin := self._origin_of(cast):
-                self._escapes.add(origin, f"{cast}, and then {what}", self._sites.here())
+            what, reader = f"{cast}, and then {what}", self._sites.here()
+            self._escapes.note_sighting(cast.source, what, reader)
+            self._escapes.add(self._origin_of(cast), what, reader)
 
     def list_the_unread(self) -> None:
         """Integers that no op read may have gone to a kernel that no trace can see."""
         unread, self._first_unread = self._first_unread, {}
         for cast in unread.values():
-            if cast.unread and (origin := self._origin_of(cast)):
+            if cast.unread:
                 what = f"a cast to {dtype_name(cast.dtype)} whose result no torch op read"
-                self._escapes.add(origin, what, cast.reader)
+                self._escapes.add(self._origin_of(cast), what, cast.reader)
 
     def around(self, run: Callable[[], Any], operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Runs the op on the twins and then for real, and gives each output its twin."""
         with internals.unobserved():
             twin_run = self._run_on_twins(operator, args, kwargs)
         result = run()
         with internals.unobserved():
             if twin_run is not None:
-                self._compare(twin_run, operator, operator.outputs(args, kwargs, result), result)
+                self._compare(operator, operator.outputs(args, kwargs, result), *twin_run)
             for target in operator.targets(args, kwargs) if twin_run is None else ():
                 if is_plain(target) and target.untyped_storage() in self._twins:
                     self._set_twin(target, target, self._cast_in(target))
         return result
 
     def _run_on_twins(self, operator: Operator, args: Args, kwargs: Kwargs) -> _TwinRun | None:
-        """Runs the op on the twins, if they can make a difference."""
+        """None if no twin can make a difference to the outputs."""
         tainted = [x for x in tensors_in([args, list(kwargs.values())]) if self.taints(x)]
         if not tainted or operator.is_uninitialised:
             return None
-        if operator.name == "local_scalar_dense" or operator.name == "item":
+        if operator.name in ("local_scalar_dense", "item"):
             self.note_escape(tainted[0], "item()")
             return None
         cast = self._cast_in(tainted[0])
@@ -133,26 +132,26 @@ class Casts:
         targets = operator.targets(args, kwargs)
 
         def other(value: Any) -> Any:
+            if isinstance(value, torch.Generator):
+                return value.clone_state()
             twin = self._twin_of(value) if any(value is each for each in tainted) else value
             return twin.clone() if any(value is each for each in targets) else twin
 
         if operator.is_replayable:
             with contextlib.suppress(RuntimeError, IndexError, ValueError), ledger.muted():
-                args, kwargs = map_call(_without_generator(other), args, kwargs)
+                args, kwargs = map_call(other, args, kwargs)
                 with same_randomness(operator, tainted):
                     result = operator.op(*args, **kwargs)
-                return _TwinRun(cast, result, operator.outputs(args, kwargs, result))
+                return operator.outputs(args, kwargs, result), cast
         self._report_harm(cast, operator.name)
         return None
 
-    def _compare(
-        self, twin_run: _TwinRun, operator: Operator, outputs: list[Tensor], result: Any
-    ) -> None:
-        for output, twin in zip(outputs, twin_run.outputs, strict=False):
+    def _compare(self, operator: Operator, outputs: Args, twins: Args, cast: _Cast) -> None:
+        for output, twin in zip(outputs, twins, strict=False):
             if output.shape != twin.shape:
-                self._report_harm(twin_run.cast, f"the size of the result of {operator.name}")
+                self._report_harm(cast, f"the size of the result of {operator.name}")
             elif is_plain(output):
-                self._set_twin(output, twin, twin_run.cast, is_sole=len(outputs) == 1)
+                self._set_twin(output, twin, cast, is_sole=len(outputs) == 1)
                 if operator.writes_in_place and (name := self._checks.state_name(output)):
                     self.require_untainted(output, name)
 
@@ -179,17 +178,11 @@ class Casts:
         return self._twins[tensor.untyped_storage()].cast
 
     def _origin_of(self, cast: _Cast) -> Origin | None:
-        explanations = self._checks.explain_kinds(cast.source, cast.reader)
-        return most_to_blame(explanations).origin if explanations else None
+        return origin_to_blame(self._checks.explain_kinds(cast.source, cast.reader))
 
     def _report_harm(self, cast: _Cast, what: str | None) -> None:
-        if origin := self._origin_of(cast):
-            reached = str(cast) + (f", and then {what}" if what else "")
-            self._checks.report_harm(origin, reached, self._sites.here())
-
-
-def _without_generator(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: x.clone_state() if isinstance(x, torch.Generator) else change(x)
+        reached = str(cast) + (f", and then {what}" if what else "")
+        self._checks.report_harm(self._origin_of(cast), reached, self._sites.here())
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:

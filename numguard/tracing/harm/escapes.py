@@ -1,4 +1,4 @@
-"""Bad values that leave torch with no backward pass, and the last one that the program saw."""
+"""Bad values that leave torch, as through `item()` or `numpy()`, with no backward pass."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import collections
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from numguard.tracing.explain.walk_back import most_to_blame
-from numguard.tracing.harm.checks import Checks, having_reached
-from numguard.tracing.harm.findings import Findings
-from numguard.tracing.origin import KINDS, Origin, kind_of, number, short_place
+from numguard.tracing.explain.walk_back import origin_to_blame
+from numguard.tracing.harm.checks import Checks, ending, having_reached
+from numguard.tracing.origin import KINDS, Origin
 from numguard.tracing.record.elements import first_of_each_kind
 from numguard.tracing.record.events import Explanation, Operand
 from numguard.tracing.record.sites import Context
@@ -28,13 +27,13 @@ class _Sighting(NamedTuple):
 
 
 class Escapes:
-    """Its methods expect to be `unobserved`, and the history to be up to date."""
+    """Call these with tracing paused, and with the history up to date.
 
-    def __init__(
-        self, checks: Checks, findings: Findings, are_harm: bool, count_ops: Callable[[], int]
-    ) -> None:
-        self._checks, self._findings, self._are_harm = checks, findings, are_harm
-        self._count_ops = count_ops
+    It also keeps the last few bad values that the program saw, to explain an error that follows.
+    """
+
+    def __init__(self, checks: Checks, count_ops: Callable[[], int]) -> None:
+        self._checks, self._findings, self._count_ops = checks, checks.findings, count_ops
         self._counts: collections.Counter[object] = collections.Counter()
         self._sightings: collections.deque[_Sighting] = collections.deque(maxlen=4)
 
@@ -50,16 +49,16 @@ class Escapes:
             self._counts.clear()
         key = reader.site.stack, what, *found
         count = self._counts[key] = self._counts[key] + 1
-        if self._are_harm or count <= _ALWAYS_TRACED or count.bit_count() == 1:
-            faults = [each for each in self._faults(operand, reader) if _kind(each) in kinds]
-            if faults:
-                self.add(most_to_blame(faults).origin, what, reader)
+        if self._findings.escapes_harm or count <= _ALWAYS_TRACED or count.bit_count() == 1:
+            faults = [each for each in self._faults(operand, reader) if each.kind in kinds]
+            self.add(origin_to_blame(faults), what, reader)
 
-    def add(self, origin: Origin, what: str, reader: Context) -> None:
-        place = short_place(*reader.site.line)
-        text = f"{number(origin.path[-1].value)} left torch through {what}"
-        self._findings.add_escape(origin.noted("escape", text + (f", at {place}" if place else "")))
-        if self._are_harm:
+    def add(self, origin: Origin | None, what: str, reader: Context) -> None:
+        if origin is None:
+            return
+        text = ending(origin, f"left torch through {what}", reader)
+        self._findings.add_escape(origin.noted("escape", text))
+        if self._findings.escapes_harm:
             self._checks.report_harm(origin, what, reader)
 
     def note_sighting(self, operand: Operand, what: str, reader: Context) -> None:
@@ -73,22 +72,16 @@ class Escapes:
         """The origin of a bad value that the program has just seen."""
         for operand, what, reader, ops in self._sightings:
             is_recent = self._count_ops() - ops <= _RECENT_OPS
-            if is_recent and (faults := self._faults(operand, reader)):
-                return having_reached(most_to_blame(faults).origin, what, reader)
+            if is_recent and (origin := origin_to_blame(self._faults(operand, reader))):
+                return having_reached(origin, what, reader)
         return None
 
     def _faults(self, operand: Operand, reader: Context) -> list[Explanation]:
-        return [
-            each for each in self._checks.explain_kinds(operand, reader) if not _is_constant(each)
-        ]
-
-
-def _kind(explanation: Explanation) -> str | None:
-    return kind_of(explanation.origin.path[-1].value)
+        return [x for x in self._checks.explain_kinds(operand, reader) if not _is_constant(x)]
 
 
 def _is_constant(explanation: Explanation) -> bool:
     """A mask, or an infinity such as `torch.tensor([0.0, inf])` that nothing in torch computed."""
     origin = explanation.origin
     was_given = origin.cause == "input" and (origin.op == "tensor" or len(origin.path) == 1)
-    return explanation.is_mask or (was_given and _kind(explanation) != "NaN")
+    return explanation.is_mask or (was_given and explanation.kind != "NaN")

@@ -22,40 +22,32 @@ from numguard.tracing.explain.describe import origin_at, step_at
 from numguard.tracing.harm.checks import Checks, having_reached
 from numguard.tracing.harm.escapes import Escapes
 from numguard.tracing.origin import Cause, Origin, kind_of
-from numguard.tracing.record.elements import Geometry, is_plain, position_of
-from numguard.tracing.record.history import History
-from numguard.tracing.record.models import Models
+from numguard.tracing.record.elements import Geometry, is_plain
 from numguard.tracing.record.operators import Args, Kwargs, Operator, tensors_in
-from numguard.tracing.record.sites import Sites
+
+# Gives the tensors that are not finite, and brings the history up to date.
+Sift = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Failures:
-    def __init__(
-        self,
-        models: Models,
-        sites: Sites,
-        history: History,
-        sift: Callable[[list[Tensor]], list[Tensor]],
-        checks: Checks,
-        escapes: Escapes,
-    ) -> None:
-        self._models, self._sites, self._history = models, sites, history
-        self._sift, self._checks, self._escapes = sift, checks, escapes
+    def __init__(self, checks: Checks, escapes: Escapes, sift: Sift) -> None:
+        self._checks, self._escapes, self._sift = checks, escapes, sift
+        self._sites, self._history = checks.sites, checks.history
         # Linear algebra leaves a status in a tensor, for a second op to raise on.
         self._behind_status: weakref.WeakKeyDictionary[UntypedStorage, tuple[str, list[Tensor]]]
         self._behind_status = weakref.WeakKeyDictionary()
 
     def note_status(self, operator: Operator, args: Args, result: Any) -> None:
-        status = result[-1] if isinstance(result, tuple) else None
-        if is_plain(status) and not status.is_floating_point():  # type: ignore[union-attr]
+        status: Any = result[-1] if isinstance(result, tuple) else None
+        if is_plain(status) and not status.is_floating_point():
             operands = [each for each in tensors_in(args) if each is not status]
-            self._behind_status[status.untyped_storage()] = operator.name, operands  # type: ignore[union-attr]
+            self._behind_status[status.untyped_storage()] = operator.name, operands
 
     def refusal(self, operator: Operator, violation: Violation) -> IndexOutOfBoundsError:
         """The error to raise in place of running an op that would assert."""
-        with internals.unobserved():
-            origin = self._origin_of_violation(operator.name, violation)
         text = f"{operator.name}: {violation.text}"
+        with internals.unobserved():
+            origin = self._origin_of_violation(operator.name, violation, text)
         kind = IndexOutOfBoundsError if violation.torch_type is IndexError else BadOperandError
         error = kind(
             str(origin) if origin.cause == "index" else f"{text}\n{origin}",
@@ -68,7 +60,7 @@ class Failures:
         return error
 
     def note(self, error: Exception, operator: Operator, args: Args, kwargs: Kwargs) -> None:
-        """An op has raised."""
+        """An op has raised. Give the error the origin of a bad operand, or a hint if none is."""
         if origin_of(error) is not None:
             return
         name, operands = operator.name, tensors_in([args, list(kwargs.values())])
@@ -76,24 +68,22 @@ class Failures:
             name, operands = self._behind_status.get(args[0].untyped_storage(), (name, []))
         # The op's own error matters more than one on the way to its origin, as from a dead GPU.
         with contextlib.suppress(RuntimeError), internals.unobserved():
-            bad, reader = (
-                map(self._history.reading, self._sift(operands)),
-                self._sites.here(),
-            )
+            bad, reader = map(self._history.reading, self._sift(operands)), self._sites.here()
             is_ours = isinstance(error, NonFiniteError)
             if origin := self._checks.fault_in(bad, reader, masks_too=is_ours):
                 what = f"{name}, which raised {type(error).__name__}"
                 _attach(error, origin if is_ours else having_reached(origin, what, reader))
             elif operands and (hint := hints.hint_for_failure(name, str(error))):
                 headline = f"{name} raised {type(error).__name__}, though its operands are finite"
-                _attach(error, self._origin(name, operands[0], (), None, "refused", hint, headline))
+                origin = self._origin(name, operands[0], "refused", hint)
+                _attach(error, dataclasses.replace(origin, headline=headline))
         if isinstance(error, NonFiniteError) and error.origin is not None:
             advice_taken = "numguard.trace("
             lines = [line for line in str(error).splitlines() if advice_taken not in line]
             error.args = ("\n".join([*lines, str(error.origin)]),)
 
     def explain(self, error: BaseException, harm: Origin | None) -> Origin | None:
-        """For an exception that is leaving the trace. `harm` had yet to be raised."""
+        """For an exception that is leaving the trace. `harm` is one that a GPU reported late."""
         origin = next(filter(None, map(origin_of, _chain(error))), None) or harm
         if origin is None:
             with contextlib.suppress(RuntimeError), internals.unobserved():
@@ -108,35 +98,26 @@ class Failures:
                 _add_note(error, str(origin))
         return origin
 
-    def _origin_of_violation(self, op: str, violation: Violation) -> Origin:
+    def _origin_of_violation(self, op: str, violation: Violation, headline: str) -> Origin:
         tensor, reader = violation.tensor, self._sites.here()
         if kind_of(violation.value):
             self._sift([])  # brings the history up to date
             operands = [self._history.reading(tensor)]
             if origin := self._checks.fault_in(operands, reader, masks_too=True):
                 return having_reached(origin, f"the {violation.argument} of {op}", reader)
-        headline = f"{op}: {violation.text}"
-        origin = self._origin(
-            op, tensor, violation.position, violation.value, "index", violation.hint, headline
-        )
-        return dataclasses.replace(origin, bound=violation.size)
+        origin = self._origin(op, tensor, "index", violation.hint, violation)
+        return dataclasses.replace(origin, headline=headline, bound=violation.size)
 
     def _origin(
-        self,
-        op: str,
-        tensor: Tensor,
-        index: tuple[int, ...],
-        value: Any,
-        cause: Cause,
-        hint: str,
-        headline: str,
+        self, op: str, tensor: Tensor, cause: Cause, hint: str, violation: Violation | None = None
     ) -> Origin:
+        """For an op that failed by itself, here and now."""
+        index, value = (violation.position, violation.value) if violation else ((), None)
         context = self._sites.context(op)._replace(op=op)
-        step = step_at(self._models, context, value)
-        shape = tuple(tensor.shape[: len(index)])  # the value may be the sum of a row, or of all
-        geometry, at = Geometry(shape, (), 0, tensor.dtype), position_of(index, shape)
-        origin = origin_at(step, context, geometry, at, cause, (value,), [], hint)
-        return dataclasses.replace(origin, headline=headline)
+        step = step_at(self._checks.models, context, value)
+        # The value may be the sum of a row, or of all.
+        geometry = Geometry(tuple(tensor.shape[: len(index)]), (), 0, tensor.dtype)
+        return origin_at(step, context, geometry, index, cause, hint, (value,), [])
 
 
 def origin_of(error: BaseException) -> Origin | None:

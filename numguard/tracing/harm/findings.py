@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -37,16 +36,18 @@ class Ignored:
 
 
 class Findings:
-    def __init__(self, ignored: Ignored, on_harm: Callable[[Origin], None] | None) -> None:
+    def __init__(
+        self, ignored: Ignored, on_harm: Callable[[Origin], None] | None, escapes_harm: bool
+    ) -> None:
         """`on_harm` is told of each harm, and may raise."""
-        self.ignored, self.on_harm = ignored, on_harm
+        self.ignored, self.on_harm, self.escapes_harm = ignored, on_harm, escapes_harm
         self.harms: dict[object, Origin] = {}
         self.escapes: dict[object, Origin] = {}
         self.swallowed: list[Origin] = []
-        self.unseen: collections.Counter[str] = collections.Counter()
+        self.unseen: dict[str, bool] = {}  # what ran that it could not see, in words and in order
 
     def add_harm(self, origin: Origin) -> bool:
-        """Returns whether it is news."""
+        """Returns whether it is the first from its line."""
         is_new = self.harms.setdefault(origin.line, origin) is origin
         if self.on_harm is not None:
             self.on_harm(origin)

@@ -108,17 +108,24 @@ class Operand:
 
 
 class Explanation(NamedTuple):
+    """The answer for one bad element."""
+
     origin: Origin
     serial: int  # of the event at the origin; -1 for an input
 
     @property
+    def kind(self) -> str:
+        """Of the value as it is now, at the end of its path."""
+        return kind_of(self.origin.path[-1].value) or ""
+
+    @property
     def is_mask(self) -> bool:
-        """Whether the value is a constant infinity, still."""
-        return self.origin.cause == "constant" and kind_of(self.origin.path[-1].value) != "NaN"
+        """Whether it was written as a constant infinity, and still is one."""
+        return self.origin.cause == "constant" and self.kind != "NaN"
 
 
 class Summary(NamedTuple):
-    """For one output. Bad elements of one group and kind have the same origin."""
+    """Stands for an old event's output. Bad elements of one group and kind have one origin."""
 
     groups: Tensor | None  # None if there is only group 0
     explanations: dict[tuple[int, str], Explanation]
@@ -135,11 +142,14 @@ class ReplayError(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Event:
+    """One run of an op that wrote a NaN or inf. Its operands lead to the events before it."""
+
     operator: Operator
     context: Context
-    args: list[Any]  # as in the call, with an `Operand` for each tensor
-    kwargs: dict[str, Any]
-    operands: list[Operand]
+    operands: list[Operand] = dataclasses.field(default_factory=list)
+    # As in the call, with an `Operand` for each tensor.
+    args: list[Any] = dataclasses.field(default_factory=list)
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     born: int = 0  # how many backward passes had ended
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
     earliest: int = 0  # the serial of its oldest ancestor
@@ -210,7 +220,7 @@ class Event:
 def same_randomness(
     operator: Operator, tensors: Iterable[Tensor]
 ) -> contextlib.AbstractContextManager[Any]:
-    """Leaves the generators as they were."""
+    """A context in which to run an op again, without moving the random generators."""
     if not operator.is_random:
         return _AS_IS
     accelerators = list({each.device for each in tensors if not each.is_cpu})

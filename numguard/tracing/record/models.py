@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage, nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from numguard._torch import for_tracing as internals
 from numguard.tracing.record.elements import first_of_each_kind, numbers_of
 
 
-class State(NamedTuple):
+class ModelTensor(NamedTuple):
     """One parameter or buffer."""
 
     module: nn.Module
@@ -21,32 +22,14 @@ class State(NamedTuple):
     is_buffer: bool
 
 
-class _ByModule:
-    """A dict with weak keys that asks a module nothing: one that is half built cannot answer."""
+class _ModuleRef(WeakIdRef):
+    """Asks a module nothing, since one that is half built cannot answer."""
 
-    def __init__(self) -> None:
-        self._items: dict[int, tuple[weakref.ref[nn.Module], Any]] = {}
-        self._next_sweep = 64
+    __call__ = weakref.ref.__call__
 
-    def __contains__(self, module: nn.Module) -> bool:
-        item = self._items.get(id(module))
-        return item is not None and item[0]() is module
 
-    def get(self, module: nn.Module) -> Any:
-        return self[module] if module in self else None  # noqa: SIM401
-
-    def __getitem__(self, module: nn.Module) -> Any:
-        return self._items[id(module)][1]
-
-    def __setitem__(self, module: nn.Module, value: Any) -> None:
-        if len(self._items) >= self._next_sweep:
-            self._items = {key: each for key, each in self._items.items() if each[0]() is not None}
-            self._next_sweep = 2 * len(self._items) + 64
-        self._items[id(module)] = weakref.ref(module), value
-
-    def __iter__(self) -> Iterator[nn.Module]:
-        modules = [reference() for reference, _ in self._items.values()]
-        return (each for each in modules if each is not None)
+def _by_module() -> Any:
+    return WeakIdKeyDictionary(ref_type=_ModuleRef)
 
 
 class Models:
@@ -55,47 +38,48 @@ class Models:
     def __init__(self, *, watch_all: bool) -> None:
         self._watch_all = watch_all
         # Each module whose name may head those of others, and whether the user named it.
-        self._roots = _ByModule()
+        self._roots: MutableMapping[nn.Module, bool] = _by_module()
         # For each parameter and buffer, the kinds of bad value that it held when first seen.
-        self._watched = _ByModule()
-        self._names: _ByModule | None = None
+        self._watched: MutableMapping[nn.Module, dict[str, set[str] | None]] = _by_module()
+        self._names: MutableMapping[nn.Module, str] = _by_module()  # filled on first need
         self._by_storage: dict[int, list[tuple[weakref.ref[nn.Module], str]]] | None = None
 
-    def add(self, model: nn.Module) -> list[State]:
-        """Watch a model that the user named. These methods return the state that is new."""
+    def add(self, model: nn.Module) -> list[ModelTensor]:
+        """Watch a model that the user named. This and the next two return the new tensors."""
         self._roots[model] = True
         return self._watch(model)
 
-    def meet(self, module: nn.Module) -> list[State]:
+    def meet(self, module: nn.Module) -> list[ModelTensor]:
         """Note a module that was called from outside any other."""
         if module in self._roots:
             return []
         self._roots[module] = False
-        self._names = None
+        self._names.clear()
         return self._watch(module) if self._watch_all else []
 
-    def note_assignment(self, module: nn.Module, attribute: str, value: Any) -> list[State]:
+    def note_assignment(self, module: nn.Module, attribute: str, value: Any) -> list[ModelTensor]:
+        """The module is being given a parameter, a buffer or a submodule."""
         new = self.meet(module) if self._watch_all else []
         if module not in self._watched:
             return new
         self.forget_storages()
         if isinstance(value, nn.Module):
-            self._names = None
+            self._names.clear()
             return new + self._watch(value)
         values = numbers_of(value)
         if values is None or attribute in self._watched[module]:
             return new
         self._watched[module][attribute] = None
-        return [*new, State(module, attribute, values, not isinstance(value, nn.Parameter))]
+        return [*new, ModelTensor(module, attribute, values, not isinstance(value, nn.Parameter))]
 
-    def note_bad_from_the_start(self, state: State, values: Tensor) -> None:
+    def note_bad_from_the_start(self, state: ModelTensor, values: Tensor) -> None:
         self._watched[state.module][state.attribute] = set(first_of_each_kind(values))
 
     def name_of(self, module: nn.Module) -> str:
         """Its dotted name in the outermost known model; the class name for that model itself."""
         return self._dotted_name(module) or type(module).__name__
 
-    def name_of_state(self, state: State) -> str:
+    def name_of_state(self, state: ModelTensor) -> str:
         return f"{self._dotted_name(state.module)}.{state.attribute}".lstrip(".")
 
     def name_of_parameter(self, tensor: Tensor) -> str | None:
@@ -106,21 +90,21 @@ class Models:
                         return f"{name}.{key}".lstrip(".")
         return None
 
-    def held_from_the_start(self, state: State, kind: str) -> bool:
+    def held_from_the_start(self, state: ModelTensor, kind: str) -> bool:
         return kind in (self._watched[state.module].get(state.attribute) or ())
 
-    def all_state(self) -> Iterator[State]:
-        for module in self._watched:
+    def all_state(self) -> Iterator[ModelTensor]:
+        for module in list(self._watched):
             yield from _own_state(module)
 
     def sharded_parameters(self) -> Iterator[Tensor]:
         """These are in no graph: they are given their gradients by hand, as backward ends."""
-        for module in self._watched:
+        for module in list(self._watched):
             for parameter in internals.own_parameters_and_buffers(module)[0].values():
                 if internals.is_wrapper_class(type(parameter)):
                     yield parameter
 
-    def state_in(self, storage: UntypedStorage) -> Iterator[State]:
+    def state_in(self, storage: UntypedStorage) -> Iterator[ModelTensor]:
         """The watched parameters and buffers that lie in this storage."""
         if self._by_storage is None:
             self._by_storage = {}
@@ -138,13 +122,10 @@ class Models:
         self._by_storage = None
 
     def _dotted_name(self, module: nn.Module) -> str:
-        if self._names is None:
-            self._names = _ByModule()
-            for root in self._outermost_first():
-                for name, member in _members(root):
-                    if member not in self._names:
-                        self._names[member] = name
-        return self._names.get(module) or ""
+        for root in () if self._names else self._outermost_first():
+            for name, member in _members(root):
+                self._names.setdefault(member, name)
+        return self._names.get(module, "")
 
     def _outermost_first(self) -> list[nn.Module]:
         def rank(root: nn.Module) -> tuple[bool, int]:
@@ -152,7 +133,7 @@ class Models:
 
         return sorted(self._roots, key=rank, reverse=True)
 
-    def _watch(self, model: nn.Module) -> list[State]:
+    def _watch(self, model: nn.Module) -> list[ModelTensor]:
         self.forget_storages()
         new = []
         for _, module in _members(model):
@@ -175,8 +156,8 @@ def _members(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             pending += [(f"{name}.{key}".lstrip("."), each) for key, each in reversed(children)]
 
 
-def _own_state(module: nn.Module) -> Iterator[State]:
+def _own_state(module: nn.Module) -> Iterator[ModelTensor]:
     for is_buffer, members in enumerate(internals.own_parameters_and_buffers(module)):
         for attribute, tensor in list(members.items()):
             if (values := numbers_of(tensor)) is not None:
-                yield State(module, attribute, values, bool(is_buffer))
+                yield ModelTensor(module, attribute, values, bool(is_buffer))

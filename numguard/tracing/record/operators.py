@@ -1,10 +1,10 @@
-"""What an op reads and writes, from its schema. Nothing here excuses an op from blame."""
+"""What an op reads and writes, according to its schema."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from numguard._core import gateway
 from numguard._core.math_op import MathOp
 from numguard._torch import for_tracing as internals
-from numguard.tracing.asserts import Rule, rule_for
+from numguard.tracing.asserts import rule_for
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -51,7 +51,9 @@ _SINGULAR = re.compile(
     r"(div|\w+_divide|fmod|remainder|reciprocal|r?sqrt|x?log\w*|\w*gamma\w*|erfinv|\w*pow\w*"
     r"|exp\w*|a(cos|sin|tan)h?)_"
 )
-_REPLAYABLE_NAMESPACES = {"aten", "prims", "numguard"}
+_REPLAYABLE = {"aten", "prims", "numguard"}
+_NO_SCHEMA = SimpleNamespace(name="::", arguments=(), returns=())
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _GUARD_NAMES = {
     "index_add": "safe_index_add_",
     "scatter": "safe_scatter_",
@@ -80,6 +82,7 @@ def familiar_name(name: str, namespace: str = "aten") -> str:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Those of an op's arguments or result, which hold only lists. For a batch, see _trees.py."""
     if not isinstance(value, (list, tuple)):
         return [value] if isinstance(value, Tensor) else []
     found = []
@@ -105,45 +108,85 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def with_results(targets: list[Tensor], result: Any) -> list[Tensor]:
+    """The tensors that an op wrote in place, and then the others that it returned."""
     if result is None or (targets and result is targets[0]):
         return targets
     changed = {id(target) for target in targets}
     return targets + [each for each in tensors_in(result) if id(each) not in changed]
 
 
-@dataclasses.dataclass(slots=True)
 class Operator:
-    op: Any
-    name: str
-    call: Any  # the quickest way to run it
-    traits: int = ANY | NEEDS_CARE
-    aten_name: str = ""
-    arguments: tuple[str, ...] = ()
-    written: tuple[int, ...] = ()  # the arguments that it changes
-    statistics: tuple[int, ...] = ()  # those that it changes in training without declaring it
-    writes_nothing: bool = False
-    reshapes_in_place: bool = False
-    only_overwrites: bool = False  # as `copy_` and `out=` do
-    is_composite: bool = False
-    is_elementwise: bool = False
-    is_foreach: bool = False
-    is_random: bool = False
-    is_replayable: bool = False
-    is_singular_in_place: bool = False
-    is_cast: bool = False
-    is_sampler: bool = False
-    is_collective: bool = False
-    is_guard: bool = False  # one of numguard's own, which may raise `NonFiniteError`
-    is_repairing: bool = False  # a guard that makes bad inputs into finite results
-    is_uninitialised: bool = False
-    is_import: bool = False  # brings in numbers from Python or NumPy
-    is_test: bool = False  # asks whether values are finite, if all its operands are one tensor
-    spoiled_by: tuple[str, ...] = ()  # for one that ranks values
-    rule: Rule | None = None  # for one that can assert on a GPU
+    """What a trace needs to know of one torch op, worked out once.
 
-    @property
-    def writes_in_place(self) -> bool:
-        return bool(self.written or self.statistics)
+    With `op=None` it stands for a writer that is no op, such as a `DataLoader`, called `label`.
+    """
+
+    def __init__(self, op: Any, label: str = "") -> None:
+        schema = internals.schema_of(op) or _NO_SCHEMA
+        has_schema = schema is not _NO_SCHEMA  # a higher-order op, such as `cond`, has none
+        namespace, name = schema.name.split("::")
+        tags, is_aten = op.tags if has_schema else (), namespace == "aten"
+        self.op, self.aten_name = op, name if is_aten else ""
+        self.name = familiar_name(name, namespace) if has_schema else label or op.__name__
+        self.arguments: tuple[str, ...] = tuple(each.name for each in schema.arguments)
+
+        # What kind of op it is.
+        self.is_cast = name in _CASTS
+        self.is_collective = "c10d" in namespace
+        self.is_foreach = bool(re.search("foreach|^_fused_(ada|sgd)", name))
+        self.is_guard = namespace == "numguard"  # one of our own, which may raise `NonFiniteError`
+        self.is_import = name == "lift_fresh"  # brings in numbers from Python or NumPy
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_replayable = namespace in _REPLAYABLE
+        self.is_singular_in_place = bool(_SINGULAR.fullmatch(name))
+        self.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))
+        self.is_elementwise = (
+            torch.Tag.pointwise in tags
+            or self.is_cast
+            or self.name == "floor_divide"  # which lacks the tag
+            or (self.is_foreach and self.name not in ("norm", "max", "powsum", "mm"))
+        )
+        self.rule = rule_for(op)  # for one that can assert on a GPU
+
+        # Whether a bad operand can leave its result finite. `isfinite` reaches a mode as `x == x`,
+        # and `settle` stands for a `safe_*` op inside a transform.
+        overload = op.__name__ if is_aten else ""
+        self.is_sampler = is_aten and self.name == "grid_sample"
+        self.is_test = self.aten_name in _TESTING or overload in ("eq.Tensor", "ne.Tensor")
+        self.spoiled_by = _RANKING.get(self.aten_name) or _RANKING.get(overload, ())
+        stems = (each.stem for each in gateway.ops if isinstance(each, MathOp))
+        self.is_repairing = self.is_guard and (name == "settle" or name in stems)
+        self.hides_values = self.is_sampler or self.is_test or self.spoiled_by or self.is_repairing
+
+        # The places of the arguments that it changes. Batch norm does not declare its statistics,
+        # and c10d declares nothing: there the first argument receives.
+        writes = (each.alias_info and each.alias_info.is_write for each in schema.arguments)
+        self.written = tuple(at for at, is_written in enumerate(writes) if is_written)
+        is_out = bool(self.written) and all(schema.arguments[at].kwarg_only for at in self.written)
+        self.only_overwrites = is_out or name in _OVERWRITING
+        self.statistics = tuple(
+            at
+            for at, each in enumerate(self.arguments)
+            if each in ("running_mean", "running_var") and at not in self.written
+            if not re.search("backward|no_training|no_update", name)
+        )
+        if namespace == "c10d":
+            self.written = () if name in ("send", "barrier") else (0,)
+        self.writes_in_place = bool(self.written or self.statistics)
+
+        # Composites such as `reshape` and `to` arrive whole in inference mode, and may copy.
+        aliases = bool(schema.returns) and all(each.alias_info for each in schema.returns)
+        is_view = aliases and not self.written and not op.has_kernel_for_dispatch_key(_COMPOSITE)
+        self.reshapes_in_place = torch.Tag.inplace_view in tags
+        self.writes_nothing = not self.is_import and (
+            is_view or self.reshapes_in_place or name in _WRITING_NOTHING
+        )
+        self.is_composite = has_schema and internals.is_composite(op) and not (aliases or self.rule)
+
+        self.call = internals.bare_call(op) if has_schema else op  # the quickest way to run it
+        if has_schema and not (self.writes_nothing or self.is_elementwise):
+            self.call = internals.with_lazy_views(self.call)
+        self.traits = self._traits(name, len(schema.returns)) if has_schema else ANY | NEEDS_CARE
 
     def argument(self, place: int, args: Args, kwargs: Kwargs) -> Any:
         return args[place] if place < len(args) else kwargs.get(self.arguments[place])
@@ -188,107 +231,30 @@ class Operator:
         )
         return all(self.argument(place, args, kwargs) for place in flags)
 
+    def _traits(self, name: str, results: int) -> int:
+        if self.writes_nothing:
+            return ANY | WRITES_NOTHING | NEEDS_CARE * self.reshapes_in_place
+        is_special = self.only_overwrites or self.is_foreach or self.is_singular_in_place
+        updates = self.written == (0,) and results == 1 and not is_special
+        needs_care = bool(
+            (self.writes_in_place and not updates)
+            or self.statistics
+            or self.hides_values
+            or self.is_cast
+            or self.is_collective
+            or self.is_guard
+            or self.is_composite
+            or self.rule
+            or self.name == "reciprocal"  # whose numerator is on the stack
+            or self.name.startswith("linalg_")  # whose failure a later op raises
+        )
+        traits = ANY | UPDATES_FIRST_ARGUMENT * updates | NEEDS_CARE * needs_care
+        return traits | ALLOCATES * bool(self.is_import or _ALLOCATING.fullmatch(name))
+
 
 # By id, since hashing an op runs Python code. An entry keeps its op alive.
 known_operators: dict[int, Operator] = {}
 
 
 def learn_operator(op: Any) -> Operator:
-    schema = internals.schema_of(op)
-    operator = Operator(op, op.__name__, op) if schema is None else _from_schema(op, schema)
-    return known_operators.setdefault(id(op), operator)
-
-
-def _from_schema(op: Any, schema: Any) -> Operator:
-    namespace, name = schema.name.split("::")
-    arguments = list(enumerate(schema.arguments))
-    operator = Operator(op, familiar_name(name, namespace), internals.bare_call(op))
-    operator.arguments = tuple(each.name for each in schema.arguments)
-    if namespace == "aten":
-        operator.aten_name = name
-        operator.spoiled_by = _RANKING.get(name) or _RANKING.get(op.__name__, ())
-        # `isfinite` reaches a mode as `x == x`, and more.
-        operator.is_test = name in _TESTING or op.__name__ in ("eq.Tensor", "ne.Tensor")
-        operator.rule = rule_for(op)
-    operator.is_collective = "c10d" in namespace
-    operator.is_guard = namespace == "numguard"
-    # `settle` stands for a math op in a transform.
-    operator.is_repairing = operator.is_guard and (
-        name == "settle"
-        or any(isinstance(each, MathOp) and each.stem == name for each in gateway.ops)
-    )
-    operator.is_import = name == "lift_fresh"
-    operator.is_uninitialised = bool(_UNINITIALISED.fullmatch(name))
-    operator.is_singular_in_place = bool(_SINGULAR.fullmatch(name))
-    operator.is_cast = name in _CASTS
-    operator.is_sampler = namespace == "aten" and operator.name == "grid_sample"
-    operator.is_random = torch.Tag.nondeterministic_seeded in op.tags
-    operator.is_replayable = namespace in _REPLAYABLE_NAMESPACES
-    operator.is_foreach = bool(re.search("foreach|^_fused_(ada|sgd)", name))
-    operator.is_elementwise = (
-        torch.Tag.pointwise in op.tags
-        or operator.is_cast
-        or operator.name == "floor_divide"  # which lacks the tag
-        or (operator.is_foreach and operator.name not in ("norm", "max", "powsum", "mm"))
-    )
-    operator.written = tuple(
-        i for i, each in arguments if each.alias_info and each.alias_info.is_write
-    )
-    operator.only_overwrites = name in _OVERWRITING or (
-        bool(operator.written) and all(schema.arguments[i].kwarg_only for i in operator.written)
-    )
-    if "backward" not in name:
-        operator.statistics = tuple(
-            i
-            for i, each in arguments
-            if each.name in ("running_mean", "running_var") and i not in operator.written
-            if "no_training" not in name and "no_update" not in name
-        )
-    if namespace == "c10d":  # its schemas declare no writes; the first argument receives
-        operator.written = () if name in ("send", "barrier") else (0,)
-
-    # Composites such as `reshape` and `to` arrive whole in inference mode, and may copy.
-    aliases = bool(schema.returns) and all(each.alias_info for each in schema.returns)
-    may_copy = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-    operator.reshapes_in_place = torch.Tag.inplace_view in op.tags
-    operator.writes_nothing = not operator.is_import and (
-        (aliases and not operator.written and not may_copy)
-        or operator.reshapes_in_place
-        or name in _WRITING_NOTHING
-    )
-    operator.is_composite = internals.is_composite(op) and not (aliases or operator.rule)
-    if not (operator.writes_nothing or operator.is_elementwise):
-        operator.call = internals.with_lazy_views(operator.call)
-    operator.traits = _traits(operator, name)
-    return operator
-
-
-def _traits(operator: Operator, name: str) -> int:
-    if operator.writes_nothing:
-        return ANY | WRITES_NOTHING | NEEDS_CARE * operator.reshapes_in_place
-    updates = (
-        operator.written == (0,)
-        and not (operator.only_overwrites or operator.is_foreach or operator.is_singular_in_place)
-        and len(internals.schema_of(operator.op).returns) == 1
-    )
-    needs_care = (
-        (operator.writes_in_place and not updates)
-        or operator.statistics
-        or operator.is_cast
-        or operator.is_sampler
-        or operator.is_collective
-        or operator.is_guard
-        or operator.is_test
-        or operator.is_composite
-        or operator.spoiled_by
-        or operator.rule
-        or operator.name == "reciprocal"  # whose numerator is on the stack
-        or operator.name.startswith("linalg_")  # whose failure a later op raises
-    )
-    allocates = operator.is_import or _ALLOCATING.fullmatch(name)
-    return (
-        ANY
-        | UPDATES_FIRST_ARGUMENT * updates
-        | NEEDS_CARE * bool(needs_care)
-        | ALLOCATES * bool(allocates)
-    )
+    return known_operators.setdefault(id(op), Operator(op))

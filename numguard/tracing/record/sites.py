@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, UntypedStorage, nn
 
 from numguard._torch import for_tracing as internals
-from numguard.tracing.origin import Frame, Phase
+from numguard.tracing.origin import Frame, Phase, short_place
 from numguard.tracing.record.operators import NEEDS_CARE, familiar_name, known_operators
 from numguard.tracing.record.stacks import Frames, Stack, numerator_here, stack_here
+
+
+@dataclasses.dataclass(eq=False)
+class FunctionRun:
+    """One run of the forward or backward of a custom `autograd.Function`."""
+
+    name: str
+    moment: Moment
+    inputs: list[Tensor]
+    backward_of: Any = None  # its autograd node, if this is a backward
+    allocated: weakref.WeakSet[UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
 
 
 class Scope(NamedTuple):
@@ -25,7 +37,7 @@ class Scope(NamedTuple):
     batch_size: int | None = None
     has_loader: bool = False  # which then gives the batch size
     builds_graph: bool | None = None  # in a backward pass; None outside one
-    function: Any = None  # the `FunctionCall` that is running
+    function: FunctionRun | None = None
 
 
 class Moment(NamedTuple):
@@ -34,18 +46,35 @@ class Moment(NamedTuple):
     stack: Stack
     module: weakref.ref[nn.Module] | None
     scope: Scope
-    node: Any
+    node: Any  # the autograd node whose backward is running, or None
     is_grad_enabled: bool
     numerator: Any = None
 
 
 class Site(NamedTuple):
+    """A place in the program."""
+
     user_frames: tuple[Frame, ...] = ()  # innermost first
     library_frame: Frame | None = None  # inside the innermost of those
     module: weakref.ref[nn.Module] | None = None
     op: str | None = None  # where the kernel's or the node's own name would mislead
     callers: tuple[str, ...] = ()  # torch's own functions around the op: `functional.normalize`
     optimizer: str | None = None  # the class of the one whose step this is
+
+    @classmethod
+    def of(
+        cls,
+        walk: Frames,
+        module: weakref.ref[nn.Module] | None = None,
+        optimizer: str | None = None,
+    ) -> Site:
+        op = "div" if walk.divides_number else None
+        optimizer = optimizer if walk.in_optimizer and module is None else None
+        return cls(walk.user_frames, walk.library_frame, module, op, walk.callers, optimizer)
+
+    def __str__(self) -> str:
+        """`train.py:12`, or nothing if it has no line."""
+        return short_place(*self.line)
 
     @property
     def line(self) -> tuple[str | None, int | None]:
@@ -72,9 +101,11 @@ class Context(NamedTuple):
 
 
 class Sites:
-    """Autograd numbers its nodes in order, so a ring of stacks maps backward to forward.
+    """Knows where the program is now, and where it was when it made each autograd node.
 
-    The extension reads and writes the public attributes: see csrc/bindings/watch.cpp.
+    Autograd numbers its nodes in order. So `stacks` and `modules` are rings with a place for each
+    number, in which an op of the backward pass looks up its forward line. The extension reads and
+    writes the public attributes: see csrc/bindings/watch.cpp.
     """
 
     nodes_remembered = 2**18
@@ -101,6 +132,15 @@ class Sites:
             self.scope = outer._replace(step=self.scope.step)
             self.module, self.in_backward = module, outer.builds_graph is not None
 
+    def update(self, **changes: Any) -> None:
+        self.scope = self.scope._replace(**changes)
+
+    def is_users_call(self) -> bool:
+        """False in the backward of one of torch's ops, whose indices its forward had checked."""
+        node = internals.running_node() if self.in_backward else None
+        is_torchs = node is not None and not internals.is_python_node(node)
+        return not is_torchs or bool(stack_here().inside_engine.user_frames)
+
     def forget_nodes(self) -> None:
         self.stacks.clear()
         self.modules.clear()
@@ -114,7 +154,7 @@ class Sites:
     def here(self, moment: Moment | None = None) -> Context:
         """The place at which something reads a value, without regard to any backward pass."""
         stack, module, scope, *_ = moment or self.moment()
-        site = _site(stack.whole, module, scope.optimizer)
+        site = Site.of(stack.whole, module, scope.optimizer)
         return Context(site, "input", "input", scope.step, scope.batch_size)
 
     def note_new_nodes(self) -> None:
@@ -130,17 +170,18 @@ class Sites:
         self._remember((self._site_of(self.next_node - 1) or Site())._replace(op=op))
 
     def context(self, kernel: str, moment: Moment | None = None) -> Context:
+        """The place at which an op writes. In a backward pass, that is its forward's line."""
         stack, module, scope, node, is_grad_enabled, numerator = moment or self.moment()
         in_backward = scope.builds_graph is not None
         walk = stack.inside_engine if in_backward and node is not None else stack.whole
-        site = _site(walk, module, scope.optimizer)
+        site = Site.of(walk, module, scope.optimizer)
         op = site.op if site.op and kernel in ("reciprocal", "mul", "") else kernel
         phase: Phase = "backward" if in_backward else "forward"
         context = Context(site, phase, op, scope.step, scope.batch_size, None, numerator)
         if node is None or not in_backward:
             return context._replace(scales_loss=walk.scales_loss)
         # If its forward ran before the block, the backward() call stands for it.
-        behind = self._site_of(internals.node_number(node)) or _site(stack.whole, module)
+        behind = self._site_of(internals.node_number(node)) or Site.of(stack.whole, module)
         if walk.recomputes or module is not None or (is_grad_enabled and not scope.builds_graph):
             site = site._replace(
                 user_frames=site.user_frames or behind.user_frames,
@@ -170,15 +211,7 @@ class Sites:
         if not oldest <= node_number < self.next_node or at >= len(self.stacks):
             return None
         place = self.stacks[at]
-        return place if isinstance(place, Site) else _site(place.whole, self.modules[at])
-
-
-def _site(
-    walk: Frames, module: weakref.ref[nn.Module] | None, optimizer: str | None = None
-) -> Site:
-    op = "div" if walk.divides_number else None
-    optimizer = optimizer if walk.in_optimizer and module is None else None
-    return Site(walk.user_frames, walk.library_frame, module, op, walk.callers, optimizer)
+        return place if isinstance(place, Site) else Site.of(place.whole, self.modules[at])
 
 
 def _forward_name(node: Any) -> str:

@@ -13,9 +13,9 @@ from torch.utils.data import Subset
 from numguard._trees import ARRAYS, NUMBERS, batch_leaves
 from numguard.ops.finite.check import all_finite
 from numguard.reference.finite import is_bad
-from numguard.tracing.capture.numpy_errors import Fault, Log
+from numguard.tracing.capture.numpy_errors import NumpyError, NumpyErrors
 from numguard.tracing.capture.recorder import Recorder
-from numguard.tracing.origin import Origin, Step, number, short_place
+from numguard.tracing.origin import Origin, Step, number
 from numguard.tracing.record.elements import first_of_each_kind
 from numguard.tracing.record.events import Explanation, Summary
 
@@ -26,7 +26,7 @@ class Fetch:
     """Stands between a loader's fetcher and its dataset, to learn which sample is being read."""
 
     def __init__(self, fetcher: Any, indices: Any) -> None:
-        self.log = Log()
+        self.log = NumpyErrors()
         self._dataset, self._collate = fetcher.dataset, fetcher.collate_fn
         self._stream = getattr(fetcher, "dataset_iter", None)
         self._is_batch = fetcher.auto_collation
@@ -60,7 +60,7 @@ class Fetch:
         return self._collate(samples)
 
     def explain(self, recorder: Recorder, field: str, values: Tensor) -> Summary:
-        """For one bad tensor of the batch. It must be `unobserved`."""
+        """For one bad tensor of the batch. Call it with tracing paused."""
         bad_rows = [row for row, sample in enumerate(self._samples) if _is_bad(sample)]
         is_stacked = self._is_batch and values.shape[:1] == (len(self._samples),)
         rows = is_bad(values).reshape(len(values), -1).any(1).nonzero() if is_stacked else None
@@ -97,7 +97,7 @@ class Fetch:
             origin = dataclasses.replace(origin, sample=sample, batch_row=None)
             yield (group, kind), Explanation(origin, -1)
 
-    def _candidates(self, rows: list[int], kind: str) -> list[Fault]:
+    def _candidates(self, rows: list[int], kind: str) -> list[NumpyError]:
         """The likeliest first: a line that also faults in a finite sample is probably harmless."""
         faults = self.log.faults
         own = {each: None for row in (*rows, None) for each in faults.get(row, ())}
@@ -124,15 +124,10 @@ def _plain_index(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else index
 
 
-def _made_by_numpy(origin: Origin, faults: list[Fault]) -> Origin:
+def _made_by_numpy(origin: Origin, faults: list[NumpyError]) -> Origin:
     fault, op = faults[0], f"numpy.{faults[0].op}"
-    frames = (*reversed(fault.walk.user_frames), *filter(None, [fault.walk.library_frame]))
-    line = _line_of(fault)
-    library = fault.walk.library_frame if fault.walk.user_frames else None
-    others = [
-        ("or", f"{each.problem} in numpy.{each.op}, at {short_place(*_line_of(each))}")
-        for each in faults[1:_MOST_NAMED]
-    ]
+    line, library = fault.site.line, fault.site.library_frame if fault.site.user_frames else None
+    others = [("or", f"{x.problem} in numpy.{x.op}, at {x.site}") for x in faults[1:_MOST_NAMED]]
     return dataclasses.replace(
         origin,
         op=op,
@@ -144,12 +139,7 @@ def _made_by_numpy(origin: Origin, faults: list[Fault]) -> Origin:
         hint=fault.hint,
         operands=(),
         path=(Step(op, "input", *line, None, origin.value, False, library),),
-        stack=frames,
+        stack=fault.site.stack,
         notes=(("numpy", f"{fault.problem} in {fault.op}"), *others),
         headline=f"{op} made {number(origin.value)} while the data was loaded",
     )
-
-
-def _line_of(fault: Fault) -> tuple[str | None, int | None]:
-    frame = next(iter(fault.walk.user_frames), fault.walk.library_frame)
-    return (None, None) if frame is None else frame[:2]
