@@ -66,7 +66,7 @@ def restore_modes(modes: list[Any]) -> None:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Ops run exactly as called, and no mode, transform or autograd graph learns of them."""
+    """Pauses tracing: ops run as called, and no mode, transform or autograd graph sees them."""
     modes, grad_mode = drop_modes(), torch.is_grad_enabled()
     try:
         with (

@@ -7,13 +7,14 @@ torch's private names only when it is called, so that a name that has gone costs
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -76,7 +77,11 @@ _replacements = weakref.WeakValueDictionary()
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """What somebody else puts there meanwhile stays. Ours may end in any order."""
+    """Sets an attribute for the length of a block. This is numguard's only way to patch.
+
+    Blocks may end in any order: one that a later block covers hands that one what it would have put
+    back. What another library puts there meanwhile stays.
+    """
 
     def cover(replacement: _Replacement, before: Any) -> None:
         replacement.before = before
@@ -321,34 +326,18 @@ def loader_workers(loop: Callable[..., None]) -> Seam:
     return replaced(worker, "_worker_loop", loop)
 
 
-class _HooksAndOurs(MutableMapping[int, Any]):
+class _HooksAndOurs(collections.UserDict[int, Any]):
     """Stands for one of torch's dicts of global hooks, which another thread may be iterating."""
 
     def __init__(self, module: Any, name: str) -> None:
-        self._module, self._name, self._theirs = module, name, getattr(module, name)
-        self._ours: Any = None
+        self._module, self._name, self.data = module, name, getattr(module, name)
 
     def holding(self, hook: Callable[..., None]) -> Seam:
         self._ours = hook
         return replaced(self._module, self._name, self)
 
     def values(self) -> Any:
-        return [*self._theirs.values(), self._ours]
-
-    def __getitem__(self, key: int) -> Any:
-        return self._theirs[key]
-
-    def __setitem__(self, key: int, hook: Any) -> None:
-        self._theirs[key] = hook
-
-    def __delitem__(self, key: int) -> None:
-        del self._theirs[key]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._theirs)
-
-    def __len__(self) -> int:
-        return len(self._theirs)
+        return [*self.data.values(), self._ours]
 
 
 # Each lasts, since the handle of a hook that is registered during a trace refers to it weakly.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from numguard._trees import NamePatterns
 from numguard.checkpoints import file_names, newest, optimizers, runs, shards, trainers
 from numguard.checkpoints.file_check import Examined, add_findings, examine
 from numguard.checkpoints.findings import EXIT_CODES, FileReport
-from numguard.checkpoints.folders import Target, files_under
+from numguard.checkpoints.folders import Target, files_under, read_json
 from numguard.checkpoints.runs import Checkpoint
 from numguard.checkpoints.save_names import OPTIMIZER_WORDS, read_name
 from numguard.checkpoints.settings_files import SettingsCheck
@@ -234,12 +233,10 @@ def _holds_optimizer(file: Examined) -> bool:
 
 def _describes_a_model(target: Target) -> bool:
     """Whether it is the configuration that transformers, diffusers or peft save with weights."""
-    if target.name not in ("config.json", "adapter_config.json") or not os.path.isfile(target.path):
-        return False
+    is_config = target.name in ("config.json", "adapter_config.json")
     try:
-        with open(target.path, "rb") as file:
-            config = json.loads(file.read(_LONGEST_CONFIG))
-    except (OSError, ValueError, RecursionError):
+        config = read_json(target.path, _LONGEST_CONFIG) if is_config else None
+    except ValueError:
         return False
     keys = {"architectures", "_class_name", "peft_type"}
     return isinstance(config, dict) and not keys.isdisjoint(config)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from numguard.checkpoints import file_names
 from numguard.checkpoints.readers import distributed
@@ -51,6 +54,16 @@ def files_under(top: str) -> Iterator[Target]:
                 subfolders.append(path)
         # A link such as `latest` goes last, so that what it points to keeps its own name.
         pending += sorted(subfolders, key=os.path.islink)[::-1]
+
+
+def read_json(path: str, limit: int) -> Any:
+    """None if it is too long or no regular file. Raises `ValueError` if it is no JSON."""
+    if not os.path.isfile(path) or os.path.getsize(path) > limit:
+        return None
+    try:
+        return json.loads(Path(path).read_text("utf-8"))
+    except (OSError, RecursionError) as error:
+        raise ValueError(getattr(error, "strerror", None) or error) from error
 
 
 def _in_natural_order(names: Iterable[str]) -> list[str]:

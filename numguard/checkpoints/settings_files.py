@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from pathlib import Path
-from typing import Any
 
+from numguard.checkpoints.folders import read_json
 from numguard.checkpoints.run_facts import position_in
 from numguard.checkpoints.runs import Checkpoint
 from numguard.checkpoints.trainers import TRAINER_STATE
@@ -17,16 +15,6 @@ _PRETRAINED = re.compile(r"\w*model\b.*\.(safetensors|bin)|training_args\.bin")
 # A tokenizer's tables are larger, slow to parse, and not read by a resume.
 _LONGEST_UNKNOWN = 1 << 20
 _LONGEST_KNOWN = 1 << 30
-
-
-def _parsed(path: str, limit: int) -> Any:
-    """None if it is too long or no regular file. Raises `ValueError` if it is no JSON."""
-    if not os.path.isfile(path) or os.path.getsize(path) > limit:
-        return None
-    try:
-        return json.loads(Path(path).read_text("utf-8"))
-    except (OSError, RecursionError) as error:
-        raise ValueError(getattr(error, "strerror", None) or error) from error
 
 
 class SettingsCheck:
@@ -47,7 +35,7 @@ class SettingsCheck:
             )
             key = (checkpoint.series, re.sub(r"\d+", "", os.path.relpath(path, checkpoint.folder)))
             try:
-                settings = _parsed(path, _LONGEST_KNOWN if is_known else _LONGEST_UNKNOWN)
+                settings = read_json(path, _LONGEST_KNOWN if is_known else _LONGEST_UNKNOWN)
             except ValueError as error:
                 # A log with a record on each line parses while it has only one.
                 is_log = getattr(error, "msg", "") == "Extra data"

@@ -28,7 +28,7 @@ class Symbol:
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class Instance:
     """An object made by `function(*args)`, then given list items, dict entries and state."""
 
     function: Any
@@ -150,13 +150,13 @@ class _Machine:
             case "TUPLE" | "LIST" | "FROZENSET":
                 return self._pop_to_mark()
             case "REDUCE" | "NEWOBJ":
-                return Call(*self._pop(2))
+                return Instance(*self._pop(2))
             case "EMPTY_LIST" | "EMPTY_SET":
                 return []
             case "EMPTY_DICT":
-                return Call(DICT)
+                return Instance(DICT)
             case "DICT":
-                return Call(DICT, entries=_pairs(self._pop_to_mark()))
+                return Instance(DICT, entries=_pairs(self._pop_to_mark()))
             case "BINPERSID" | "PERSID":
                 self.references.append(Reference(argument or self.stack.pop()))
                 return self.references[-1]
@@ -166,12 +166,12 @@ class _Machine:
                 return _symbol(*self._pop(2))
             case "NEWOBJ_EX":
                 function, args, keywords = self._pop(3)
-                return Call(function, [*args, keywords])
+                return Instance(function, [*args, keywords])
             case "INST":
-                return Call(_symbol(*argument.split(" ", 1)), self._pop_to_mark())
+                return Instance(_symbol(*argument.split(" ", 1)), self._pop_to_mark())
             case "OBJ":
                 function, *args = self._pop_to_mark()
-                return Call(function, args)
+                return Instance(function, args)
             case "DUP":
                 return self.stack[-1]
         raise UnreadableError(f"its pickle needs data from outside the file ({opcode})")
@@ -183,8 +183,8 @@ class _Machine:
         items, self.stack = self.stack, self._outer_stacks.pop()
         return items
 
-    def _top_call(self) -> Call:
-        if not isinstance(self.stack[-1], Call):
+    def _top_call(self) -> Instance:
+        if not isinstance(self.stack[-1], Instance):
             raise TypeError("only an object can be filled")
         return self.stack[-1]
 

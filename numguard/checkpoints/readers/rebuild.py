@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numguard.checkpoints.errors import MALFORMED, MAX_DEPTH, NestedTooDeeplyError, UnreadableError
-from numguard.checkpoints.readers.opcodes import DICT, Call, Reference, Symbol
+from numguard.checkpoints.readers.opcodes import DICT, Instance, Reference, Symbol
 from numguard.checkpoints.tree import INLINE, Node
 from numguard.optimizer_state.shapes import shape_of
 
@@ -38,7 +38,7 @@ class Rebuilder:
         self._plausible = {"", *builders, *_PLAIN_DATA}
 
     def rebuild(self, raw: Any, depth: int = 0) -> Any:
-        if not isinstance(raw, (list, tuple, Call, Reference)):
+        if not isinstance(raw, (list, tuple, Instance, Reference)):
             return raw
         if id(raw) in self._done:
             return self._done[id(raw)]
@@ -46,7 +46,7 @@ class Rebuilder:
             raise NestedTooDeeplyError
         if isinstance(raw, Reference):
             self._done[id(raw)] = self._follow(self.rebuild(raw.target, depth + 1))
-        elif isinstance(raw, Call):
+        elif isinstance(raw, Instance):
             self._done[id(raw)] = self._call(raw, depth + 1)
         else:
             # Containers are recorded before they are filled, so that cycles end.
@@ -55,7 +55,7 @@ class Rebuilder:
                 items.append(self.rebuild(item, depth + 1))
         return self._done[id(raw)]
 
-    def _call(self, call: Call, depth: int) -> Any:
+    def _call(self, call: Instance, depth: int) -> Any:
         node = self._done[id(call)] = Node()
         function = self.rebuild(call.function, depth)
         name = function.name if isinstance(function, Symbol) else ""
@@ -83,7 +83,7 @@ class Rebuilder:
 
     def _require_callable(self, function: Any, name: str) -> None:
         """Without a checksum, only this tells a damaged call from an unknown class's."""
-        is_data = not isinstance(function, (Symbol, Call, Reference)) or _is_dict(function)
+        is_data = not isinstance(function, (Symbol, Instance, Reference)) or _is_dict(function)
         if is_data or shape_of(self._done.get(id(function))) is not None:
             raise UnreadableError("damaged: its pickle calls something that is no function")
         if name in self._plausible:
@@ -105,7 +105,9 @@ class Rebuilder:
 
 def _is_dict(raw: Any) -> bool:
     return (
-        isinstance(raw, Call) and isinstance(raw.function, Symbol) and raw.function.name in _DICTS
+        isinstance(raw, Instance)
+        and isinstance(raw.function, Symbol)
+        and raw.function.name in _DICTS
     )
 
 

@@ -17,7 +17,7 @@ from numguard._torch import for_ops, for_tracing
 from numguard.tracing.asserts import indices, labels, offsets, probabilities
 from numguard.tracing.asserts.demands import Demands, Violation, first_violation, kernel_passes
 
-__all__ = ["Rule", "Violation", "rule_for"]
+__all__ = ["AssertRule", "Violation", "rule_for"]
 
 # By an op's name, which also stands for its in-place form, or by `name.overload`.
 RULES: dict[str, Callable[..., Demands]] = {
@@ -29,7 +29,7 @@ RULES: dict[str, Callable[..., Demands]] = {
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-class Rule:
+class AssertRule:
     """The check of one op, for use inside a dispatch mode's handler."""
 
     def __init__(self, demands: Callable[..., Demands]) -> None:
@@ -66,14 +66,14 @@ class Rule:
         return ()
 
 
-def rule_for(op: Any) -> Rule | None:
+def rule_for(op: Any) -> AssertRule | None:
     """The rule of an `OpOverload`, or None if no value can make it assert."""
     schema = for_tracing.schema_of(op)
     if schema is None or not schema.name.startswith("aten::"):
         return None
     name = schema.name.removeprefix("aten::").removesuffix("_")
     demands = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)
-    return Rule(demands) if demands else None
+    return AssertRule(demands) if demands else None
 
 
 def _is_captured(demands: Demands) -> bool:

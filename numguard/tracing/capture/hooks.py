@@ -1,4 +1,7 @@
-"""What a trace does at the places in torch that are no ops: modules, functions, steps and so on."""
+"""What a trace does when torch runs something other than an op: a module, a step, a backward pass.
+
+_torch/seams.py patches those places, and `CALLS` at the end says which function each one calls.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from numguard._core import gateway
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import has_floats
 from numguard.tracing.capture.backlog import Backlog
-from numguard.tracing.capture.event_builder import EventBuilder, FinishedOp, identity_of
+from numguard.tracing.capture.event_builder import Copies, EventBuilder, FinishedOp, identity_of
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.record import stacks
 from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
@@ -197,7 +197,7 @@ class Scanner:
         if size or not operator.is_singular_in_place:
             read = [each for each in targets if operator.reads(each, args)]
             kept = [read[place] for place in self._bad_places(read)]
-        before = {}
+        before: Copies = {}
         if kept:
             with internals.unobserved():
                 known = [(identity_of(each), each) for each in kept]
@@ -222,7 +222,7 @@ class Scanner:
         kwargs: Kwargs,
         result: Any,
         outputs: list[Tensor],
-        before: dict[Any, Tensor],
+        before: Copies,
     ) -> None:
         bad = {id(outputs[place]) for place in self._bad_places(outputs)}
         if bad or (self._history and (before or operator.only_overwrites)):

@@ -136,7 +136,7 @@ def origin_at(
 
 
 def _unless_unseen(cause: Cause, context: Context) -> tuple[Cause, Context]:
-    """That no op wrote a value proves nothing while a dead seam hides some of what writes."""
+    """If a hook into torch does not work, the data is not blamed for a value that no op wrote."""
     if cause in ("input", "uninitialised") and any(each.hides_writes for each in trials.failed()):
         return "unseen", context._replace(phase="input", op="unseen")
     return cause, context

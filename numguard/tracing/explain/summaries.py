@@ -66,7 +66,7 @@ def _keeping_only(owner: Operand | None, kept: Tensor | None, operand: Operand) 
 
 
 def _strands(event: Event) -> Iterator[tuple[Operand, Tensor]]:
-    """Sets of bad operand elements that are known to share an origin."""
+    """Each strand: a set of bad elements of one operand that are known to share an origin."""
     for operand, source in event.sources():
         labels = source.spread(_label, torch.int32, operand.tensor.device)
         for marks in classify(operand.values):

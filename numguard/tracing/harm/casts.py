@@ -1,8 +1,8 @@
 """Following a NaN or inf that was cast to an integer, which cannot show it.
 
-The result gets a twin that holds another number in those places, and each op that reads it runs
-on the twin too. Where the two agree again, the value was discarded. Where they differ at an index,
-a loss, a gradient or a weight, it does harm.
+The result gets a twin: a copy that holds another number in those places. Each op that reads the
+result runs on the twin too. Where the two agree again, the value was discarded. Where they differ
+at an index, a loss, a gradient or a weight, it does harm.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
-"""Telling a loss scaler's routine overflow from a fault, element by element.
+"""Telling the overflows that a gradient scaler expects from real faults, element by element.
 
-A bad element is forgiven if it would be finite had the scaled part of the step been computed in
-float64. That is decided op by op as the pass runs, so a singular point cannot hide among
-overflows, and no gradient has to be traced back.
+A bad element is forgiven if it would be finite had the scaled part of the step run in float64. That
+is decided for each op as the backward pass runs. So a division by zero cannot hide among overflows,
+and no gradient has to be traced back.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import math
 from numguard._torch.versions import ATTENTION_SPARES_MASKED_ROWS
 from numguard.tracing.hints.circumstances import Circumstances
 from numguard.tracing.hints.rules import Rule
-from numguard.tracing.origin import kind_of
+from numguard.tracing.origin import Cause, kind_of
 
 
 def _row_is_masked(seen: Circumstances) -> bool:
@@ -23,33 +23,28 @@ def _subtracts_masks(seen: Circumstances) -> bool:
     return seen.cause == "mask" and seen.kernel == "sub" and both
 
 
+def _for_cause(cause: Cause, text: str) -> Rule:
+    return Rule(cause, "", lambda seen: seen.cause == cause, text)
+
+
 RULES = (
-    Rule(
+    _for_cause(
         "input",
-        "",
-        lambda seen: seen.cause == "input",
         "Check the data with numguard.CheckedDataset or numguard.check_finite_, or start tracing "
         "earlier. If the value marks missing data, index it out before any arithmetic.",
     ),
-    Rule(
+    _for_cause(
         "unseen",
-        "",
-        lambda seen: seen.cause == "unseen",
         "Update numguard, or trace beside a torch that it was tested with. Until then, call "
         "numguard.check_finite_ before and after what the trace cannot see.",
     ),
-    Rule(
+    _for_cause(
         "rank",
-        "",
-        lambda seen: seen.cause == "rank",
         "This rank sent no such value. Read the report of the rank that did; if there is none, "
         "the collective's own sum overflowed.",
     ),
-    Rule(
-        "uninitialised",
-        "",
-        lambda seen: seen.cause == "uninitialised",
-        "Write every element before it is read, or allocate with torch.zeros.",
+    _for_cause(
+        "uninitialised", "Write every element before it is read, or allocate with torch.zeros."
     ),
     Rule(
         "constant NaN",
@@ -96,10 +91,8 @@ RULES = (
         "numguard.safe_logsumexp, on the stacked operands if there are two. It gives such a row "
         "the dtype's lowest number, with a gradient of 0.",
     ),
-    Rule(
+    _for_cause(
         "mask",
-        "",
-        lambda seen: seen.cause == "mask",
         "This op turned a constant infinity into NaN, as 0 * inf and inf - inf do. Select the "
         "valid elements before it, or mask with a finite number such as torch.finfo(dtype).min.",
     ),

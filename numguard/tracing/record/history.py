@@ -19,7 +19,11 @@ _MOST_BACKWARD_PASSES = 8  # that an event keeps its copies for
 
 
 class History:
-    """An event lives while a storage that it wrote, or an event that read its output, does."""
+    """An event lives as long as a storage that it wrote, or an event that read its output.
+
+    Events hold copies of their operands. When those are too many or too old, the oldest events are
+    given to `summarise`, which replaces the copies with ready answers.
+    """
 
     def __init__(self, memory_limit: int, summarise: Callable[[Event], None]) -> None:
         self._writes: weakref.WeakKeyDictionary[UntypedStorage, tuple[Write, ...]]

@@ -8,29 +8,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from numguard import _trees
 from numguard._torch import for_training as internals
-from numguard._trees import (
-    ARRAYS,
-    BATCH_CONTAINERS,
-    BATCH_DEPTH,
-    LISTS,
-    SCALAR_TYPES,
-    Fields,
-    Place,
-    fields_of,
-    find_leaves,
-)
 
 _SAMPLED = 64
 
 
 class KeptItem:
-    """It copies the containers, which a loop may pop from, but only notes the tensors."""
+    """Copies the containers, which a loop may pop from. Of tensors it only notices writes."""
 
     def __init__(self, item: Any) -> None:
         self._item = item
         self._containers: list[tuple[Any, Any]] = []  # each dict or list, and a copy of it
-        self._leaves = find_leaves(item, ARRAYS, self._keep)
+        self._leaves = _trees.find_leaves(item, _trees.ARRAYS, self._keep)
         self._marks = [_mark(leaf) for _, leaf in self._leaves]
 
     @property
@@ -49,19 +39,20 @@ class KeptItem:
                 container.extend(contents) if type(contents) is list else container.update(contents)
         return self._item
 
-    def _keep(self, item: Any, _: Place, depth: int) -> Fields | None:
-        if depth >= BATCH_DEPTH or len(self._containers) > BATCH_CONTAINERS:
+    def _keep(self, item: Any, _: _trees.Place, depth: int) -> _trees.Fields | None:
+        if depth >= _trees.BATCH_DEPTH or len(self._containers) > _trees.BATCH_CONTAINERS:
             return None
         if isinstance(item, dict):
             self._containers.append((item, contents := dict(item)))
             return contents.items()
-        if isinstance(item, LISTS):
+        if isinstance(item, _trees.LISTS):
             if not isinstance(item, tuple):
                 self._containers.append((item, list(item)))
-            return None if SCALAR_TYPES.issuperset(map(type, item)) else enumerate(item)
+            return None if _trees.SCALAR_TYPES.issuperset(map(type, item)) else enumerate(item)
         attributes = getattr(item, "__dict__", None)
         # A mapping's attributes are what can be put back, and reading them loads nothing.
-        fields = attributes.items() if attributes and isinstance(item, Mapping) else fields_of(item)
+        is_mapping = attributes and isinstance(item, Mapping)
+        fields = vars(item).items() if is_mapping else _trees.fields_of(item)
         if attributes and fields is not None:
             self._containers.append((attributes, dict(attributes)))
         return fields
