@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
 from numguard.tracing.capture.event_builder import FinishedOp, Identity, identity_of
 from numguard.tracing.record.elements import Geometry, is_plain
+from numguard.tracing.record.events import Operand
 from numguard.tracing.record.operators import Args, Kwargs, Operator, map_call, tensors_in
-from numguard.tracing.record.sites import Moment
+from numguard.tracing.record.sites import Context, Moment
 
 # By a tensor's id: how many entries there were, a view of it as it was, and the tensor itself,
 # which keeps the id from being used again.
 _OldShapes = dict[int, list[tuple[int, Tensor, Tensor]]]
+
+
+class Seen(NamedTuple):
+    """A tensor that a look found bad."""
+
+    place: int  # among those that it looked at
+    tensor: Tensor
+    operand: Operand  # as it was then
+    reader: Context
+
+
+class Look(NamedTuple):
+    """A scan of tensors that no op has just written, such as a module's result."""
+
+    then: Callable[[Seen], None]
+    first: bool
 
 
 class Entry(NamedTuple):
@@ -28,6 +45,7 @@ class Entry(NamedTuple):
     kwargs: Kwargs
     result: Any
     moment: Moment
+    look: Look | None = None
     overwritten: Sequence[tuple[Tensor, Tensor]] = ()  # each target, and a copy from before
 
 
@@ -42,7 +60,9 @@ class Backlog:
             then = len(self.entries), tensor.detach(), tensor
             self._old_shapes.setdefault(id(tensor), []).append(then)
 
-    def take(self, faults: Sequence[int], with_writes: bool) -> list[FinishedOp]:
+    def take(
+        self, faults: Sequence[int], with_writes: bool
+    ) -> list[tuple[FinishedOp, Look | None]]:
         """Empties it. Returns the calls with bad outputs and, if asked, all that wrote in place."""
         entries = self.entries.copy() if faults or with_writes else []
         self.entries.clear()
@@ -56,7 +76,8 @@ class Backlog:
             for at, entry in enumerate(entries)
             if at in bad or len(entry) == len(Entry._fields)
         ]
-        return list(_rewound(chosen))[::-1]
+        calls = list(_rewound(chosen))[::-1]
+        return [(call, entry.look) for call, (entry, _) in zip(calls, chosen, strict=True)]
 
 
 def _as_shaped_then(entry: Entry, at: int, old_shapes: _OldShapes) -> Entry:
@@ -89,7 +110,7 @@ def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Finished
         }
 
     for at, (entry, bad) in reversed(list(enumerate(chosen))):
-        _, operator, args, kwargs, result, moment, overwritten = entry
+        _, operator, args, kwargs, result, moment, _, overwritten = entry
         outputs = operator.outputs(args, kwargs, result) if bad else []
         after = changed(outputs)
         for target, old in reversed(overwritten) if first_need else ():

@@ -17,8 +17,8 @@ from numguard._torch import for_tracing as internals
 from numguard._torch import seams, trials
 from numguard._trees import batch_leaves
 from numguard.tracing.capture import loaders
+from numguard.tracing.capture.backlog import Seen
 from numguard.tracing.capture.recorder import Recorder, State, recorders
-from numguard.tracing.capture.scanner import Seen
 from numguard.tracing.record.operators import tensors_in
 from numguard.tracing.record.sites import FunctionRun
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from numguard._torch import for_tracing as internals
 from numguard._torch import seams
 from numguard.reference.finite import has_floats
+from numguard.tracing.capture.backlog import Seen
 from numguard.tracing.capture.event_builder import EventBuilder
-from numguard.tracing.capture.scanner import Scanner, Seen
+from numguard.tracing.capture.scanner import Scanner
 from numguard.tracing.explain.walk_back import WalkBack
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.harm.findings import Findings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from torch import Tensor
 from numguard._core import gateway
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import has_floats
-from numguard.tracing.capture.backlog import Backlog
+from numguard.tracing.capture.backlog import Backlog, Look, Seen
 from numguard.tracing.capture.event_builder import Copies, EventBuilder, FinishedOp, identity_of
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.record import stacks
 from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
-from numguard.tracing.record.events import Operand
 from numguard.tracing.record.operators import (
     Args,
     Kwargs,
@@ -27,19 +26,9 @@ from numguard.tracing.record.operators import (
     tensors_in,
     with_results,
 )
-from numguard.tracing.record.sites import Context
 
 # Stands for an op in an entry that only looks at tensors, which are its result.
 _LOOK = Operator(None, "look")
-
-
-class Seen(NamedTuple):
-    """A bad tensor that was looked at."""
-
-    place: int  # among those that were
-    tensor: Tensor
-    operand: Operand  # as it was then
-    reader: Context
 
 
 class Scanner:
@@ -111,7 +100,7 @@ class Scanner:
         `then` waits until the whole backlog is recorded. If it adds to the history itself, pass
         `first`, and it is called in its turn among the ops.
         """
-        if not self._put_off(tensors, _LOOK, tensors, {"then": then, "first": first}, tensors):
+        if not self._put_off(tensors, _LOOK, tensors, {}, tensors, look=Look(then, first)):
             for place in self._bad_places(tensors):
                 operand = self._history.snapshot(tensors[place])
                 then(Seen(place, tensors[place], operand, self._sites.here()))
@@ -136,8 +125,11 @@ class Scanner:
             return set()
         checks: list[Callable[[], None]] = []
         with internals.unobserved():
-            for call in self.backlog.take(faults, with_writes=True):
-                checks += self._look_again(call) if call.operator is _LOOK else self._record(call)
+            for call, look in self.backlog.take(faults, with_writes=True):
+                if look is not None:
+                    checks += self._look_again(call, look)
+                elif call.operator is not _LOOK:
+                    checks += self._record(call)
             for check in checks:
                 check()
         return set(faults)
@@ -151,12 +143,21 @@ class Scanner:
             self._put_off([numbers], operator, args, kwargs, result, [])
         return result
 
-    def _put_off(self, scanned: list[Tensor], *call: Any) -> bool:
-        """Starts a scan if the tensors are on a GPU. `call` is an `Entry` less slot and moment."""
+    def _put_off(
+        self,
+        scanned: list[Tensor],
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        overwritten: list[tuple[Tensor, Tensor]] | None = None,
+        look: Look | None = None,
+    ) -> bool:
+        """Starts a scan and adds an `Entry` to the backlog, if the tensors are on a GPU."""
         if not self._bytes_on_gpu(scanned):
             return False
-        slot = self.ring.scan(scanned)
-        self.backlog.entries.append((slot, *call[:4], self._sites.moment(), *call[4:]))
+        entry = self.ring.scan(scanned), operator, args, kwargs, result, self._sites.moment(), look
+        self.backlog.entries.append(entry if overwritten is None else (*entry, overwritten))
         if self.ring.is_full:
             self.catch_up()
         return True
@@ -240,16 +241,16 @@ class Scanner:
         check, here = self._checks.check_write, self._sites.here
         return [functools.partial(check, each, here(call.moment)) for each in written]
 
-    def _look_again(self, call: FinishedOp) -> list[Callable[[], None]]:
+    def _look_again(self, call: FinishedOp, look: Look) -> list[Callable[[], None]]:
         checks: list[Callable[[], None]] = []
         for place, tensor in enumerate(call.args):
             if id(tensor) in call.bad and is_plain(tensor):
                 operand = self._history.snapshot(tensor, call.before.get(identity_of(tensor)))
                 seen = Seen(place, tensor, operand, self._sites.here(call.moment))
-                if call.kwargs["first"]:
-                    call.kwargs["then"](seen)
+                if look.first:
+                    look.then(seen)
                 else:
-                    checks.append(functools.partial(call.kwargs["then"], seen))
+                    checks.append(functools.partial(look.then, seen))
         return checks
 
 

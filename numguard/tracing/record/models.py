@@ -28,7 +28,7 @@ class _ModuleRef(WeakIdRef):
     __call__ = weakref.ref.__call__
 
 
-def _by_module() -> Any:
+def _by_module() -> WeakIdKeyDictionary:
     return WeakIdKeyDictionary(ref_type=_ModuleRef)
 
 
