@@ -83,9 +83,9 @@ def around_fetch(run: Callable[[], Any], fetcher: Any, indices: Any) -> Any:
     if not traces:
         return run()
     fetch = Fetch(fetcher, indices)
-    stand_ins = {"dataset": fetch, "dataset_iter": fetch, "collate_fn": fetch.collate}
-    patches = (seams.replaced(fetcher, k, x) for k, x in stand_ins.items() if k in vars(fetcher))
-    with seams.together(*patches, fetch.log.listening()):
+    source = "dataset_iter" if "dataset_iter" in vars(fetcher) else "dataset"
+    collating = seams.replaced(fetcher, "collate_fn", fetch.collate)
+    with seams.replaced(fetcher, source, fetch), collating, fetch.log.listening():
         batch = run()
     with internals.unobserved():
         for recorder in traces:
@@ -114,9 +114,9 @@ def around_batch(run: Callable[[], Any], iterator: Any) -> Any:
 
 
 def _bad_tensors(recorder: Recorder, batch: Any) -> Iterator[tuple[str, Tensor]]:
-    fields = {id(x): (str(name), x) for name, x in batch_leaves(batch) if is_plain(x)}
+    fields = {id(x): (path, x) for path, x in batch_leaves(batch) if is_plain(x)}
     bad = recorder.scanner.bad_among([tensor for _, tensor in fields.values()])
-    return (fields[id(each)] for each in bad)
+    return ((str(fields[id(each)][0]), each) for each in bad)
 
 
 def _adopt(recorder: Recorder, values: Tensor, summary: Summary) -> None:
