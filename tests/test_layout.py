@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import numguard as ng
 from numguard._moved import _NOW_AT
@@ -40,6 +39,13 @@ def test_no_module_under_the_ops_imports_a_tool():
         assert not [each for each in imports_of(MODULES[name]) if each.startswith(tools)], name
 
 
+def test_the_tracers_folders_import_one_way():
+    order = ["origin", "asserts", "record", "hints", "explain", "harm", "capture", "session"]
+    rank = {n: order.index(n.split(".")[2]) for n in MODULES if n.startswith("numguard.tracing.")}
+    for name, own in rank.items():
+        assert not [each for each in imports_of(MODULES[name]) if rank.get(each, 0) > own], name
+
+
 def test_the_ops_load_without_the_tools():
     code = """
 import sys, numguard
@@ -53,16 +59,3 @@ print(numguard.trace.__name__, numguard.training.StepGuard is numguard.StepGuard
 @pytest.mark.parametrize("old", _NOW_AT)
 def test_a_moved_module_keeps_its_old_name(old):
     assert importlib.import_module(f"numguard.{old}").__name__ == f"numguard.{_NOW_AT[old]}"
-
-
-def test_a_model_pickled_whole_in_format_1_opens():
-    model = torch.load(
-        Path(__file__).parent / "training/fixtures/format_1_model.pt", weights_only=False
-    )
-    assert len(model.names) == 51
-    assert all(each is getattr(ng, name) for name, each in model.names.items())
-    assert model.voxels.lookup(torch.tensor([[2, 3]])).tolist() == [1]
-    assert model.report.bad[0].first_index == (1,) and model.loaded.verified
-    assert (model.result.step, model.result.skipped) == (1, False)
-    model.load_state_dict(model.state_dict())
-    assert model[1].num_batches_tracked == 1

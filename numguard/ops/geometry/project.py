@@ -3,52 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 
 from numguard._core import arguments, messages
 from numguard._core.messages import Fault
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import NonFiniteError, NumguardError
 from numguard.ops.geometry.camera_op import CAMERA_SCHEMA, CameraOp, fold_limits
 from numguard.reasons import FOLD_BACK
 from numguard.reference import project as reference
 from numguard.reference.outcome import Outcome
-from numguard.typing import CameraModel, Data, MaybeMasked, OnBad, ProjectOptions, Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from numguard.typing import CameraModel, MaybeMasked, OnBad, Values
 
 
-@overload
-def safe_project(
-    points: Data,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[False] = ...,
-    **options: Unpack[ProjectOptions],
-) -> Data: ...
-@overload
-def safe_project(
-    points: Data,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: Literal[True],
-    **options: Unpack[ProjectOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_project(
-    points: Values,
-    camera: Values | None = ...,
-    princpt: Values | None = ...,
-    *,
-    return_mask: bool = ...,
-    **options: Unpack[ProjectOptions],
-) -> Any: ...
 @public_op
 def safe_project(
     points: Values,
@@ -144,8 +115,8 @@ class _Project(CameraOp):
 
     def explain(self, label: str, fault: Fault) -> NumguardError:
         ahead, on, behind = reference.sides(fault.context)
-        hint = f"  {ahead} points lie in front of the camera (z > 0), {on} on its plane "
-        hint += f"and {behind} behind it\n"
+        hint = f"  {ahead} {plural(ahead, 'point lies', 'points lie')} in front of the camera "
+        hint += f"(z > 0), {on} on its plane and {behind} behind it\n"
         if fault.counts[FOLD_BACK - 1]:
             hint += "Rays past the peak of the distortion would fold back into the image. "
         if ahead and behind:

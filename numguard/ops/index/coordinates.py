@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from numguard._core import arguments, gateway, messages, registration
 from numguard._core.messages import Fault
 from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Result
+from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import IndexOutOfBoundsError
 from numguard.ledger import Policy
@@ -68,33 +69,6 @@ class CoordinateMap:
     def nbytes(self) -> int:
         return self._coords.nbytes + self._slots.nbytes
 
-    @overload
-    def lookup(
-        self,
-        query: Data,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[False] = ...,
-        name: str | None = ...,
-    ) -> Data: ...
-    @overload
-    def lookup(
-        self,
-        query: Data,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[True],
-        name: str | None = ...,
-    ) -> tuple[Data, Data]: ...
-    @overload
-    def lookup(
-        self,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: bool = ...,
-        name: str | None = ...,
-    ) -> Any: ...
     @public_op
     def lookup(
         self,
@@ -126,39 +100,6 @@ class CoordinateMap:
         rows = self._rows(self._query(policy.op, query), policy)
         return arguments.deliver(rows, rows >= 0 if return_mask else None, self._gives_numpy(query))
 
-    @overload
-    def gather(
-        self,
-        features: Data,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[False] = ...,
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> Data: ...
-    @overload
-    def gather(
-        self,
-        features: Data,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: Literal[True],
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> tuple[Data, Data]: ...
-    @overload
-    def gather(
-        self,
-        features: Values,
-        query: Values,
-        on_bad: OnMiss = ...,
-        *,
-        return_mask: bool = ...,
-        fill: Any = ...,
-        name: str | None = ...,
-    ) -> Any: ...
     @public_op
     def gather(
         self,
@@ -262,7 +203,7 @@ class _Lookup(bounds.IndexOp):
         *value, size = fault.values
         return IndexOutOfBoundsError(
             f"{label}: coordinate {tuple(value)} at position {list(fault.position)} is not among "
-            f"the map's {size} ({fault.bad} of {fault.total} are missing)\n"
+            f"the map's {size} ({fault.bad} of {fault.total} {plural(fault.bad, 'is')} missing)\n"
             "If the coordinates have changed, the map is stale: build it again. If misses are "
             'expected, pass on_bad="fill".',
             value=tuple(value),

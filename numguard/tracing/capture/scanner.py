@@ -1,0 +1,284 @@
+"""Running ops and scanning what they write."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numguard._core import gateway
+from numguard._torch import for_tracing as internals
+from numguard.reference.finite import has_floats
+from numguard.tracing.capture.backlog import Backlog, Look, Seen
+from numguard.tracing.capture.event_builder import Copies, EventBuilder, FinishedOp, identity_of
+from numguard.tracing.harm.checks import Checks
+from numguard.tracing.record import stacks
+from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
+from numguard.tracing.record.operators import (
+    Args,
+    Kwargs,
+    Operator,
+    learn_operator,
+    tensors_in,
+    with_results,
+)
+
+# Stands for an op in an entry that only looks at tensors, which are its result.
+_LOOK = Operator(None, "look")
+
+
+class Scanner:
+    """On the CPU it scans an op's outputs at once. On a GPU it must not wait for the answer.
+
+    There the scan writes to a slot of `ring`, and the op joins `backlog` with its tensors.
+    `catch_up` reads all slots in one wait, and records the bad ops as if they had just run.
+    """
+
+    def __init__(self, checks: Checks, builder: EventBuilder, memory_limit: int) -> None:
+        self._checks, self._sites, self._history = checks, checks.sites, checks.history
+        self.builder, self._memory_limit = builder, memory_limit
+        self.backlog = Backlog()
+        self.python_ops = 0  # how many the extension left to Python
+        self.ring = gateway.call("Ring", memory_limit)  # None without the extension
+        given = SimpleNamespace(
+            sites=self._sites,
+            backlog=self.backlog.entries,
+            ring=self.ring,
+            learn=learn_operator,
+            read_stack=stacks.read_stack,
+            next_node_number=internals.next_node_number,
+            running_node=internals.running_node,
+        )
+        self.native = gateway.call("Watch", given)  # takes the ops that need only a scan
+
+    def count_ops(self) -> int:
+        return self.python_ops + (self.native.ops if self.native else 0)
+
+    def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if operator.is_cast and (source := _late_download(operator, args, kwargs)) is not None:
+            return self._run_download(source, operator, args, kwargs)
+        if not operator.writes_in_place:
+            result = operator.call(*args, **kwargs)
+            self.examine(operator, args, kwargs, result)
+            return result
+        targets = operator.targets(args, kwargs)
+        size = self._bytes_on_gpu(targets)
+        copies = _copies_of(targets) if size and size <= self._memory_limit else None
+        if copies is None:
+            return self._run_in_place_now(operator, args, kwargs, targets, size)
+        result = operator.call(*args, **kwargs)
+        outputs = self._outputs_of_write(operator, args, targets, result)
+        overwritten = list(zip(targets, copies, strict=True))
+        if not self._put_off(outputs, operator, args, kwargs, result, overwritten):
+            self._put_off(targets, operator, args, kwargs, result, overwritten)
+        return result
+
+    def run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Its results arrive later, so they are recorded unread, in case they turn out bad."""
+        with internals.unobserved():
+            sent = list(map(self._history.snapshot, self.sift(tensors_in(args))))
+        result = operator.op(*args, **kwargs)
+        with internals.unobserved():
+            self.builder.record_collective(operator, sent, operator.outputs(args, kwargs, result))
+        return result
+
+    def examine(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """For an op that has run, and has overwritten nothing that was bad."""
+        outputs = operator.outputs(args, kwargs, result)
+        if not self._put_off(outputs, operator, args, kwargs, result):
+            self._examine_now(operator, args, kwargs, result, outputs, {})
+
+    def look(
+        self, tensors: list[Tensor], then: Callable[[Seen], None], first: bool = False
+    ) -> None:
+        """Calls `then` for each that is bad, now or on catching up. Call it with tracing paused.
+
+        `then` waits until the whole backlog is recorded. If it adds to the history itself, pass
+        `first`, and it is called in its turn among the ops.
+        """
+        if not self._put_off(tensors, _LOOK, tensors, {}, tensors, look=Look(then, first)):
+            for place in self._bad_places(tensors):
+                operand = self._history.snapshot(tensors[place])
+                then(Seen(place, tensors[place], operand, self._sites.here()))
+
+    def bad_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """One wait for a GPU's tensors. If any is bad, the history is up to date."""
+        return [tensors[place] for place in self._bad_places(tensors)]
+
+    def sift(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same, and the history is up to date in any case."""
+        bad = self.bad_among(tensors)
+        self.catch_up()
+        return bad
+
+    def catch_up(self) -> set[int]:
+        """Record the backlog's bad ops, and check what they wrote. Returns the bad slots."""
+        if not self.backlog.entries:
+            return set()
+        faults = self.ring.read()
+        if not (faults or self._history):
+            self.backlog.take((), with_writes=False)
+            return set()
+        checks: list[Callable[[], None]] = []
+        with internals.unobserved():
+            for call, look in self.backlog.take(faults, with_writes=True):
+                if look is not None:
+                    checks += self._look_again(call, look)
+                elif call.operator is not _LOOK:
+                    checks += self._record(call)
+            for check in checks:
+                check()
+        return set(faults)
+
+    def _run_download(self, source: Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """The host has the numbers only later, so their source is scanned in their place."""
+        result = operator.call(*args, **kwargs)
+        if has_floats(result):
+            with internals.unobserved():
+                numbers = source.to(result.dtype)
+            self._put_off([numbers], operator, args, kwargs, result, [])
+        return result
+
+    def _put_off(
+        self,
+        scanned: list[Tensor],
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        overwritten: list[tuple[Tensor, Tensor]] | None = None,
+        look: Look | None = None,
+    ) -> bool:
+        """Starts a scan and adds an `Entry` to the backlog, if the tensors are on a GPU."""
+        if not self._bytes_on_gpu(scanned):
+            return False
+        entry = self.ring.scan(scanned), operator, args, kwargs, result, self._sites.moment(), look
+        self.backlog.entries.append(entry if overwritten is None else (*entry, overwritten))
+        if self.ring.is_full:
+            self.catch_up()
+        return True
+
+    def _bytes_on_gpu(self, tensors: Sequence[Any]) -> int | None:
+        """0 on the CPU. None if the ring cannot scan them."""
+        return 0 if self.ring is None else gateway.call("bytes_on_gpu", tensors)
+
+    def _bad_places(self, tensors: Sequence[Any]) -> list[int]:
+        size = self._bytes_on_gpu(tensors)
+        if size is None:  # such as sharded gradients, whose numbers may still go in one scan
+            with internals.unobserved():
+                found = {at: x for at, x in enumerate(map(numbers_of, tensors)) if x is not None}
+                if self._bytes_on_gpu(list(found.values())) is not None:
+                    return [list(found)[at] for at in self._bad_places(list(found.values()))]
+                bad = [at for at, values in found.items() if not is_finite(values)]
+        elif size:
+            slot = self.ring.scan(tensors := [*tensors])
+            self.backlog.entries.append((slot, _LOOK, (), {}, tensors, self._sites.moment()))
+            faults = self.catch_up()
+            return [place for place in range(len(tensors)) if slot + place in faults]
+        elif self.ring is not None:
+            bad = gateway.call("bad_on_cpu", tensors)
+        else:
+            with internals.unobserved():
+                bad = [at for at, tensor in enumerate(tensors) if not is_finite(tensor)]
+        if bad:
+            self.catch_up()
+        return bad
+
+    def _run_in_place_now(
+        self, operator: Operator, args: Args, kwargs: Kwargs, targets: Args, size: int | None
+    ) -> Any:
+        """`size` is that of the targets on a GPU, which is too much to copy."""
+        if size != 0:
+            self.catch_up()  # the backlog may hold what this is about to overwrite
+        kept = targets
+        if size or not operator.is_singular_in_place:
+            read = [each for each in targets if operator.reads(each, args)]
+            kept = [read[place] for place in self._bad_places(read)]
+        before: Copies = {}
+        if kept:
+            with internals.unobserved():
+                known = [(identity_of(each), each) for each in kept]
+                before = {identity: x.detach().clone() for identity, x in known if identity}
+        result = operator.call(*args, **kwargs)
+        outputs = self._outputs_of_write(operator, args, [*targets], result)
+        self._examine_now(operator, args, kwargs, result, outputs, before)
+        return result
+
+    def _outputs_of_write(
+        self, operator: Operator, args: Args, targets: list[Tensor], result: Any
+    ) -> list[Tensor]:
+        outputs = with_results(targets, result)
+        if operator.written and torch.is_grad_enabled() and _rebases_a_view(outputs, args):
+            self._sites.note_write_to_view(operator.name)
+        return outputs
+
+    def _examine_now(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        outputs: list[Tensor],
+        before: Copies,
+    ) -> None:
+        bad = {id(outputs[place]) for place in self._bad_places(outputs)}
+        if bad or (self._history and (before or operator.only_overwrites)):
+            call = FinishedOp(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
+            with internals.unobserved():
+                for check in self._record(call):
+                    check()
+
+    def _record(self, call: FinishedOp) -> list[Callable[[], None]]:
+        """Returns the checks to make once the history is up to date."""
+        written = self.builder.record(call) if call.bad else []
+        for target in call.operator.targets(call.args, call.kwargs) if self._history else ():
+            if id(target) not in call.bad:
+                self._history.overwrite(target)
+        check, here = self._checks.check_write, self._sites.here
+        return [functools.partial(check, each, here(call.moment)) for each in written]
+
+    def _look_again(self, call: FinishedOp, look: Look) -> list[Callable[[], None]]:
+        checks: list[Callable[[], None]] = []
+        for place, tensor in enumerate(call.args):
+            if id(tensor) in call.bad and is_plain(tensor):
+                operand = self._history.snapshot(tensor, call.before.get(identity_of(tensor)))
+                seen = Seen(place, tensor, operand, self._sites.here(call.moment))
+                if look.first:
+                    look.then(seen)
+                else:
+                    checks.append(functools.partial(look.then, seen))
+        return checks
+
+
+def _late_download(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The tensor that this cast copies from a GPU to the host without waiting, if it does."""
+    given: Any = dict(zip(operator.arguments, args, strict=False), **kwargs)
+    source = given.get("src", args[0])
+    if not (given.get("non_blocking") and is_plain(source) and source.is_cuda):
+        return None
+    target = args[0] if operator.written else given.get("other", given.get("device"))
+    return source if str(getattr(target, "device", target)).startswith("cpu") else None
+
+
+def _copies_of(tensors: list[Tensor]) -> list[Tensor] | None:
+    """None if there is no room for them."""
+    try:
+        if len(tensors) > 1 and all(
+            each.is_floating_point() and each.itemsize > 1 for each in tensors
+        ):
+            return internals.copy_all(tensors)
+        return [each.clone() for each in tensors]
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _rebases_a_view(outputs: list[Tensor], args: Args) -> bool:
+    first = outputs[0] if outputs else None
+    if first is None or internals.base_of(first) is None or not is_plain(first):
+        return False
+    has_floats = first.is_floating_point() or first.is_complex()
+    return has_floats and any(tensor.requires_grad for tensor in tensors_in(args))

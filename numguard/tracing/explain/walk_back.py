@@ -1,0 +1,181 @@
+"""Following one bad element back through the recorded events to the op that made it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from numguard.tracing import hints
+from numguard.tracing.explain.bisection import find_causes
+from numguard.tracing.explain.describe import describe_input, describe_op, step_at
+from numguard.tracing.explain.summaries import summarise
+from numguard.tracing.origin import Origin, Step, kind_of
+from numguard.tracing.record.elements import Geometry, first_of_each_kind, value_at
+from numguard.tracing.record.events import Event, Explanation, Operand, Source, Summary
+from numguard.tracing.record.models import Models
+from numguard.tracing.record.sites import Context
+
+_LONGEST_PATH = 512
+_LEFT_OUT = ("note", f"the path had more than {_LONGEST_PATH} steps; its middle is left out")
+_SUMMARISED = ("note", "older ops were summarised, so the element may be another from the same op")
+
+
+class _Reading(NamedTuple):
+    """One bad element as something read it."""
+
+    source: Source
+    values: Tensor
+    position: int
+    reader: Context
+
+
+class _Element(NamedTuple):
+    """One bad element as an op wrote it."""
+
+    event: Event
+    output: int
+    position: int
+    value: Any
+    reader: Geometry
+
+
+def most_to_blame(explanations: Iterable[Explanation]) -> Explanation:
+    """The earliest, with masks last."""
+    return min(explanations, key=lambda each: (each.is_mask, each.serial))
+
+
+def origin_to_blame(explanations: list[Explanation]) -> Origin | None:
+    return most_to_blame(explanations).origin if explanations else None
+
+
+class WalkBack:
+    """Finds the origin of one bad element. Call it with tracing paused.
+
+    It looks up the event that wrote the element, and asks bisection.py which operand element caused
+    it. Then it does the same for that one, until an op made the value from finite numbers or no
+    event wrote it. On the way back it adds each op to the origin's path.
+    """
+
+    def __init__(self, models: Models, harmful_lines: Container[object]) -> None:
+        self._models, self._harmful_lines = models, harmful_lines
+
+    def explain(self, operand: Operand, position: int, reader: Context) -> Explanation:
+        assert operand.written is not None
+        return self._follow(_Reading(operand.written, operand.values, position, reader))
+
+    def explain_kinds(
+        self, operand: Operand | None, reader: Context, *, forgiving: bool = False
+    ) -> list[Explanation]:
+        """For the first NaN, +inf and -inf. `forgiving` leaves out a scaler's overflows."""
+        if operand is None or operand.source is None:
+            return []
+        forgiven = operand.source.forgiven(operand.tensor.device) if forgiving else None
+        found = first_of_each_kind(operand.values, None if forgiven is None else ~forgiven)
+        return [self.explain(operand, position, reader) for position in found.values()]
+
+    def summarise(self, event: Event) -> None:
+        """Answer now for a sample of its bad elements, so that the event can drop its operands."""
+        known = self._known_harm_behind(event)
+        event.summaries = {
+            output: known
+            or summarise(event, output, functools.partial(self._explain_written, event, output))
+            for output in event.outputs
+        }
+        event.operands, event.args, event.kwargs = [], [], {}
+
+    def _known_harm_behind(self, event: Event) -> Summary | None:
+        """If a run goes on with spoilt weights every op is bad, and replaying each is no use."""
+        summaries = [each for parent in event.parents() for each in parent.summaries.values()]
+        explanations = [each for summary in summaries for each in summary.explanations.values()]
+        faults = [each for each in explanations if not each.is_mask]
+        if faults and all(each.origin.line in self._harmful_lines for each in faults):
+            return Summary(None, {(0, "NaN"): most_to_blame(faults)})
+        return None
+
+    def _follow(self, reading: _Reading) -> Explanation:
+        # A loop, since a chain can be longer than the stack is deep. Only a fork recurses.
+        passed: list[_Element] = []
+        while True:
+            element = _written_element(reading)
+            found = None if element is None else self._look_behind(element)
+            if element is None or found is None:
+                source, values, position, reader = reading
+                found = Explanation(
+                    describe_input(self._models, reader, source, position, values), -1
+                )
+            elif not isinstance(found, Explanation):
+                passed.append(element)
+                if len(found) == 1:
+                    reading = found[0]
+                    continue
+                found = most_to_blame(map(self._follow, found))
+            for element in reversed(passed):
+                found = self._extend(found, element)
+            return found
+
+    def _explain_written(
+        self, event: Event, output: int, position: int, value: Any
+    ) -> Explanation | None:
+        element = _Element(event, output, position, value, event.outputs[output])
+        found = self._look_behind(element)
+        if isinstance(found, list):
+            found = self._extend(most_to_blame(map(self._follow, found)), element)
+        return found and found._replace(origin=found.origin.noted(*_SUMMARISED))
+
+    def _look_behind(self, element: _Element) -> Explanation | list[_Reading] | None:
+        """The answer, or the readings that caused the element. None if the op did not write it."""
+        event, output, position, value, _ = element
+        if event.summaries:
+            return event.summaries[output].look_up(position, value)
+        causes = find_causes(event, output, position)
+        if causes is None:
+            return None
+        if not causes:
+            return Explanation(describe_op(self._models, *element), event.serial)
+        return [
+            _Reading(each.source, each.values, at, event.context)
+            for each, at in causes
+            if each.source
+        ]
+
+    def _extend(self, explanation: Explanation, element: _Element) -> Explanation:
+        """The explanation of an op's result, from that of the operand that caused it."""
+        origin, event = explanation.origin, element.event
+        last = origin.path[-1]
+        became_nan = kind_of(element.value) == "NaN" != kind_of(last.value)
+        if became_nan and explanation.is_mask:
+            return Explanation(describe_op(self._models, *element, mask=origin), event.serial)
+        step = step_at(self._models, event.context, element.value, became_nan)
+        is_same_op = (step.op, step.filename, step.lineno) == (last.op, last.filename, last.lineno)
+        if is_same_op and step.phase == "backward" != last.phase and len(origin.path) == 1:
+            # The forward value went nowhere; it is the op's own derivative that fails.
+            last = dataclasses.replace(last, phase="backward")
+            hint = f"{origin.hint} {hints.DISCARDED}"
+            origin = dataclasses.replace(origin, phase="backward", hint=hint)
+        path = origin.path
+        is_one_call = step.phase == "backward" or event.context.site.op == "div"
+        if is_same_op and is_one_call and (step.phase, step.module) == (last.phase, last.module):
+            step = dataclasses.replace(step, became_nan=became_nan or last.became_nan)
+            path = path[:-1]
+        if len(path) >= _LONGEST_PATH:
+            origin, path = origin.noted(*_LEFT_OUT), _shortened(path)
+        return explanation._replace(origin=dataclasses.replace(origin, path=(*path, step)))
+
+
+def _written_element(reading: _Reading) -> _Element | None:
+    found = reading.source.writer(reading.position)
+    if found is None:
+        return None
+    write, position = found
+    value = value_at(reading.values, reading.position)
+    return _Element(write.event, write.output, position, value, reading.source.geometry)
+
+
+def _shortened(path: tuple[Step, ...]) -> tuple[Step, ...]:
+    middle = len(path) // 2
+    dropped = middle + path[middle].became_nan
+    return path[:dropped] + path[dropped + 1 :]

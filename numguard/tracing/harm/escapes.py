@@ -1,0 +1,87 @@
+"""Bad values that leave torch, as through `item()` or `numpy()`, with no backward pass."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from numguard.tracing.explain.walk_back import origin_to_blame
+from numguard.tracing.harm.checks import Checks, ending, having_reached
+from numguard.tracing.origin import KINDS, Origin
+from numguard.tracing.record.elements import first_of_each_kind
+from numguard.tracing.record.events import Explanation, Operand
+from numguard.tracing.record.sites import Context
+
+# An error counts as the program's answer to a bad value for this many ops after it saw that.
+_RECENT_OPS = 100
+_ALWAYS_TRACED = 8  # escapes at one line. After that, ever fewer are
+_MOST_LINES = 4096
+
+
+class _Sighting(NamedTuple):
+    operand: Operand
+    what: str
+    reader: Context
+    ops: int
+
+
+class Escapes:
+    """Call these with tracing paused, and with the history up to date.
+
+    It also keeps the last few bad values that the program saw, to explain an error that follows.
+    """
+
+    def __init__(self, checks: Checks, count_ops: Callable[[], int]) -> None:
+        self._checks, self._findings, self._count_ops = checks, checks.findings, count_ops
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._sightings: collections.deque[_Sighting] = collections.deque(maxlen=4)
+
+    def note(
+        self, operand: Operand, what: str, reader: Context, kinds: Collection[str] = KINDS
+    ) -> None:
+        """These `kinds` of value in the operand have left torch through `what`."""
+        found = [kind for kind in first_of_each_kind(operand.values) if kind in kinds]
+        if not found:
+            return
+        self.note_sighting(operand, what, reader)
+        if len(self._counts) > _MOST_LINES:
+            self._counts.clear()
+        key = reader.site.stack, what, *found
+        count = self._counts[key] = self._counts[key] + 1
+        if self._findings.escapes_harm or count <= _ALWAYS_TRACED or count.bit_count() == 1:
+            faults = [each for each in self._faults(operand, reader) if each.kind in kinds]
+            self.add(origin_to_blame(faults), what, reader)
+
+    def add(self, origin: Origin | None, what: str, reader: Context) -> None:
+        if origin is None:
+            return
+        text = ending(origin, f"left torch through {what}", reader)
+        self._findings.add_escape(origin.noted("escape", text))
+        if self._findings.escapes_harm:
+            self._checks.report_harm(origin, what, reader)
+
+    def note_sighting(self, operand: Operand, what: str, reader: Context) -> None:
+        """The program has learnt that the operand is bad, and may be about to stop over it."""
+        self._sightings.appendleft(_Sighting(operand, what, reader, self._count_ops()))
+
+    def forget_sightings(self) -> None:
+        self._sightings.clear()
+
+    def recent(self) -> Origin | None:
+        """The origin of a bad value that the program has just seen."""
+        for operand, what, reader, ops in self._sightings:
+            is_recent = self._count_ops() - ops <= _RECENT_OPS
+            if is_recent and (origin := origin_to_blame(self._faults(operand, reader))):
+                return having_reached(origin, what, reader)
+        return None
+
+    def _faults(self, operand: Operand, reader: Context) -> list[Explanation]:
+        return [x for x in self._checks.explain_kinds(operand, reader) if not _is_constant(x)]
+
+
+def _is_constant(explanation: Explanation) -> bool:
+    """A mask, or an infinity such as `torch.tensor([0.0, inf])` that nothing in torch computed."""
+    origin = explanation.origin
+    was_given = origin.cause == "input" and (origin.op == "tensor" or len(origin.path) == 1)
+    return explanation.is_mask or (was_given and explanation.kind != "NaN")

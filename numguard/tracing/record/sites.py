@@ -1,0 +1,228 @@
+"""Where in the user's program an op runs, and which forward line a backward op belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from numguard._torch import for_tracing as internals
+from numguard.tracing.origin import Frame, Phase, short_place
+from numguard.tracing.record.operators import NEEDS_CARE, familiar_name, known_operators
+from numguard.tracing.record.stacks import Frames, Stack, numerator_here, stack_here
+
+
+@dataclasses.dataclass(eq=False)
+class FunctionRun:
+    """One run of the forward or backward of a custom `autograd.Function`."""
+
+    name: str
+    moment: Moment
+    inputs: list[Tensor]
+    backward_of: Any = None  # its autograd node, if this is a backward
+    allocated: weakref.WeakSet[UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
+
+
+class Scope(NamedTuple):
+    """What is going on around an op. It changes far more rarely than ops run."""
+
+    step: int = 0
+    optimizer: str | None = None  # the class of the last one whose step began
+    batch_size: int | None = None
+    has_loader: bool = False  # which then gives the batch size
+    builds_graph: bool | None = None  # in a backward pass; None outside one
+    function: FunctionRun | None = None
+
+
+class Moment(NamedTuple):
+    """What can be noted of an op at little cost. A `Context` is made of it if the op goes bad."""
+
+    stack: Stack
+    module: weakref.ref[nn.Module] | None
+    scope: Scope
+    node: Any  # the autograd node whose backward is running, or None
+    is_grad_enabled: bool
+    numerator: Any = None
+
+
+class Site(NamedTuple):
+    """A place in the program."""
+
+    user_frames: tuple[Frame, ...] = ()  # innermost first
+    library_frame: Frame | None = None  # inside the innermost of those
+    module: weakref.ref[nn.Module] | None = None
+    op: str | None = None  # where the kernel's or the node's own name would mislead
+    callers: tuple[str, ...] = ()  # torch's own functions around the op: `functional.normalize`
+    optimizer: str | None = None  # the class of the one whose step this is
+
+    @classmethod
+    def of(
+        cls,
+        walk: Frames,
+        module: weakref.ref[nn.Module] | None = None,
+        optimizer: str | None = None,
+    ) -> Site:
+        op = "div" if walk.divides_number else None
+        optimizer = optimizer if walk.in_optimizer and module is None else None
+        return cls(walk.user_frames, walk.library_frame, module, op, walk.callers, optimizer)
+
+    def __str__(self) -> str:
+        """`train.py:12`, or nothing if it has no line."""
+        return short_place(*self.line)
+
+    @property
+    def line(self) -> tuple[str | None, int | None]:
+        frame = self.user_frames[0] if self.user_frames else self.library_frame
+        return (None, None) if frame is None else frame[:2]
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        frames = (*reversed(self.user_frames), self.library_frame)
+        return tuple(frame for frame in frames if frame is not None)
+
+
+class Context(NamedTuple):
+    """All that is known about where one op ran."""
+
+    site: Site
+    phase: Phase
+    op: str
+    step: int = 0
+    batch_size: int | None = None
+    backward_code: Site | None = None  # the line in a custom `Function.backward`
+    numerator: Any = None  # of `number / tensor`, which torch runs as a reciprocal
+    scales_loss: bool = False
+
+
+class Sites:
+    """Knows where the program is now, and where it was when it made each autograd node.
+
+    Autograd numbers its nodes in order. So `stacks` and `modules` are rings with a place for each
+    number, in which an op of the backward pass looks up its forward line. The extension reads and
+    writes the public attributes: see csrc/bindings/watch.cpp.
+    """
+
+    nodes_remembered = 2**18
+
+    def __init__(self, step: int, module: nn.Module | None) -> None:
+        self.scope = Scope(step)
+        self.module = None if module is None else weakref.ref(module)
+        self.in_backward = False
+        self.attention = NEEDS_CARE  # the traits for which an op must come to Python
+        self.first_node = self.next_node = internals.next_node_number()
+        self.stacks: list[Stack | Site] = []
+        self.modules: list[weakref.ref[nn.Module] | None] = []
+
+    @contextlib.contextmanager
+    def backward_pass(self, create_graph: bool) -> Iterator[None]:
+        module, outer = self.module, self.scope
+        self.scope = outer._replace(builds_graph=create_graph, function=None)
+        self.module, self.in_backward = None, True
+        try:
+            # On a device's own thread there is no Python stack, and nodes are numbered apart.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            self.scope = outer._replace(step=self.scope.step)
+            self.module, self.in_backward = module, outer.builds_graph is not None
+
+    def update(self, **changes: Any) -> None:
+        self.scope = self.scope._replace(**changes)
+
+    def is_users_call(self) -> bool:
+        """False in the backward of one of torch's ops, whose indices its forward had checked."""
+        node = internals.running_node() if self.in_backward else None
+        is_torchs = node is not None and not internals.is_python_node(node)
+        return not is_torchs or bool(stack_here().inside_engine.user_frames)
+
+    def forget_nodes(self) -> None:
+        self.stacks.clear()
+        self.modules.clear()
+
+    def moment(self) -> Moment:
+        stack = stack_here()
+        numerator = numerator_here() if stack.whole.divides_number else None
+        node, grad_mode = internals.running_node(), torch.is_grad_enabled()
+        return Moment(stack, self.module, self.scope, node, grad_mode, numerator)
+
+    def here(self, moment: Moment | None = None) -> Context:
+        """The place at which something reads a value, without regard to any backward pass."""
+        stack, module, scope, *_ = moment or self.moment()
+        site = Site.of(stack.whole, module, scope.optimizer)
+        return Context(site, "input", "input", scope.step, scope.batch_size)
+
+    def note_new_nodes(self) -> None:
+        """Give the current place to the nodes made since the last op. A node precedes its op."""
+        end = internals.next_node_number()
+        if end > self.next_node:
+            place = self._place_of_new_node()
+            for _ in range(end - self.next_node):
+                self._remember(place)
+
+    def note_write_to_view(self, op: str) -> None:
+        """Autograd is about to wrap this op's node in a `CopySlices`, which hides its name."""
+        self._remember((self._site_of(self.next_node - 1) or Site())._replace(op=op))
+
+    def context(self, kernel: str, moment: Moment | None = None) -> Context:
+        """The place at which an op writes. In a backward pass, that is its forward's line."""
+        stack, module, scope, node, is_grad_enabled, numerator = moment or self.moment()
+        in_backward = scope.builds_graph is not None
+        walk = stack.inside_engine if in_backward and node is not None else stack.whole
+        site = Site.of(walk, module, scope.optimizer)
+        op = site.op if site.op and kernel in ("reciprocal", "mul", "") else kernel
+        phase: Phase = "backward" if in_backward else "forward"
+        context = Context(site, phase, op, scope.step, scope.batch_size, None, numerator)
+        if node is None or not in_backward:
+            return context._replace(scales_loss=walk.scales_loss)
+        # If its forward ran before the block, the backward() call stands for it.
+        behind = self._site_of(internals.node_number(node)) or Site.of(stack.whole, module)
+        if walk.recomputes or module is not None or (is_grad_enabled and not scope.builds_graph):
+            site = site._replace(
+                user_frames=site.user_frames or behind.user_frames,
+                module=site.module or behind.module,
+            )
+            return context._replace(site=site, phase="forward")
+        if site.user_frames and not internals.is_python_node(node):  # a hook
+            return context
+        code = site if site.line[0] else None
+        op = behind.op or _forward_name(node)
+        return context._replace(site=behind, op=op, backward_code=code, numerator=None)
+
+    def _place_of_new_node(self) -> Stack | Site:
+        if not self.in_backward:
+            return stack_here()
+        context = self.context("")
+        return context.site._replace(op=context.op or None)
+
+    def _remember(self, place: Stack | Site) -> None:
+        at = (self.next_node - self.first_node) % self.nodes_remembered
+        self.stacks[at : at + 1], self.modules[at : at + 1] = [place], [self.module]
+        self.next_node += 1
+
+    def _site_of(self, node_number: int) -> Site | None:
+        oldest = max(self.first_node, self.next_node - self.nodes_remembered)
+        at = (node_number - self.first_node) % self.nodes_remembered
+        if not oldest <= node_number < self.next_node or at >= len(self.stacks):
+            return None
+        place = self.stacks[at]
+        return place if isinstance(place, Site) else Site.of(place.whole, self.modules[at])
+
+
+def _forward_name(node: Any) -> str:
+    """`nll_loss` for `NllLossBackward0`. A custom function keeps its class name."""
+    name = re.sub(r"(Backward\d*)+$", "", node.name().rpartition("::")[2])
+    if registered := re.fullmatch(r"GeneratedBackwardFor_([^_]+)_(\w+)_[^_]+", name):
+        return familiar_name(registered[2], registered[1])
+    if internals.is_python_node(node):
+        return name
+    # A node's name has lost its underscores, which only the op's own can put back for certain.
+    spellings = {each.aten_name.replace("_", ""): each.name for each in [*known_operators.values()]}
+    return spellings.get(name.lower()) or familiar_name(
+        re.sub(r"(?<=[a-z\d])(?=[A-Z][a-z])", "_", name).lower()
+    )
