@@ -119,5 +119,6 @@ void define_coordinates(py::module_& module);
 void define_finite(py::module_& module);
 void define_step(py::module_& module);
 void define_tracing(py::module_& module);
+void define_interpreter(py::module_& module);
 
 }  // namespace numguard::bindings

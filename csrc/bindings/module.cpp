@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   define_coordinates(module);
   define_step(module);
   define_tracing(module);
+  define_interpreter(module);
 }
