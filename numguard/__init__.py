@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numguard._core.deferred import raise_deferred
 from numguard._core.gateway import build_info
-from numguard._moved import MovedModules
+from numguard._pickles import StoredModules, name_publicly
 from numguard.errors import (
     IndexOutOfBoundsError,
     MissingGradientError,
@@ -78,8 +78,6 @@ if TYPE_CHECKING:
         protect,
         remap_optimizer_rows,
     )
-
-sys.meta_path.append(MovedModules())
 
 __version__ = "0.1.0"
 
@@ -157,15 +155,18 @@ __all__ = [
     "to_index",
     "trace",
 ]
+name_publicly(globals())
+sys.meta_path.append(StoredModules())
 
 
 def __getattr__(name: str) -> Any:
     # The tools lean on more of torch's private parts, where a rename must not break the ops.
     if name in ("tracing", "training"):
         return importlib.import_module(f"numguard.{name}")
-    if name not in __all__:
+    # The last three are no entry points, but pickles of public objects hold them.
+    if name not in (*__all__, "Protection", "Frame", "Step"):
         raise AttributeError(f"module 'numguard' has no attribute {name!r}")
-    home = "tracing" if name in ("Origin", "Trace", "trace") else "training"
+    home = "tracing" if name in ("Origin", "Trace", "trace", "Frame", "Step") else "training"
     return globals().setdefault(name, getattr(__getattr__(home), name))
 
 

@@ -153,6 +153,11 @@ class NamePatterns:
         literal = [without_wrappers(pattern).replace("[", "[[]") for pattern in listed]
         self._globs = [glob + tail for glob in literal for tail in ("", ".*", "[[]*")]
 
+    @property
+    def patterns(self) -> list[str]:
+        """A list from which the same can be built again."""
+        return [glob.replace("[[]", "[") for glob in self._globs[::3]]
+
     def __contains__(self, name: str) -> bool:
         return any(fnmatchcase(without_wrappers(name), glob) for glob in self._globs)
 

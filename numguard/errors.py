@@ -84,7 +84,7 @@ class SparseStructureError(IndexOutOfBoundsError, ValueError):
         >>> unsorted = torch.sparse_coo_tensor([[1, 0]], [1.0, 2.0], (2,), is_coalesced=True)
         >>> check_sparse(unsorted)
         Traceback (most recent call last):
-        numguard.errors.SparseStructureError: ...
+        numguard.SparseStructureError: ...
     """
 
 
@@ -122,7 +122,7 @@ class OptimizerStateError(NumguardError, RuntimeError):
         >>> optimizer = torch.optim.Adam(nn.Linear(2, 1).parameters())
         >>> check_optimizer_state(nn.Linear(2, 1), optimizer)  # another model's
         Traceback (most recent call last):
-        numguard.errors.OptimizerStateError: ...
+        numguard.OptimizerStateError: ...
     """
 
     def __init__(self, message: str = "", *, report: Any = None) -> None:
@@ -142,7 +142,7 @@ class TrainingStalledError(NumguardError, RuntimeError):
         >>> model(torch.ones(2) / 0).backward()
         >>> guard.step()
         Traceback (most recent call last):
-        numguard.errors.TrainingStalledError: ...
+        numguard.TrainingStalledError: ...
     """
 
     def __init__(self, message: str = "", *, report: Any = None) -> None:

@@ -8,15 +8,14 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from numguard._torch import seams
-from numguard.training.guard.options import kept_for_later
-from numguard.training.guard.result import StepResult
 from numguard.training.guard.step_guard import StepGuard
-from numguard.training.replay import generators, watch
+from numguard.training.loops.callback import TrainerGuard
+from numguard.training.replay import generators
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -31,16 +30,7 @@ __all__ = ["GuardCallback"]
 _STEPS_BY_ITSELF = "DEEPSPEED", "MEGATRON_LM", "XLA"
 
 
-class _MicroBatch(NamedTuple):
-    """What `training_step` was given besides its inputs."""
-
-    model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    is_last: bool
-
-
-class GuardCallback(TrainerCallback, ExportableState):
+class GuardCallback(TrainerGuard, TrainerCallback, ExportableState):
     """Sends every optimizer step through a `StepGuard`, and replays a bad one to name its line.
 
     Args:
@@ -62,12 +52,7 @@ class GuardCallback(TrainerCallback, ExportableState):
     ) -> None:
         if "scaler" in guard_options:
             raise TypeError("the scaler is the Trainer's: choose it with fp16=True")
-        self._folder, self._limit = watch.checked_options(dump, limit), limit
-        self._guard_options = kept_for_later(StepGuard, guard_options)
-        self.guard: StepGuard | None = None
-        self.last_result: StepResult | None = None
-        self._losses: list[Tensor] = []
-        self._overrides = contextlib.ExitStack()
+        super().__init__(dump, limit, guard_options)
 
     def state(self) -> dict[str, Any]:
         """For `trainer_state.json`."""
@@ -78,86 +63,61 @@ class GuardCallback(TrainerCallback, ExportableState):
         return {"args": args, "attributes": {}, "guard": stored}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # No event can cancel a step, or is shown a batch or a loss. So this takes over the methods
-        # that can, on these instances and until training ends.
         trainer = _calling_trainer()
         if (kind := trainer.accelerator.distributed_type.name) in _STEPS_BY_ITSELF:
             raise TypeError(f"{kind} steps in its own way, which GuardCallback cannot guard")
-        self._overrides.close()
-        self.guard, self._losses = None, []  # the old guard must give up the scaler
-        self.guard = guard = StepGuard(trainer.model, trainer.optimizer, **self._guard_options)
+        self._release()
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
-        if state.global_step and isinstance(saved, dict) and saved.get("guard"):
-            guard.load_state_dict(saved["guard"])
-        own = generators.within_reach(None, trainer.model)
-        guard._open_replayer().begin_loop(self._folder, self._limit, own)
-        learn = functools.partial(self._learn, guard, trainer.training_step)
-        for owner, name, method in (
-            (trainer, "training_step", functools.partial(self._note, guard, trainer, learn)),
-            (trainer.optimizer, "step", self._guarded_step(guard, trainer, learn)),
-            (trainer, "log", functools.partial(_log, guard, trainer.log)),
-        ):
-            self._overrides.enter_context(seams.replaced(owner, name, method))
+        counters = saved.get("guard") if state.global_step and isinstance(saved, dict) else None
+        guard = self._start_guard(trainer.model, [trainer.optimizer], counters, [trainer, state])
+        note = functools.partial(self._training_step, guard, trainer, trainer.training_step)
+        self._override(trainer, "training_step", note)
+        self._override(trainer.optimizer, "step", self._optimizer_step(guard, trainer.optimizer))
+        self._override(trainer, "log", functools.partial(_log, guard, trainer.log))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._overrides.close()
-        if self.guard is not None:
-            self.guard._open_replayer().end_loop()
+        self._release()
 
-    def __getstate__(self) -> dict[str, Any]:
-        running = dict.fromkeys(("guard", "last_result"))
-        return {**vars(self), **running, "_losses": [], "_overrides": contextlib.ExitStack()}
-
-    def _note(
+    def _training_step(
         self,
         guard: StepGuard,
         trainer: Any,
-        learn: Any,
-        model: Any,
+        plain: Callable[..., Tensor],
+        model: nn.Module,
         inputs: Any,
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        micro_batch = _MicroBatch(model, args, kwargs, trainer.accelerator.sync_gradients)
-        guard._open_replayer().note(inputs, micro_batch)
-        loss: Tensor = learn(inputs, micro_batch)
-        return loss
+        def prepare(run: Callable[[], Any], *_: Any) -> Any:
+            """A trainer may draw its real batch here, as TRL's do from their rollouts."""
+            return guard.replayer.fetch(trainer, run)
 
-    def _learn(
-        self, guard: StepGuard, training_step: Any, inputs: Any, micro_batch: _MicroBatch
-    ) -> Tensor:
-        guard._begin_step()
-        model, args, kwargs, _ = micro_batch
-        self._losses.append(training_step(model, inputs, *args, **kwargs))
-        return self._losses[-1]
+        def learn(batch: Any) -> Tensor:
+            with seams.wrapped(trainer, "_prepare_inputs", prepare):
+                return plain(model, batch, *args, **kwargs)
 
-    def _guarded_step(self, guard: StepGuard, trainer: Any, learn: Any) -> Callable[..., None]:
-        plain, accelerator = trainer.optimizer.step, trainer.accelerator
+        def again(batch: Any, is_step_due: bool) -> None:
+            with contextlib.nullcontext() if is_step_due else trainer.accelerator.no_sync(model):
+                learn(batch)
+            if is_step_due:
+                self._guarded_step(trainer.optimizer)
+
+        guard.replayer.note(inputs, again)
+        guard.parts.buffers.begin_step()
+        return learn(inputs)
+
+    def _optimizer_step(self, guard: StepGuard, optimizer: Any) -> Callable[..., None]:
+        plain = optimizer.step
 
         @functools.wraps(plain)  # a scheduler looks for its own mark there
         def step(*args: Any, **kwargs: Any) -> None:
-            if guard._is_applying:
+            if guard.parts.is_applying:
                 plain(*args, **kwargs)
-                return
-            self._step(guard)
-            with contextlib.closing(guard._open_replayer().replays(waits=True)) as micro_batches:
-                for inputs, each in micro_batches:
-                    again(inputs, each)
-
-        def again(inputs: Any, micro_batch: _MicroBatch) -> None:
-            model, is_last = micro_batch.model, micro_batch.is_last
-            with contextlib.nullcontext() if is_last else accelerator.no_sync(model):
-                learn(inputs, micro_batch)
-            if is_last:
-                if (max_norm := trainer.args.max_grad_norm) and max_norm > 0:
-                    accelerator.clip_grad_norm_(model.parameters(), max_norm)
-                self._step(guard)
+            else:
+                self._guarded_step(optimizer)
+                self._replay_bad_step(is_last=True)
 
         return step
-
-    def _step(self, guard: StepGuard) -> None:
-        losses, self._losses = self._losses, []
-        self.last_result = guard.step(losses[0] if len(losses) == 1 else losses)
 
 
 def _log(guard: StepGuard, log: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -110,7 +110,7 @@ def strict() -> Iterator[None]:
         >>> with strict():
         ...     safe_div(torch.ones(3), 0)
         Traceback (most recent call last):
-        numguard.errors.NonFiniteError: safe_div: 3 of 3 elements ...
+        numguard.NonFiniteError: safe_div: 3 of 3 elements ...
     """
     mark = contextlib.nullcontext() if internals.is_compiling() else internals.marked(_STRICT_MARK)
     with _switched_on("strict"), mark:

@@ -10,11 +10,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
+from numguard._torch import seams
 from numguard._trees import without_wrappers
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.optimizer_state.resume import (
@@ -23,12 +23,9 @@ from numguard.optimizer_state.resume import (
     optimizer_state_dict,
 )
 from numguard.optimizer_state.saved import read_saved_parameters, with_names_aside
-from numguard.training.guard.options import kept_for_later
-from numguard.training.guard.result import StepResult
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.step_guard import StepGuard
-from numguard.training.replay import generators, watch
-from numguard.training.replay.lightning_steps import BatchCall, run_again
+from numguard.training.loops.callback import TrainerGuard
 from numguard.typing import OnMismatch
 
 __all__ = ["GuardCallback"]
@@ -60,7 +57,7 @@ else:
     Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 
-class GuardCallback(Callback):
+class GuardCallback(TrainerGuard, Callback):
     """Sends every optimizer step through a `StepGuard`, replays a bad one to name its line, and
     resumes optimizer state by name.
 
@@ -79,11 +76,6 @@ class GuardCallback(Callback):
         >>> trainer = lightning.Trainer(callbacks=[GuardCallback(spikes=6.0)], logger=False)
     """
 
-    # Defaults on the class also serve a callback that an earlier release pickled.
-    _folder, _limit, _logged_at = None, 3, 0
-    _training_step: Any = None
-    _batch: BatchCall | None = None
-
     def __init__(
         self,
         *,
@@ -95,21 +87,14 @@ class GuardCallback(Callback):
     ) -> None:
         if "scaler" in guard_options:
             raise TypeError("the scaler is the Trainer's: choose it with precision or plugins")
-        self.guard: StepGuard | None = None
-        self.last_result: StepResult | None = None
+        super().__init__(dump, limit, guard_options)
         self.load_reports: list[LoadReport] = []
-        self._folder, self._limit = watch.checked_options(dump, limit), limit
-        self._guard_options = kept_for_later(StepGuard, guard_options)
         self._rename = rename
         self._on_mismatch = on_mismatch
-        self._counters: dict[str, Any] = {}
-        self._losses: list[Tensor] = []
-        self._losses_used = False
-        self._overrides: contextlib.ExitStack | None = None
+        self._counters: dict[str, Any] = {}  # the guard's, while there is none
+        self._logged_at = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # No callback hook can cancel a step or reach a loaded optimizer, so this takes over the
-        # methods that can, on these instances and until teardown.
         if stage != "fit":
             return
         plugin, strategy = trainer.precision_plugin, trainer.strategy
@@ -119,39 +104,38 @@ class GuardCallback(Callback):
                 "cannot guard. It supports Lightning's plain and mixed precision."
             )
         self._release()
-        self._overrides = overrides = contextlib.ExitStack()
-        note_loss = functools.partial(self._note_loss, plugin.pre_backward)
-        overrides.enter_context(_overriding(plugin, "pre_backward", note_loss))
-        overrides.enter_context(_overriding(plugin, "optimizer_step", self._step))
-        self._training_step = strategy.training_step
-        overrides.enter_context(_overriding(strategy, "training_step", self._note_batch))
+        self._override(plugin, "optimizer_step", self._step)
+        note = functools.partial(self._training_step, trainer, strategy.training_step)
+        self._override(strategy, "training_step", note)
         clip = functools.partial(_clip_without_hiding, plugin.clip_grad_by_value)
-        overrides.enter_context(_overriding(plugin, "clip_grad_by_value", clip))
+        self._override(plugin, "clip_grad_by_value", clip)
         if _stores_plain_state(strategy):
             resume = functools.partial(self._resume, trainer)
-            overrides.enter_context(_overriding(strategy, "load_optimizer_state_dict", resume))
+            self._override(strategy, "load_optimizer_state_dict", resume)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._build_guard(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self.guard is not None and self.guard.optimizers != trainer.optimizers:
+            self._build_guard(trainer)
         if self.guard is not None:
-            self.guard._begin_step()
+            self.guard.parts.buffers.begin_step()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if (guard := self.guard) is None:
+        if self.guard is None:
             return
-        is_last = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
-        with contextlib.closing(guard._open_replayer().replays(waits=is_last)) as batches:
-            run_again(trainer, self._training_step, batches, guard._begin_step)
+        self._replay_bad_step(
+            trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
+        )
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and trainer.global_step > self._logged_at and trainer.global_step % every == 0:
-            self._log(trainer, guard)
+            self._log(trainer, self.guard)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.guard is not None:
-            self.guard._open_replayer().end_loop()
             self.guard.flush()
+            self._stop_guard()
             self._log(trainer, self.guard)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -181,9 +165,7 @@ class GuardCallback(Callback):
         self._counters, self.guard = dict(state_dict), None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, as a spawning strategy makes, takes the counters and builds its own guard."""
-        running = dict.fromkeys(("guard", "last_result", "_overrides", "_training_step", "_batch"))
-        return {**vars(self), **running, "_losses": [], "_counters": self.state_dict()}
+        return {**super().__getstate__(), "_counters": self.state_dict()}
 
     def _log(self, trainer: Trainer, guard: StepGuard) -> None:
         """Not through `self.log`, which would copy each number to the GPU."""
@@ -192,41 +174,30 @@ class GuardCallback(Callback):
         for each in trainer.loggers:
             each.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
 
-    def _note_batch(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._batch = None
+    def _build_guard(self, trainer: Trainer) -> None:
+        self._counters, self._logged_at = self.state_dict(), 0
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        module, optimizers = trainer.lightning_module, trainer.optimizers
+        self._start_guard(module, optimizers, self._counters, [trainer], scaler=scaler)
+
+    def _training_step(
+        self, trainer: Trainer, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def again(batch: Any, is_step_due: bool) -> None:
+            is_automatic = trainer.lightning_module.automatic_optimization
+            with _replaying(trainer, accumulates=is_automatic and not is_step_due):
+                output = plain(batch, *args, **kwargs)
+                loss = output.get("loss") if isinstance(output, Mapping) else output
+                if is_automatic and loss is not None:
+                    share = loss / trainer.accumulate_grad_batches
+                    trainer.strategy.backward(share, trainer.optimizers[0])
+                if is_automatic and is_step_due:
+                    self._guarded_step(trainer.optimizers[0])
+
         # A step that takes the loader's iterator would take new batches in a replay.
         if self.guard is not None and not isinstance(batch, Iterator):
-            self._batch = BatchCall(args, kwargs)
-            self.guard._open_replayer().note(batch, self._batch)
-        return self._training_step(batch, *args, **kwargs)
-
-    def _release(self) -> None:
-        self._losses, self._training_step, self._batch = [], None, None
-        if self._overrides is not None:
-            self._overrides.close()
-            self._overrides = None
-
-    def _build_guard(self, trainer: Trainer) -> StepGuard:
-        # The old guard must be gone before the new one claims the scaler.
-        self._counters, self.guard = self.state_dict(), None
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        guard = StepGuard(
-            trainer.lightning_module, trainer.optimizers, scaler=scaler, **self._guard_options
-        )
-        if self._counters:
-            guard.load_state_dict(self._counters)
-        own = generators.within_reach(None, trainer.lightning_module)
-        guard._open_replayer().begin_loop(self._folder, self._limit, own)
-        self.guard, self._logged_at = guard, 0
-        return guard
-
-    def _note_loss(
-        self, pre_backward: Callable[..., Tensor], loss: Tensor, module: LightningModule
-    ) -> Tensor:
-        if self._losses_used:
-            self._losses, self._losses_used = [], False
-        self._losses.append(loss)
-        return pre_backward(loss, module)
+            self.guard.replayer.note(batch, again)
+        return plain(batch, *args, **kwargs)
 
     def _step(
         self,
@@ -237,18 +208,15 @@ class GuardCallback(Callback):
     ) -> Any:
         trainer, plugin = model.trainer, model.trainer.precision_plugin
         output = closure()
-        # In manual optimization one backward pass may serve several optimizers' steps.
-        losses, self._losses_used = self._losses, True
-        if model.automatic_optimization:
-            self._losses = []
-            if self._batch is not None and self._batch.step is None:
-                self._batch.step = functools.partial(self._step, optimizer, model, **kwargs)
-            if not losses:  # training_step returned None, which is how it asks for no step
-                _run_before_step_hooks(plugin, model, optimizer)
-                return output
+        has_loss = output is not None or (self._losses is not None and self._losses.has_new)
+        if model.automatic_optimization and not has_loss:
+            _run_before_step_hooks(plugin, model, optimizer)  # training_step asked for no step
+            return None
         if self.guard is None or optimizer not in self.guard.optimizers:
             self._build_guard(trainer)
-        assert self.guard is not None
+        elif self.guard.replaying:
+            self._guarded_step(optimizer)
+            return output
         scaler = getattr(plugin, "scaler", None)
         if scaler is not None and not internals.is_fused(optimizer):
             scaler.unscale_(optimizer)  # hooks expect true gradients
@@ -264,14 +232,10 @@ class GuardCallback(Callback):
             if clip_val > 0:
                 requests.append(lambda: clip_gradients(optimizer, clip_val, *rest, **named))
 
-        with _overriding(plugin, "clip_gradients", request_clip):
+        with seams.replaced(plugin, "clip_gradients", request_clip):
             _run_before_step_hooks(plugin, model, optimizer)
-        self.last_result = self.guard.step(
-            losses[0] if len(losses) == 1 else losses,
-            only=optimizer,
-            clip=(lambda: [request() for request in requests]) if requests else None,
-            step_kwargs=kwargs,
-        )
+        clip = (lambda: [request() for request in requests]) if requests else None
+        self._guarded_step(optimizer, clip=clip, step_kwargs=kwargs)
         return output
 
     def _resume(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
@@ -299,15 +263,16 @@ class GuardCallback(Callback):
 
 
 @contextlib.contextmanager
-def _overriding(instance: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    own = vars(instance)
-    before = {method: own[method]} if method in own else {}
-    own[method] = replacement
-    try:
+def _replaying(trainer: Trainer, accumulates: bool) -> Iterator[None]:
+    """No hook runs and nothing is logged, since all that has been done once."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seams.replaced(trainer, "callbacks", []))
+        for method in ("log", "on_before_backward", "on_after_backward"):
+            stack.enter_context(seams.replaced(module, method, lambda *_, **__: None))
+        if accumulates and hasattr(strategy, "block_backward_sync"):
+            stack.enter_context(strategy.block_backward_sync())
         yield
-    finally:
-        del own[method]
-        own.update(before)
 
 
 def _clip_without_hiding(clip: Callable[..., None], optimizer: Optimizer, clip_val: float) -> None:

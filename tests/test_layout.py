@@ -1,16 +1,12 @@
-"""How the package is laid out, and that what was stored under an older layout opens."""
+"""How the package is laid out."""
 
 import ast
 import graphlib
-import importlib
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import numguard as ng
-from numguard._moved import _NOW_AT
 
 PACKAGE = Path(ng.__file__).parent
 MODULES = {
@@ -54,8 +50,3 @@ print([name for name in sys.modules if name.startswith("numguard") and "tra" in 
 print(numguard.trace.__name__, numguard.training.StepGuard is numguard.StepGuard)"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\ntrace True\n"
     assert set(ng.__all__) <= set(dir(ng)) and not hasattr(ng, "safe_nothing")
-
-
-@pytest.mark.parametrize("old", _NOW_AT)
-def test_a_moved_module_keeps_its_old_name(old):
-    assert importlib.import_module(f"numguard.{old}").__name__ == f"numguard.{_NOW_AT[old]}"

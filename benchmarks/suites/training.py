@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Case
-from numguard.cli.running.fast import FastRun
 from numguard.training import StepGuard
+from numguard.training.loops.fast_run import FastRun
 
 PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
 
@@ -116,7 +116,7 @@ def _cases(label: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Ite
     batches = iter(torch.utils.data.DataLoader(range(10**9), batch_size=None))  # type: ignore[arg-type]
 
     def under_fast(is_on: bool) -> Tensor:
-        fast.pause(not is_on)
+        fast.is_paused = not is_on
         next(batches)
         return unguarded() if is_on else train(guard.step)
 
@@ -159,7 +159,7 @@ def _host_case(name: str, device: torch.device, options: dict[str, Any], watches
 
     def guarded() -> None:
         next(batches)
-        guard._begin_step()  # as the model's call would
+        guard.parts.buffers.begin_step()  # as the model's call would
         guard.step(loss)
 
     return Case(name, guarded, {"fused AdamW": step})

@@ -26,7 +26,7 @@ def raise_deferred() -> None:
         >>> _ = check_index(torch.tensor([7]), 3, on_bad="defer")
         >>> raise_deferred()
         Traceback (most recent call last):
-        numguard.errors.IndexOutOfBoundsError: check_index: index 7 at position [0] ...
+        numguard.IndexOutOfBoundsError: check_index: index 7 at position [0] ...
     """
     error = take()
     if error is not None:

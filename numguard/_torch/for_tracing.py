@@ -65,6 +65,22 @@ def restore_modes(modes: list[Any]) -> None:
 
 
 @contextlib.contextmanager
+def left_in_any_order(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """For a context that pushes one mode, and may end while later modes lie on top of it."""
+    context.__enter__()
+    own = innermost_mode()
+    try:
+        yield
+    finally:
+        others = [each for each in drop_modes() if each is not own]
+        restore_modes([own])
+        try:
+            context.__exit__(None, None, None)
+        finally:
+            restore_modes(others)
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Pauses tracing: ops run as called, and no mode, transform or autograd graph sees them."""
     modes, grad_mode = drop_modes(), torch.is_grad_enabled()

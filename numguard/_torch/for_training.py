@@ -40,6 +40,14 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def is_built(model: nn.Module) -> bool:
+    """False while pickle has yet to fill in the model, or any module in it."""
+    children = vars(model).get("_modules")
+    return children is not None and all(
+        each is None or is_built(each) for each in children.values()
+    )
+
+
 def own_buffers(module: nn.Module) -> Any:
     """The module's own table of buffers, which can be written and includes those that are None."""
     return module._buffers
@@ -63,7 +71,9 @@ class UnlistedHook:
     """Base of forward pre-hooks that copies, pickles and `torch.jit.script` do not see."""
 
 
-def add_unlisted_pre_hook(module: nn.Module, hook: Any) -> RemovableHandle:
+def add_unlisted_pre_hook(
+    module: nn.Module, hook: Any, with_kwargs: bool = False
+) -> RemovableHandle:
     """A call reads the table's `items`, while TorchScript would compile all its `values`."""
     table = module._forward_pre_hooks
 
@@ -74,7 +84,12 @@ def add_unlisted_pre_hook(module: nn.Module, hook: Any) -> RemovableHandle:
         values=lambda: listed().values(),
         __reduce_ex__=lambda _: (OrderedDict, (), None, None, iter(listed().items())),
     )
-    return module.register_forward_pre_hook(hook, prepend=True)
+    flags = module._forward_pre_hooks_with_kwargs
+    vars(flags)["__reduce_ex__"] = lambda _: (
+        OrderedDict,
+        ([(k, True) for k in listed() if k in flags],),
+    )
+    return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=with_kwargs)
 
 
 def is_in_backward() -> bool:
@@ -85,6 +100,16 @@ def is_in_backward() -> bool:
 def write_count(tensor: Tensor) -> int:
     """Rises with each in-place op. Batch norm's updates do not count, nor writes to `.data`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one storage, and for no other storage that is alive."""
+    return tensor.untyped_storage()._cdata
+
+
+def batches_given(loader_iterator: Any) -> int:
+    """How many it has handed out in this epoch."""
+    return loader_iterator._num_yielded
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -149,11 +174,6 @@ def growth_tracker(scaler: GradScaler) -> Tensor:
     """The live count of good steps since the scale last changed."""
     assert scaler._growth_tracker is not None
     return scaler._growth_tracker
-
-
-def scaler_places(scaler: GradScaler) -> list[tuple[dict[str, Any], str]]:
-    """The dict and the keys under which it keeps those two."""
-    return [(vars(scaler), key) for key in ("_scale", "_growth_tracker")]
 
 
 def update_scale_(scaler: GradScaler, scale: Tensor, tracker: Tensor, overflow: Tensor) -> None:

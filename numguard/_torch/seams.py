@@ -111,6 +111,14 @@ def wrapped(owner: Any, name: str, around: Around) -> Seam:
     return replaced(owner, name, wrapper)
 
 
+def overridden(base: type, name: str, around: Around) -> Seam:
+    """`wrapped`, for a method of `base` and for each override of it in a subclass."""
+    classes = [base]
+    for each in classes:
+        classes += set(each.__subclasses__()) - set(classes)
+    return together(*(wrapped(each, name, around) for each in classes if name in vars(each)))
+
+
 @contextlib.contextmanager
 def together(*seams: Seam) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -305,6 +313,30 @@ def fetches(around: Around) -> Seam:
 def batches(around: Around) -> Seam:
     """`around(run, iterator)`, where a `DataLoader` hands a batch out."""
     return wrapped(dataloader._BaseDataLoaderIter, "__next__", around)
+
+
+def noted_indices() -> Seam:
+    """Has each loader remember the indices of the batches that it has yet to hand out."""
+
+    def around(run: Callable[[], Any], iterator: Any) -> Any:
+        number = getattr(iterator, "_send_idx", iterator._num_yielded)  # workers run ahead
+        indices = vars(iterator).setdefault("_numguard_indices", {})[number] = run()
+        return indices
+
+    return wrapped(dataloader._BaseDataLoaderIter, "_next_index", around)
+
+
+def loader_of_last_batch(iterator: Any) -> Callable[[], Any] | None:
+    """Under `noted_indices`: what loads that batch again, in this process. None for a stream."""
+    indices = vars(iterator).get("_numguard_indices", {}).pop(iterator._num_yielded - 1, None)
+    if indices is None or iterator._dataset_kind != dataloader._DatasetKind.Map:
+        return None
+    size, sampler = (len(indices), indices) if iterator._auto_collation else (None, [indices])
+    dataset, options = iterator._dataset, {"sampler": sampler, "collate_fn": iterator._collate_fn}
+    # With its own generator, it draws no seed from the program's.
+    return lambda: next(
+        iter(dataloader.DataLoader(dataset, size, generator=torch.Generator(), **options))
+    )
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -60,7 +60,7 @@ def trace(
         >>> with trace():
         ...     x.sqrt().sum().backward()
         Traceback (most recent call last):
-        numguard.errors.NonFiniteError: ...sqrt...
+        numguard.NonFiniteError: ...sqrt...
     """
     given: Any = () if model is None else model
     models = list(given) if isinstance(given, (list, tuple)) else [given]

@@ -36,7 +36,7 @@ class CheckedDataset(Dataset[Any]):
         >>> samples = [{"pose": torch.eye(4)}, {"pose": torch.eye(4) / 0}]
         >>> CheckedDataset(samples)[1]
         Traceback (most recent call last):
-        numguard.errors.NonFiniteError: dataset[1]: 1 of 1 tensor is not finite ...
+        numguard.NonFiniteError: dataset[1]: 1 of 1 tensor is not finite ...
     """
 
     def __new__(cls, dataset: Any = None, **options: Any) -> CheckedDataset:

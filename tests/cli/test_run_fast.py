@@ -1,6 +1,7 @@
 """`numguard run --fast` runs untraced up to the first bad step, and then traces its replay."""
 
 import json
+import signal
 import textwrap
 
 import pytest
@@ -138,6 +139,25 @@ UNEXPLAINED = {
         optimizer.param_groups[0]["lr"] = math.inf
         for batch in loader(-1): learn(*batch)
     """,
+    "the weights were bad before step 1: run it with --start 0": """
+        model.bias.data.fill_(math.inf)
+        for at in range(3):
+            model(torch.ones(2)).tanh().backward(), optimizer.step()
+    """,
+    "the weights were bad at the end: run it with --start 0": """
+        def main(optimizer):
+            for rate in (0.1, math.inf):
+                optimizer.param_groups[0]["lr"] = rate
+                model(torch.ones(2)).backward(), optimizer.step()
+        main(torch.optim.SGD(model.parameters()))
+    """,
+    "step 1 spoilt the weights: run it with --start 0": """
+        optimizer = torch.optim.LBFGS(model.parameters(), math.inf)
+        def closure():
+            (loss := loss_of(0, 1)).backward()
+            return loss
+        optimizer.step(closure)
+    """,
     "a loss was not finite, but the eager replay of the script was clean": """
         spoil = torch.compile(torch.sum, backend=lambda graph, _: lambda x: [graph(x)[0] / 0])
         spoil(model.weight).backward()
@@ -150,6 +170,46 @@ def test_a_bad_step_with_no_origin_is_still_a_failure(run_script, tmp_path, said
     result = run(run_script, UNEXPLAINED[said], "--json", "found.json")
     assert result.returncode == 1 and result.stderr.startswith(f"numguard: {said}"), result.stderr
     assert json.loads((tmp_path / "found.json").read_text())["bad_step"].startswith(said)
+
+
+def test_a_buffer_that_the_bad_step_spoilt_is_put_back_for_the_replay(run_script):
+    body = """
+        model.register_buffer("mean", torch.zeros(()))
+        atexit.register(lambda: print(model.mean.item()))
+        for index, depth in loader(5):
+            centre = model.mean.clone()
+            model.mean.add_((inverse := 1 / depth).sum())  # the line
+            model((centre + inverse).expand(2)).backward()
+            optimizer.step(), optimizer.zero_grad()
+    """
+    result = run(run_script, body)
+    assert "# the line" in result.stderr and "--fast" not in result.stderr, result.stderr
+    assert result.stdout.startswith("5.0\n")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_came_bad_is_traced_to_its_line(run_script, workers):
+    body = f"""
+        class Points(torch.utils.data.Dataset):
+            def __len__(self): return 12
+            def __getitem__(self, at):
+                return np.ones(2, "f") / np.float32(at != 7)  # the line
+        for points in torch.utils.data.DataLoader(Points(), 2, shuffle=True, num_workers={workers}):
+            model(points).sum().backward(), optimizer.step(), optimizer.zero_grad()
+    """
+    result = run(run_script, body, "--json", "found.json")
+    assert "# the line" in result.stderr and "sample 7" in result.stderr, result.stderr
+
+
+def test_a_value_from_before_the_trace_is_not_blamed_on_its_reader(run_script):
+    result = run(run_script, "depth = torch.zeros(()) / 0\nfor at in range(3): learn(at, depth)")
+    assert "run it without --fast to name that line" in result.stderr.splitlines()[-1]
+
+
+def test_a_crash_names_its_line_and_what_to_do(run_script):
+    result = run(run_script, "import os, signal\nos.kill(os.getpid(), signal.SIGSEGV)")
+    assert result.returncode == -signal.SIGSEGV and 'train.py", line 27' in result.stderr
+    assert "died of a signal" in result.stderr and "without --fast" in result.stderr
 
 
 def test_the_batches_of_an_evaluation_are_neither_kept_nor_replayed(run_script):

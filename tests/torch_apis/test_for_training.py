@@ -55,7 +55,6 @@ def test_the_scalers_state():
     scaler.unscale_(optimizer)
     (found_inf,) = internals.unscale_findings(scaler, optimizer)
     scale, tracker = internals.scale_tensor(scaler), internals.growth_tracker(scaler)
-    assert [table[key] for table, key in internals.scaler_places(scaler)] == [scale, tracker]
     internals.update_scale_(scaler, scale, tracker, found_inf)
     internals.update_scale_(scaler, scale, tracker, torch.zeros(()))
     internals.end_scaler_step(scaler)

@@ -54,7 +54,7 @@ def test_a_guard_that_overlaps_a_trace_leaves_nothing_to_count_a_loss_twice(made
     def losses_of_one_pass(guard):
         optimizer.zero_grad()
         model(torch.ones(2)).backward()
-        return len(guard._losses.take())
+        return torch.atleast_1d(torch.as_tensor(guard._losses.take(optimizer))).numel()
 
     earlier = None if made_inside else protect(model, optimizer)
     with trace():

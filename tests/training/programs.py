@@ -7,6 +7,7 @@ import random
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import numguard
 from tests.training.runs import kind
@@ -31,6 +32,9 @@ class Program:
     writes_buffers: bool
     schedules: bool
     zeroes_in_place: bool
+    averages: bool  # into tensors outside the model
+    prefetches: bool  # the next batch, from a loader, in the loop's body
+    hooks: bool
     steps: int = 12
 
     @classmethod
@@ -46,6 +50,7 @@ class Program:
             flips[0],
             chance.choice(["one", "together", "one by one", "adversaries"]),
             *flips[1:5],
+            *(chance.random() < 0.5 for _ in range(3)),
         )
         return dataclasses.replace(program, **fixed)
 
@@ -77,6 +82,12 @@ class Run:
         self.scaler = torch.amp.GradScaler(
             kind(), program.scale or 1.0, growth_interval=4, enabled=program.scale is not None
         )
+        self.averages = [self.model.points.detach().clone() for _ in range(2)]
+        self.calls, self.model.seen = torch.zeros(()), []
+        if program.hooks:
+            self.optimizers[0].register_step_post_hook(self.clamp)
+            self.model.head.register_forward_hook(self.count)
+        self.items_trained, self.leave = 0, lambda place: None
         self.guard, options = None, {"defer": program.defer, **options}
         if way == "protected":
             self.guard = numguard.protect(self.model, self.optimizers, **options)
@@ -87,12 +98,20 @@ class Run:
 
     def train(self, batches, spoil=lambda index, loss: loss):
         program, losses = self.program, []
-        items = list(enumerate(batches))
+        items = list(enumerate(batches))[self.items_trained :]
+        following = [each for _, each in items] + batches[:1]
+        loader = iter(DataLoader(following, batch_size=None, generator=torch.Generator(kind())))
+        ahead = next(loader)
         for index, inputs in self.guard.watch(items) if self.watches else items:
+            self.leave("at the top")
+            self.items_trained += not (self.watches and self.guard.replaying)
+            if program.prefetches:
+                inputs, ahead = ahead, next(loader)
             features, loss = self.forward(inputs)
             losses.append(loss := spoil(index, loss))
             is_adversarial = program.optimizers == "adversaries"
             self.scaler.scale(loss).backward()
+            self.leave("after backward")
             if (index + 1) % program.micro_batches:
                 continue
             if is_adversarial:
@@ -105,7 +124,9 @@ class Run:
             else:
                 self.step(self.optimizers, losses)
             losses = []
+            self.leave("after the step")
             self.end_step()
+            self.leave("at the end")
         if self.guard is not None:
             self.guard.flush()
         return self
@@ -149,18 +170,30 @@ class Run:
     def unscale(self, optimizers):
         for optimizer in optimizers if self.program.unscales else ():
             self.scaler.unscale_(optimizer)
+        self.leave("after unscaling")
+
+    def clamp(self, *_):
+        self.model.points.data.clamp_(0.1, 0.9)
+
+    def count(self, *_):
+        self.calls += 1
+        self.model.seen.append(len(self.model.seen))
 
     def end_step(self):
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none=not self.program.zeroes_in_place)
         if self.program.schedules:
             self.scheduler.step()
+        if self.program.averages:
+            self.averages[0].lerp_(self.model.points.detach(), 0.1)
+            self.averages[1].data = 0.9 * self.averages[1] + 0.1 * self.model.points.detach()
         if self.program.writes_buffers:
             self.model.epoch += 1
             self.model.average = 0.5 * self.model.average + self.model.head.bias.detach()
 
     def state(self):
         states = [each.state_dict() for each in (self.model, *self.optimizers, self.scaler)]
+        states += [self.averages, self.calls, self.model.seen]
         return copy.deepcopy([*states, self.scheduler.last_epoch, torch.rand(2)])
 
     def is_finite(self):

@@ -219,7 +219,7 @@ def replayed(wrapper, mode, fault):
         seen = train(
             guard, guard.watch(items(), dump=Path(sys.argv[2], wrapper, mode, fault)), depths
         )
-    train(twin, items(), lambda step, depth: 1.0 if is_transient else depth)
+    train(twin, items(), lambda step, depth: depth)
     assert_identical(guard.model.state_dict(), twin.model.state_dict())
     (incident,) = guard.incidents
     if incident.path is not None:

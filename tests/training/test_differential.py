@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+import torch
 
 from numguard import NumguardError
 from tests.training.programs import Program, Run, make_batches, with_nan
@@ -41,25 +42,60 @@ def test_watching_a_poisoned_run_changes_nothing(seed):
     watched = Run(program, way, watches=True).train(batches)
     assert_identical((watched.state(), watched.guard.state_dict()), expected)
     assert watched.is_finite() and watched.guard.incidents
-    assert all(each.reproduced and each.origin.phase == "input" for each in watched.guard.incidents)
+    for each in watched.guard.incidents if not program.prefetches else ():
+        assert each.reproduced and each.origin.phase == "input"
+    assert not any("hardware" in each.note for each in watched.guard.incidents)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sample(2)
+def test_a_transient_fault_costs_its_step_and_no_more(seed):
+    def train(watches):
+        faults = set(random.Random(seed).sample(range(len(batches)), 1))
+
+        def spoil(index, loss):
+            return loss * (math.nan if index in faults and not faults.remove(index) else 1)
+
+        return Run(program, "guarded", watches).train(batches, spoil)
+
+    program = Program.draw(200 + seed)
+    batches = make_batches(program)
+    guarded = train(watches=False)
+    expected = guarded.state(), guarded.guard.state_dict()
+    watched = train(watches=True)
+    assert_identical((watched.state(), watched.guard.state_dict()), expected)
+    (incident,) = watched.guard.incidents
+    assert incident.reproduced is False and ("hardware" in incident.note) != program.prefetches
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.sample(3)
-def test_a_transient_fault_leaves_no_trace(seed):
-    program = Program.draw(200 + seed)
-    batches = make_batches(program)
-    healthy = Run(program, "guarded").train(batches)
-    expected = healthy.state(), healthy.guard.state_dict()
-    faults = set(random.Random(seed).sample(range(len(batches)), 1))
+@pytest.mark.sample(4)
+def test_a_replay_that_is_left_at_any_point_changes_nothing(seed):
+    chance, way = random.Random(seed), "protected" if seed % 3 == 0 else "guarded"
+    program = Program.draw(400 + seed, steps=6)
+    batches = with_nan(make_batches(program), chance.randrange(3 * program.micro_batches))
+    where = chance.choice(
+        ["at the top", "after backward", "after unscaling", "after the step", "at the end"]
+    )
 
-    def spoil(index, loss):
-        return loss * math.nan if index in faults and not faults.remove(index) else loss
+    def train(run, is_time):
+        def leave(place):
+            if is_time(place):
+                run.leave = lambda place: None
+                raise KeyboardInterrupt
 
-    watched = Run(program, "guarded", watches=True).train(batches, spoil)
-    assert [each.reproduced for each in watched.guard.incidents] == [False]
-    ours = watched.state(), watched.guard.state_dict()
-    assert_identical(ours, expected)
+        run.leave = leave
+        with pytest.raises(KeyboardInterrupt):
+            run.train(batches)
+        trained, run.watches = run.items_trained, False
+        assert torch._C._len_torch_dispatch_stack() == 0 and not run.guard.replaying
+        return trained, (run.train(batches).state(), run.guard.state_dict())
+
+    watched = Run(program, way, watches=True)
+    trained, state = train(watched, lambda place: place == where and watched.guard.replaying)
+    guarded = Run(program, way)
+    _, expected = train(guarded, lambda x: x == "at the top" and guarded.items_trained == trained)
+    assert_identical(state, expected)
 
 
 def steps_taken(run):

@@ -40,7 +40,7 @@ def run(seed, is_fused):
     scaler = torch.amp.GradScaler(kind(), 6.0, 1.5, 0.25, 2, enabled=chance.random() < 0.6)
     options = {"max_grad_norm": chance.choice([None, 0.5, 1e9]), "spikes": chance.choice([None, 6])}
     guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.5), scaler=scaler, **options)
-    assert (guard._buffers.table is not None) == is_fused
+    assert (guard.parts.buffers.table is not None) == is_fused
     record = []
     for _ in range(6):
         losses = [scaler.scale(torch.rand(())), torch.rand(5, 2).T, 0.5]

@@ -35,7 +35,7 @@ class Logs(transformers.TrainerCallback):
         self.seen.append(dict(logs))
 
 
-def train(folder, depths, *callbacks, glitches=0, resume=None, scaler=None, **options):
+def train(folder, depths, *callbacks, glitches=0, resume=None, scaler=None, kind=None, **options):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)
     model = Scaled(config)
@@ -50,7 +50,9 @@ def train(folder, depths, *callbacks, glitches=0, resume=None, scaler=None, **op
         str(folder), use_cpu=True, report_to=[], disable_tqdm=True, learning_rate=0.01,
         per_device_train_batch_size=1, **settings,
     )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[*callbacks])
+    trainer = (kind or transformers.Trainer)(
+        model, arguments, train_dataset=samples, callbacks=[*callbacks]
+    )
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(samples)
     if scaler is not None:  # Accelerate makes one only on a GPU
         trainer.accelerator.scaler = scaler
@@ -68,7 +70,7 @@ def state(trainer):
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("accumulation", [1, 3])
 @pytest.mark.parametrize("glitches", [0, 1])
-def test_a_healthy_run_is_unchanged_also_by_a_transient_fault(
+def test_a_healthy_run_is_unchanged_and_a_transient_fault_costs_its_step(
     tmp_path, accumulation, glitches, scaled
 ):
     def run(*callbacks, **more):
@@ -79,9 +81,10 @@ def test_a_healthy_run_is_unchanged_also_by_a_transient_fault(
         )
         return state(trainer), scaler and scaler.state_dict()
 
-    assert_identical(run(callback := GuardCallback(), glitches=glitches), run())
+    expected = run(GuardCallback(limit=0), glitches=1) if glitches else run()
+    assert_identical(run(callback := GuardCallback(), glitches=glitches), expected)
     assert [each.reproduced for each in callback.guard.incidents] == [False] * glitches
-    assert callback.guard.skipped_steps == 0
+    assert callback.guard.skipped_steps == glitches
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -100,6 +103,31 @@ def test_a_poisoned_run_survives_names_its_line_and_logs(tmp_path, accumulation)
     watched = state(trainer)
     options = {"gradient_accumulation_steps": accumulation}
     assert_identical(watched, state(train(tmp_path, depths, GuardCallback(limit=0), **options)))
+
+
+class Rollouts(transformers.Trainer):
+    """As in TRL's trainers, a step's real batch comes from a buffer that the trainer fills."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.drawn = 0
+
+    def _prepare_inputs(self, inputs):
+        return {**inputs, "depth": torch.tensor([float(self.drawn != 2)])}
+
+    def training_step(self, *args, **kwargs):
+        loss = super().training_step(*args, **kwargs)
+        self.drawn += 1
+        return loss
+
+
+def test_a_trainer_that_draws_its_own_batches_is_replayed_on_the_same_ones(tmp_path):
+    watched = train(tmp_path, [1.0] * 5, callback := GuardCallback(), kind=Rollouts)
+    assert watched.drawn == 5 and callback.guard.incidents[0].origin.op == "div"
+    found = state(watched)
+    assert_identical(
+        found, state(train(tmp_path, [1.0] * 5, GuardCallback(limit=0), kind=Rollouts))
+    )
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 import signal
 import textwrap
 import types
@@ -103,12 +102,7 @@ def test_a_process_killed_while_it_writes_leaves_no_half_file(tmp_path):
         train()
     """
     assert python(tmp_path, body).returncode == -signal.SIGKILL
-    try:
-        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
-        pattern = "*"
-    except (AttributeError, OSError):  # there, a draft has a hidden name
-        pattern = "[!.]*"
-    assert not list((tmp_path / "incidents").glob(pattern))
+    assert [each.name[0] for each in (tmp_path / "incidents").iterdir()] == ["."]  # the draft
 
 
 def poisoned_run(folder, guard=None):

@@ -21,15 +21,29 @@ def package(request):
 
 def fit(package, depths, callback, style, glitches=0, logger=False):
     """A depth of 2 is met by the glitches."""
+    hooks = []
 
     class Module(package.LightningModule):
         def __init__(self):
             super().__init__()
             self.layers = nn.Sequential(make_model(), nn.Dropout(0.2))
             self.automatic_optimization, self.glitches = style != "manual", glitches
+            self.seen, self.total = [], torch.zeros(())
+
+        def on_after_backward(self):
+            hooks.append("after backward")
+
+        def on_before_optimizer_step(self, optimizer):
+            hooks.append("before the step")
+
+        def optimizer_step(self, *args, **kwargs):
+            super().optimizer_step(*args, **kwargs)
+            self.layers[0][0].weight.data.clamp_(-0.3, 0.3)
 
         def training_step(self, batch, batch_idx):
             index, depth = batch
+            self.seen.append(index)
+            self.total += 1
             if depth == 2 and self.glitches:
                 self.glitches, depth = self.glitches - 1, 0
             loss = (self.layers(make_batch(index)[0]) / min(depth, 1)).square().mean()  # origin
@@ -56,6 +70,7 @@ def fit(package, depths, callback, style, glitches=0, logger=False):
     )  # fmt: skip
     trainer.fit(module := Module(), torch.utils.data.DataLoader([*enumerate(depths)], None))
     counts = trainer.global_step, trainer.callback_metrics["batches_epoch"]
+    counts += hooks, module.seen, module.total
     return module.state_dict(), trainer.optimizers[0].state_dict(), counts, torch.rand(2)
 
 
@@ -74,9 +89,10 @@ def test_a_replay_names_the_line_and_changes_nothing(package, style, defer, bad)
 @pytest.mark.parametrize("defer", [False, True])
 @pytest.mark.parametrize("style", ["plain", "summed", "manual"])
 @pytest.mark.each_value_once
-def test_a_transient_fault_leaves_the_unguarded_healthy_run(package, style, defer):
+def test_a_transient_fault_is_told_apart_and_stays_skipped(package, style, defer):
     depths, callback = [1.0] * 4 + [2.0] + [1.0] * 4, GuardCallback(defer=defer)
-    assert_identical(fit(package, depths, callback, style, 1), fit(package, depths, None, style))
+    unwatched = fit(package, depths, GuardCallback(defer=defer, limit=0), style, 1)
+    assert_identical(fit(package, depths, callback, style, 1), unwatched)
     assert [each.reproduced for each in callback.guard.incidents] == [False]
 
 

@@ -1,6 +1,7 @@
 """Pickles that name numguard: those of today, and those that releases have written."""
 
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,29 @@ def test_a_model_pickled_whole_in_format_1_opens():
     assert (model.result.step, model.result.skipped) == (1, False)
     model.load_state_dict(model.state_dict())
     assert model[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("name", ng.__all__)
+def test_a_public_name_is_pickled_without_its_file(name):
+    assert pickle.dumps(getattr(ng, name), 0).startswith(f"cnumguard\n{name}\n".encode())
+
+
+@pytest.mark.parametrize("name", ["watched", "protected", "gathered", "holder", "result"])
+def test_a_guard_is_pickled_without_its_parts_and_comes_back_the_same(stored, name):
+    saved = pickle.dumps(stored[name], 2)
+    assert set(re.findall(rb"c(numguard[\w.]*)\n", saved)) == {b"numguard"}
+    old, new = (getattr(each, "guard", each) for each in (stored[name], pickle.loads(saved)))
+    if name == "result":
+        assert (new.step, new.cause) == (old.step, old.cause)
+    else:
+        assert type(new) is type(old) and new.metrics() == old.metrics()
+        assert new.state_dict() == old.state_dict() and len(new.incidents) == len(old.incidents)
+
+
+def test_a_guard_that_is_pickled_after_a_bad_forward_pass_has_its_good_buffers(stored):
+    guard = stored["deferred"]
+    before = {key: each.clone() for key, each in guard.model.named_buffers()}
+    guard.model(GOOD * torch.nan)
+    guard = pickle.loads(pickle.dumps(guard))
+    assert before and step(guard, guard.model, GOOD).cause == "buffer"
+    torch.testing.assert_close(dict(guard.model.named_buffers()), before, rtol=0, atol=0)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import threading
 
 import pytest
 import torch
@@ -137,3 +138,26 @@ def test_the_optimizer_keeps_an_unnamed_guard_alive():
     (weights["weight"] * math.nan).sum().backward()
     optimizer.step()
     assert weights["weight"].tolist() == [1, 1]
+
+
+def test_another_threads_loss_is_not_taken_for_its_own():
+    model, other = nn.Linear(2, 1), torch.ones(1, requires_grad=True, device="cpu")
+    guard = protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    inside, go = threading.Event(), threading.Event()
+    other.register_hook(lambda _: (inside.set(), go.wait(60), None)[2])
+    (thread := threading.Thread(target=(other * math.nan).backward)).start()
+    inside.wait(60)
+    model(torch.ones(2)).backward()
+    go.set(), thread.join()
+    optimizer.step()
+    assert guard.skipped_steps == 0
+    guard.remove()
+
+
+def test_a_loss_that_reaches_only_a_middle_parameter_is_seen():
+    model = nn.ParameterList([torch.ones(2) for _ in range(3)])
+    guard = protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    (model[1].sum() + math.inf).backward()
+    optimizer.step()
+    assert guard.last_result.cause == "loss"
+    guard.remove()

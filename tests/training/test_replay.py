@@ -1,5 +1,6 @@
 """`watch` runs a skipped step again under `trace`, and otherwise changes nothing."""
 
+import copy
 import gc
 import linecache
 import math
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 import numguard
-from numguard.training.replay import replayer
+from numguard.training.replay import rounds
 from tests.training.runs import assert_identical, kind, make_batch, make_guard, snapshot
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -52,7 +53,7 @@ def assert_named(incident, step, op="div"):
 
 
 def twin_of(guard):
-    return make_guard(fused=guard._defer or None, defer=guard._defer)
+    return make_guard(fused=guard._options.defer or None, defer=guard._options.defer)
 
 
 @pytest.mark.parametrize("backend", [numguard.build_info()["cpu_isa"], "cuda"])
@@ -101,18 +102,99 @@ def test_every_generator_draws_again_what_it_drew(guard):
     assert len(watched) > 6 and list(dict.fromkeys(watched)) == train(twin_of(guard), "plain")
 
 
-def test_a_transient_fault_is_told_apart_and_loses_no_step(guard, caplog):
-    healthy, glitches = twin_of(guard), [0.0]
+def test_a_transient_fault_is_told_apart_and_stays_skipped(guard, caplog):
+    unwatched, glitches = twin_of(guard), [0.0]
     for step in guard.watch(range(6)):
         learn(guard, step, glitches.pop() if step == 2 and glitches else 1.0)
     for step in range(6):
-        learn(healthy, step)
-    assert_identical(state(guard), state(healthy))
-    assert [(each.step, each.reproduced, each.origin) for each in guard.incidents] == [
-        (3, False, None)
-    ]
-    assert (guard.steps, guard.skipped_steps, guard.metrics()["recovered_steps"]) == (6, 0, 1)
-    assert "step 3 was clean when replayed" in caplog.text
+        learn(unwatched, step, float(step != 2))
+    assert_identical(state(guard), state(unwatched))
+    (incident,) = guard.incidents
+    assert (incident.step, incident.reproduced, incident.origin) == (3, False, None)
+    assert (guard.steps, guard.skipped_steps, guard.metrics()["recovered_steps"]) == (6, 1, 0)
+    assert "step 3 was clean when replayed" in caplog.text and "hardware" in caplog.text
+
+
+@pytest.mark.parametrize("differing", ["the model's inputs", "the loss", "the ops that make"])
+def test_a_replay_of_another_step_says_what_differed_and_blames_no_hardware(guard, differing):
+    count = 0
+    for _ in guard.watch(range(5)):
+        count += 1  # which a replay moves on
+        guard.model.zero_grad()
+        loss = guard.model(input=make_batch(count if "inputs" in differing else 0)[0]).mean()
+        if differing == "the loss":
+            loss = loss + (guard.model[0].weight * (count != 3)).square().sum().sqrt()
+        elif count == 3:
+            loss = loss + (guard.model[0].weight * 0).sum().sqrt()
+        loss.backward()
+        guard.step(loss)
+    (incident,) = guard.incidents
+    assert incident.reproduced is False and guard.skipped_steps == 1
+    assert f"but {differing}" in incident.note and "hardware" not in incident.note
+
+
+def test_a_deferred_fault_is_replayed_with_its_own_weights_and_buffers():
+    guard, seen = make_guard(fused=True, defer=True), {}
+    for step in guard.watch(range(6)):
+        seen.setdefault(step, []).append(state(guard)["model"])
+        learn(guard, step, float(step != 2))
+        if guard.replaying and step == 2:
+            after_the_step = state(guard)["model"]  # as a checkpoint would save it
+    assert_identical(*seen[2])
+    assert_identical(after_the_step, seen[4][0])
+
+
+def test_a_loop_that_prefetches_random_batches_trains_on_each_once(guard):
+    def train(guard, items):
+        torch.manual_seed(0)
+        index, trained = int(torch.randint(100, ())), []
+        for step in items:
+            used, index = index, int(torch.randint(100, ()))
+            learn(guard, used, float(step != 2))
+            trained += [used] * (not guard.replaying)
+        return trained, state(guard)
+
+    assert_identical(train(guard, guard.watch(range(6))), train(twin_of(guard), range(6)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.tensor([4.0, 4.0]),
+        lambda: torch.from_numpy(np.full(2, 4.0)),
+        lambda: torch.full((2,), 4.0),
+        lambda four=torch.full((2,), 4.0): copy.deepcopy(four),  # noqa: B008
+        lambda four=torch.full((2,), 4.0): pickle.loads(pickle.dumps(four)),  # noqa: B008
+    ],
+)
+@pytest.mark.each_value_once
+def test_a_tensor_that_a_replay_has_made_keeps_what_was_written_to_it(guard, make):
+    made = []
+    for step in guard.watch(range(4)):
+        made.append(make().div_(2))
+        learn(guard, step, float(step != 2))
+    assert len(made) > 4 and all(each.tolist() == [2, 2] for each in made)
+
+
+def test_the_callers_locals_are_left_as_they_were(guard):
+    def train(rate=0.1):
+        settings = locals()
+        rate, items = 0.2, guard.watch(range(2))
+        return dict(settings), rate, items
+
+    assert train()[0] == {"rate": 0.1, "guard": guard}
+
+
+def test_a_replay_that_replaces_parameters_says_so_and_they_still_train():
+    points = {"xyz": nn.Parameter(torch.ones(2))}
+    optimizer = torch.optim.SGD(points.values(), 0.1)
+    guard = numguard.StepGuard(points, optimizer)
+    for step in guard.watch(range(3)):
+        (loss := (points["xyz"] / float(step != 1)).sum()).backward()
+        guard.step(loss)
+        optimizer.param_groups[0]["params"][0] = points["xyz"] = nn.Parameter(points["xyz"] + 0)
+    assert "replaced parameters" in guard.incidents[0].note
+    assert points["xyz"].tolist() == pytest.approx([0.8, 0.8])
 
 
 @pytest.mark.parametrize("when", ["always", "if taken", "unless replaying"])
@@ -136,7 +218,7 @@ def test_a_scheduler_moves_once_for_each_step(guard, when, is_transient, rate):
     ours = train(
         guard, guard.watch(range(8)), lambda at: glitches.pop() if at == 3 and glitches else 1
     )
-    assert_identical(ours, train(twin_of(guard), range(8), lambda at: is_transient or at != 3))
+    assert_identical(ours, train(twin_of(guard), range(8), lambda at: at != 3))
 
 
 def test_all_items_of_an_accumulation_are_replayed(guard):
@@ -272,19 +354,21 @@ def test_leaving_the_loop_at_any_point_ends_the_trace_and_loses_no_step(guard, p
     assert_identical(list(guard.model.parameters()), list(plain.model.parameters()))
 
 
-def test_a_step_that_was_held_back_is_taken_at_its_own_rate():
-    def train(items_of):
-        guard = make_guard(fused=True, defer=True)
-        scheduler = torch.optim.lr_scheduler.StepLR(guard.optimizers[0], 1, 0.5)
-        for step in items_of(guard):
-            learn(guard, step, float(step != 2))
-            scheduler.step()
-            if step == 3:  # whose step waits for a replay of the one before
+@pytest.mark.parametrize("hold", [lambda it: it, iter, lambda it: iter(it.__next__, None)])
+def test_a_loop_that_is_left_with_its_iterator_held_loses_nothing_of_what_follows(guard, hold):
+    def train(guard, items):
+        average = torch.zeros(())
+        for step in items:
+            if guard.replaying or step == (4 if guard._options.defer else 3):
                 break
-        guard.flush()
-        return state(guard)
+            learn(guard, step, float(step != 2))
+        guard.model[0].bias.data.fill_(1), average.add_(1), guard.model[1].eval()
+        for step in range(10):
+            learn(guard, step)
+        return state(guard), average, guard.steps, guard.model[1].training
 
-    assert_identical(train(lambda guard: guard.watch(range(9))), train(lambda guard: range(9)))
+    assert_identical(train(guard, hold(guard.watch(range(9)))), train(twin_of(guard), range(9)))
+    assert not is_traced()
 
 
 def test_a_loop_that_counts_outside_still_gets_the_line(guard):
@@ -320,7 +404,7 @@ def test_a_compiled_model_is_replayed_eagerly_and_stays_compiled(guard):
 
 
 def test_only_the_latest_batches_are_kept(guard, monkeypatch):
-    monkeypatch.setattr(replayer, "MOST_ITEMS", 4)
+    monkeypatch.setattr(rounds, "MOST_ITEMS", 4)
     alive = weakref.WeakSet()
 
     def batches():

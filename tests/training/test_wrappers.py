@@ -118,8 +118,8 @@ def test_accelerate_replays_logs_and_resumes(accelerate, tmp_path, bad):
         depths = [depth if at == bad else 1.0 for at in range(8)]
         return train_with_loader(accelerate, tmp_path, depths, *arguments, **options)
 
-    recovered, guard, _ = train(2.0, "watched", glitches=1)
-    assert_identical(recovered, train(1.0, "plain")[0])
+    transient, guard, _ = train(2.0, "watched", glitches=1)
+    assert_identical(transient, train(0.0, "protected")[0])
     assert [each.reproduced for each in guard.incidents] == [False]
     poisoned, guard, logged = train(0.0, "watched")
     assert_identical(poisoned, train(0.0, "protected")[0])

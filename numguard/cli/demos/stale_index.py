@@ -21,7 +21,7 @@ def run() -> None:
     print("  On a GPU the same line ends the CUDA context, and no value is shown.")
 
     print(f"\nnumguard run {_SCRIPT.name}:")
-    report = _errors_of("-m", "numguard", "run").rpartition("numguard.errors.")[2]
+    report = _errors_of("-m", "numguard", "run").rpartition("\nnumguard.")[2]
     print(textwrap.indent(report.replace(f"{_SCRIPT.parent}{os.sep}", "").rstrip(), "  "))
 
 

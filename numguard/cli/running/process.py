@@ -7,6 +7,7 @@ first process, which may be waiting for a result that will now never come.
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import signal
@@ -18,18 +19,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from numguard._core import gateway
 from numguard._text import counted
 from numguard._torch import seams, trials
 from numguard.cli.running.closing import Outcome, report, write_whole
-from numguard.cli.running.fast import FastRun
 from numguard.tracing import Origin, Trace
 from numguard.tracing.harm.failures import origin_of
+from numguard.training.loops.fast_run import FastRun
 
 # Ignored by default, and used by no trainer or scheduler.
 STOP_SIGNAL = signal.SIGURG
 # A launcher kills every rank when one exits, so a rank that only received the bad value lets the
 # rank that made it report first.
 _SECONDS_FOR_OTHER_RANKS = 10
+_CRASHED = (
+    "numguard: the script died of a signal, at the lines above. A NaN or a bad index can crash a "
+    "kernel: run it without --fast to name the line that made it\n"
+)
 
 
 class Options(NamedTuple):
@@ -58,6 +64,7 @@ class TracedProcess:
         self.is_stopping = False
         self._trace: Trace | None = None
         self._fast: FastRun | None = None
+        self._advice = ""  # of --fast, about a script that has failed
         self._steps_before = 0
         self._is_over = False
         self._reported: set[object] = set()
@@ -67,6 +74,10 @@ class TracedProcess:
         trials.failed()  # now, so that no hook of ours takes a trial's step for the script's
         if self.options.fast:
             self._fast = FastRun(self._begin_tracing, self._give_up)
+            # A NaN can crash a kernel before any step is checked, as in grid_sample's backward.
+            if not faulthandler.is_enabled():
+                gateway.call("say_on_crash", _CRASHED)
+                faulthandler.enable(2, all_threads=False)
         elif self.options.start == 0:
             self._begin_tracing(0)
         else:
@@ -83,7 +94,7 @@ class TracedProcess:
         except BaseException as error:
             is_failure = not isinstance(error, SystemExit) or bool(error.code)
             if self._fast is not None and self.pid == os.getpid():
-                self._fast.end_early(is_failure)
+                self._advice = self._fast.end_early(is_failure)
             self._end(error)
             origin = origin_of(error)
             if origin is not None and isinstance(error, SystemExit) and not isinstance(error, Stop):
@@ -98,8 +109,9 @@ class TracedProcess:
     def outcome(self) -> Outcome:
         unseen = [*trials.blind_spots(), *(f"could not follow {each}" for each in self.unfollowed)]
         finding = self._fast.finding if self._fast is not None else ""
+        harms = [] if self._trace is None else list(map(self._amended, self._trace.harms))
         if self._fast is not None and (self._fast.good_steps or self.pid == self.options.first_pid):
-            unseen += self._fast.unseen()
+            unseen += [*self._fast.unseen(harms), *filter(None, [self._advice])]
         if self._trace is None and self._fast is not None:
             return Outcome(unseen=unseen, stops_the_run=self.is_stopping, bad_step=finding)
         if self._trace is None:
@@ -110,7 +122,6 @@ class TracedProcess:
         if self.options.start:
             unseen.append(f"the first {counted(self.options.start, 'step')} ran untraced")
         traced = self._trace
-        harms = list(map(self._dated, traced.harms))
         found = harms, traced.escapes, traced.swallowed, traced.unseen + unseen
         return Outcome(*found, traced.ops, traced.steps, self.is_stopping, finding)
 
@@ -136,8 +147,12 @@ class TracedProcess:
     def _end(self, error: BaseException | None) -> None:
         self._is_over = True
         if self._fast is not None:
-            self._fast.pause()
-        self._stack.__exit__(None if error is None else type(error), error, None)
+            self._fast.is_paused = True
+        try:
+            self._stack.__exit__(None if error is None else type(error), error, None)
+        finally:
+            if self._fast is not None and self.pid == os.getpid():
+                self._fast.end_replay()
 
     def _on_harm(self, origin: Origin) -> None:
         is_news = self._report(origin)
@@ -156,6 +171,8 @@ class TracedProcess:
 
     def _stop(self, origin: Origin | None, is_news: bool) -> None:
         self.is_stopping = True
+        if self._fast is not None:
+            self._fast.undo_replay()
         if is_news and self.pid != self.options.first_pid:
             self._leave_outcome()
             with contextlib.suppress(ProcessLookupError):
@@ -166,11 +183,11 @@ class TracedProcess:
         if origin.line in self._reported or (self.is_stopping and self._reported):
             return False
         self._reported.add(origin.line)
-        report(self._dated(origin))
+        report(self._amended(origin))
         return True
 
-    def _dated(self, origin: Origin) -> Origin:
-        return origin if self._fast is None or self.options.keep_going else self._fast.dated(origin)
+    def _amended(self, origin: Origin) -> Origin:
+        return origin if self._fast is None else self._fast.amended(origin)
 
     def _leave_outcome(self) -> None:
         if self.pid != self.options.first_pid:

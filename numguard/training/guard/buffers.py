@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import operator
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from numguard._core import gateway
 from numguard._text import listing
@@ -29,60 +30,80 @@ from numguard.training.guard.good_copies import (
 logger = logging.getLogger("numguard")
 
 _NEVER_MASKS = ("running_mean", "running_var")
-_Buffer = Buffer  # as stored guards name it
+
+
+class _Table(NamedTuple):
+    """The extension's view of the buffers, good while they stay the same tensors: buffers.h."""
+
+    native: Any
+    buffers: list[Buffer]  # in the order of its entries
+    kept_alive: tuple[Any, ...]
 
 
 class BufferKeeper:
-    """Holds one copy of the model's buffers. All but `begin_step` expect `torch.no_grad()`."""
+    """Holds a good copy of each of the model's buffers, to go back to when a step is skipped.
 
-    # Defaults on the class also serve a keeper that an earlier release pickled.
-    _between_steps = False
-    _set_between: tuple[Buffer, ...] = ()
-    # The extension's view of the buffers, while they stay the same tensors. See buffers.h.
-    table: Any = None
-    _in_table: Any = None  # its entries' buffers, and all that it needs alive
-    _has_changed = True  # since a table was last tried
-    _is_steady = True  # in the present step
+    A step runs from the model's first training call to `settle`:
 
-    def __init__(self, model: nn.Module, ignore: NamePatterns) -> None:
-        self._model = model
-        self._ignore = ignore
-        self._buffers: dict[tuple[int, str], Buffer] = {}
-        self._held: list[Any] = []
-        # Grouped for copying, and valid until any buffer is replaced or changes its layout.
-        self._copies: list[tuple[list[Tensor], list[Tensor]]] | None = None
-        self._hooks: dict[Any, Any] = {}
-        # For each buffer ever written between steps: its dict, its key, and what it was before.
-        self.set_outside: dict[Any, tuple[Any, str, Any]] = {}
+    1. `begin_step` copies what the loop has written since the last step, such as an epoch counter.
+       That is not the batch's doing, so a skip keeps it.
+    2. `refresh` follows the buffers that the forward pass has assigned or resized.
+    3. `check` looks for NaN and inf in them.
+    4. `settle` either makes them the good copies, or writes the good copies back.
+
+    While the buffers stay the same tensors, the extension does 3 and 4 through `table`, and
+    `FusedStep` calls `note_outside_writes` and `end_step` itself.
+    Call every method but `begin_step` under `torch.no_grad()`.
+    """
+
+    def __init__(
+        self, model: nn.Module, ignore: NamePatterns, good: Mapping[str, Tensor | None]
+    ) -> None:
+        """`good` has stored good copies by name. For the rest, the present values are good."""
+        self.model, self._ignore = model, ignore
+        self.is_paused = False  # a replay's calls of the model begin no step
+        self._is_between_steps = False
+        self._buffers: dict[tuple[int, str], Buffer] = {}  # by the module's id and the key
+        self._set_between: list[Buffer] = []  # those written before the present step began
+        self._hooks: dict[Any, RemovableHandle] = {}
+        # The rest only saves time, and is dropped when a buffer is replaced or changes its layout.
+        self._held: list[Any] = []  # what the modules held at the last `refresh`
+        self._copies: list[tuple[list[Tensor], list[Tensor]]] | None = None  # grouped for copying
+        self._table: _Table | None = None
+        self._steady_steps = 0  # a table is tried in the first step in which nothing has changed
         weakref.finalize(self, _remove_hooks, self._hooks)
-        self.start_from(None)
+        self.start_from(None, good)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": {}, "table": None, "_in_table": None, "_has_changed": True}
+    @property
+    def table(self) -> Any:
+        return self._table and self._table.native
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy's modules have other ids, and none of the hooks."""
-        vars(self).update(state, _hooks={}, _held=[], _copies=None, _between_steps=False)
-        self.set_outside = {}
-        weakref.finalize(self, _remove_hooks, self._hooks)
-        self._buffers = {(id(each.module), each.key): each for each in self._buffers.values()}
-        for buffer in self._buffers.values():
-            if vars(buffer.module):  # one that holds the guard is still empty, and is watched later
-                self._watch_loading(buffer.module)
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter(self._buffers.values())
 
-    def start_from(self, module: nn.Module | None) -> None:
+    def good_values(self) -> dict[str, Tensor | None]:
+        return {each.name: each.good for each in self}
+
+    def present_values(self) -> dict[str, Any]:
+        return {each.name: internals.own_buffers(each.module).get(each.key) for each in self}
+
+    def start_from(
+        self, module: nn.Module | None, good: Mapping[str, Tensor | None] | None = None
+    ) -> None:
         """Take the present buffers of `module`, or of the whole model, as the good ones."""
         self._drop_table()
         self.refresh()
-        starting = [each for each in self._buffers.values() if module in (None, each.module)]
+        starting = [each for each in self if module in (None, each.module)]
         for buffer in starting:
-            buffer.exempt = buffer.may_be_mask = False
-        findings = {bad.name: bad for bad in self._report(starting).bad}
-        for buffer in starting:
-            buffer.exempt = buffer.name in findings
             self._adopt(buffer)
+            if good and (stored := good.get(buffer.name)) is not None:
+                buffer.good = stored.clone()
+        copies = {each.name: each.good for each in starting if each.good is not None}
+        findings = {bad.name: bad for bad in _check(copies).bad}
+        for buffer in starting:
+            buffer.exempt, buffer.may_be_mask = buffer.name in findings, False
+        self._steady_steps = int(module is None)
         if module is None:
-            self._is_steady = True
             self._note_settled()
         if with_nan := [name for name, bad in findings.items() if bad.nan]:
             logger.warning(
@@ -91,40 +112,27 @@ class BufferKeeper:
                 listing(with_nan),
             )
 
-    def begin_step(self) -> None:
+    def begin_step(self, *_: Any) -> None:
         """Note what was written since the last step ended, which a skip must not undo."""
-        for buffer, now, values in self.find_outside_writes():
-            buffer.set_between = now, values.detach().clone()
-            self._set_between += (buffer,)
-        self._between_steps = False
-
-    def find_outside_writes(self) -> list[tuple[Buffer, Any, Tensor]]:
-        """Between steps, the buffers written since the last, with their tensors and values."""
-        if not self._between_steps:
-            return []
-        candidates: Iterable[Buffer] = self._buffers.values()
-        if self.table is not None and self.table.has_same_members():
-            candidates = [self._in_table[0][place] for place in self.table.written()]
+        if self.is_paused or not self._is_between_steps:
+            return
+        self._is_between_steps = False
+        candidates: Iterable[Buffer] = self
+        if self._table is not None and self.table.has_same_members():
+            candidates = [self._table.buffers[place] for place in self.table.written()]
             for buffer in candidates:
                 buffer.writes_when_settled = -1
         else:
             self._drop_table()
-        found = []
         for buffer in candidates:
-            own, place = internals.own_buffers(buffer.module), (id(buffer.module), buffer.key)
-            now = own.get(buffer.key)
+            now = internals.own_buffers(buffer.module).get(buffer.key)
             values = buffer.values if now is buffer.live else copyable_values(now)
-            if values is None:
-                continue
-            if (
+            if values is not None and (
                 now is not buffer.live
                 or internals.write_count(values) != buffer.writes_when_settled
             ):
-                found.append((buffer, now, values))
-                is_plain = buffer.values is buffer.live
-                if place not in self.set_outside and is_plain and buffer.good is not None:
-                    self.set_outside[place] = own, buffer.key, (buffer.live, buffer.good.clone())
-        return found
+                buffer.set_between = now, values.detach().clone()
+                self._set_between.append(buffer)
 
     def refresh(self) -> bool:
         """Follow what the forward pass assigned. False if a buffer is new or has another shape."""
@@ -133,27 +141,23 @@ class BufferKeeper:
         self._drop_table()
         places = [
             (module, key, tensor)
-            for module in internals.all_modules(self._model)
+            for module in internals.all_modules(self.model)
             for key, tensor in internals.own_buffers(module).items()
         ]
         held = [tensor for _, _, tensor in places]
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             self._held = held
             self._follow(places)
-        changed = [
-            buffer
-            for buffer in self._buffers.values()
-            if buffer.replaced or self._has_moved(buffer)
-        ]
+        changed = [buffer for buffer in self if buffer.replaced or self._has_moved(buffer)]
         for buffer in changed:
             buffer.values = copyable_values(buffer.live)
-            self._copies, self._has_changed = None, True
-        self._is_steady = not changed
+            self._copies = None
+        self._steady_steps = 0 if changed else self._steady_steps + 1
         return all(buffer.same_layout for buffer in changed)
 
     def check(self, found_inf: Tensor, may_wait: bool) -> FiniteReport:
         """Check all that are not masks. Without `may_wait`, nothing is read on the host."""
-        buffers = list(self._buffers.values())
+        buffers = list(self)
         if may_wait:
             report = self._report(buffers)
             if report.ok:
@@ -192,40 +196,39 @@ class BufferKeeper:
     def end_step(self) -> None:
         for buffer in self._set_between:
             buffer.set_between = None
-        self._between_steps, self._set_between = True, ()
+        self._is_between_steps, self._set_between = True, []
 
     def _note_settled(self) -> None:
         self.end_step()
         if self.table is not None:
             self.table.note_writes()
-        elif self._has_changed and self._is_steady:
+        elif self._steady_steps == 1:
             self._make_table()
-        for buffer in self._buffers.values():
+        for buffer in self:
             if buffer.values is not None:
                 buffer.writes_when_settled = internals.write_count(buffer.values)
-        for module in entry_points(self._model) if self._buffers else ():
+        for module in entry_points(self.model) if self._buffers else ():
             if (key := ("call", id(module))) not in self._hooks:
                 hook = OnTrainingCall(self.begin_step)
                 self._hooks[key] = internals.add_unlisted_pre_hook(module, hook)
 
     def _make_table(self) -> None:
-        self._has_changed = False
-        held = [each for each in self._buffers.values() if each.live is not None]
+        held = [each for each in self if each.live is not None]
         if all(each.values is each.live and each.good is not None for each in held):
-            modules = internals.all_modules(self._model)
+            modules = internals.all_modules(self.model)
             entries = [(each.name, each.live, each.good, not each.exempt) for each in held]
             tables = [table for each in modules for table in internals.member_tables(each)]
-            self.table = gateway.call("buffers", tables, entries)
-            self._in_table = held, entries, tables, modules, self._held
+            if (native := gateway.call("buffers", tables, entries)) is not None:
+                self._table = _Table(native, held, (entries, tables, modules, self._held))
 
     def _drop_table(self) -> None:
-        if self.table is None:
+        if self._table is None:
             return
         written = set(self.table.written() or ())
-        for place, buffer in enumerate(self._in_table[0]):
+        for place, buffer in enumerate(self._table.buffers):
             count = internals.write_count(buffer.live)
             buffer.writes_when_settled = -1 if place in written else count
-        self.table, self._in_table, self._has_changed = None, None, True
+        self._table, self._steady_steps = None, 0
 
     def _follow(self, places: list[tuple[nn.Module, str, Any]]) -> None:
         known, self._buffers = self._buffers, {}
@@ -233,7 +236,7 @@ class BufferKeeper:
         for module, key, tensor in places:
             buffer = known.get((id(module), key))
             if buffer is None:
-                prefixes = prefixes or {id(each): at for at, each in self._model.named_modules()}
+                prefixes = prefixes or {id(each): at for at, each in self.model.named_modules()}
                 buffer = Buffer(module, key, f"{prefixes[id(module)]}.{key}".removeprefix("."))
                 if buffer.name in self._ignore:
                     continue
@@ -255,14 +258,12 @@ class BufferKeeper:
             self._hooks[id(module)] = module.register_load_state_dict_post_hook(_AfterLoad(self))
 
     def _report(self, buffers: list[Buffer], found_inf: Tensor | None = None) -> FiniteReport:
-        names, tensors = [], []
-        for buffer in buffers:
-            if buffer.values is not None and not buffer.exempt:
-                names.append(buffer.name)
-                tensors.append(unless_mask(buffer.values) if buffer.may_be_mask else buffer.values)
-        if not tensors:
-            return FiniteReport(0, [])
-        return check_finite_(tensors, on_bad="report", found_inf=found_inf, names=names)
+        checked = {
+            each.name: unless_mask(each.values) if each.may_be_mask else each.values
+            for each in buffers
+            if each.values is not None and not each.exempt
+        }
+        return _check(checked, found_inf)
 
     def _adopt(self, buffer: Buffer) -> None:
         self._drop_table()
@@ -276,18 +277,18 @@ class BufferKeeper:
 
     def _keep(self) -> None:
         if self._copies is None:
-            for buffer in self._buffers.values():
+            for buffer in self:
                 if not buffer.same_layout or buffer.values is None:
                     self._adopt(buffer)
                 buffer.replaced = False
-            self._copies = in_groups(self._buffers.values())
+            self._copies = in_groups(self)
         for copies, sources in self._copies:
             internals.copy_all(copies, sources)
 
     def _restore(self) -> None:
-        for buffer in self._buffers.values():
+        for buffer in self:
             # No call of the model marked this step's beginning, or `.data` was assigned.
-            if self._between_steps or not buffer.replaced:
+            if self._is_between_steps or not buffer.replaced:
                 buffer.move_like(buffer.values)
             if buffer.same_layout:
                 continue
@@ -299,7 +300,7 @@ class BufferKeeper:
         self._write_back()
 
     def _keep_or_restore(self, roll_back: Tensor) -> None:
-        for buffer in self._buffers.values():
+        for buffer in self:
             good, values = buffer.good, buffer.values
             if good is None or values is None:
                 continue
@@ -311,7 +312,7 @@ class BufferKeeper:
 
     def _write_back(self) -> None:
         in_place = []
-        for buffer in self._buffers.values():
+        for buffer in self:
             good, values = buffer.good, buffer.values
             if good is None or values is None or not buffer.same_layout:
                 continue
@@ -337,13 +338,13 @@ class BufferKeeper:
 
 
 class _AfterLoad:
-    """A `load_state_dict` hook that keeps no guard alive. Users' files name this class."""
+    """A `load_state_dict` hook that keeps no guard alive."""
 
-    def __init__(self, keeper: BufferKeeper | None = None) -> None:
-        self._keeper = None if keeper is None else weakref.ref(keeper)
+    def __init__(self, keeper: BufferKeeper) -> None:
+        self._keeper = weakref.ref(keeper)
 
     def __call__(self, module: nn.Module, incompatible_keys: Any) -> None:
-        if self._keeper is not None and (keeper := self._keeper()) is not None:
+        if (keeper := self._keeper()) is not None and not keeper.is_paused:
             with torch.no_grad():
                 keeper.start_from(module)
 
@@ -353,6 +354,12 @@ class _AfterLoad:
         return getattr, (logging.NullHandler, "emit")
 
 
-def _remove_hooks(hooks: dict[Any, Any]) -> None:
+def _check(named: dict[str, Tensor], found_inf: Tensor | None = None) -> FiniteReport:
+    if not named:
+        return FiniteReport(0, [])
+    return check_finite_([*named.values()], on_bad="report", found_inf=found_inf, names=[*named])
+
+
+def _remove_hooks(hooks: dict[Any, RemovableHandle]) -> None:
     for handle in hooks.values():
         handle.remove()

@@ -13,17 +13,17 @@ from numguard._torch import for_training as internals
 
 
 class OnTrainingCall(internals.UnlistedHook):
-    """A forward pre-hook that calls a method, without keeping its object alive."""
+    """A forward pre-hook that gives a method the arguments, and keeps no object alive."""
 
-    def __init__(self, method: Callable[[], None]) -> None:
+    def __init__(self, method: Callable[..., None]) -> None:
         self._method = weakref.WeakMethod(method)
 
-    def __call__(self, module: nn.Module, arguments: Any) -> None:
+    def __call__(self, module: nn.Module, *arguments: Any) -> None:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return
         is_evaluation = not (module.training or torch.is_grad_enabled())
         if not is_evaluation and (method := self._method()) is not None:
-            method()
+            method(*arguments)
 
 
 def entry_points(model: nn.Module) -> Iterator[nn.Module]:

@@ -44,3 +44,7 @@ class Gathered(nn.Module):
 
 def as_module(model: Model) -> nn.Module:
     return model if isinstance(model, nn.Module) else Gathered(model)
+
+
+def as_given(model: nn.Module) -> Model:
+    return model._source if isinstance(model, Gathered) else model

@@ -44,9 +44,6 @@ class Gradients:
         self.rename()
         self.follow_parameters()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, parameters=[])  # so all that follows from them is found again
-
     def collect(self) -> list[Tensor | None]:
         """One for each parameter. The guard keeps none past the step."""
         self.follow_parameters()

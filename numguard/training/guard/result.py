@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from numguard._trees import named_leaves
+from numguard.errors import NumguardError
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard.verdict import Verdict
 
@@ -27,6 +28,10 @@ def copied(terms: Terms, remark: str = "") -> Terms:
         (name + remark, term.detach().clone() if isinstance(term, Tensor) else term)
         for name, term in terms
     ]
+
+
+def detached(terms: Terms) -> Terms:
+    return [(name, term.detach() if isinstance(term, Tensor) else term) for name, term in terms]
 
 
 class Request(NamedTuple):
@@ -57,8 +62,6 @@ class StepResult:
         (1, 'loss', 'loss')
     """
 
-    _is_held_back = False
-
     def __init__(
         self, step: int, verdict: Verdict, report: FiniteReport, grad_norm: Tensor | None
     ) -> None:
@@ -67,22 +70,32 @@ class StepResult:
         self.grad_norm = grad_norm
         self._verdict = verdict
 
-    @classmethod
-    def unchecked(cls, step: int, verdict: Verdict, is_held_back: bool = False) -> StepResult:
-        """For a call that leaves its step to a later one."""
-        result = cls(step, verdict, FiniteReport(0, []), None)
-        result._is_held_back = is_held_back
-        return result
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_verdict": self._verdict.__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_verdict"], dict):
+            self._verdict = Verdict.from_state(state["_verdict"])
 
     @property
     def skipped(self) -> bool:
         """The same on every rank."""
-        return self._is_held_back or self._verdict.decide().skip
+        return bool(self._verdict.decide().skip)
 
     @property
     def cause(self) -> str | None:
         """Why the step was skipped, such as "loss", or None. The same on every rank."""
-        return "held_back" if self._is_held_back else self._verdict.cause()
+        return self._verdict.cause()
 
     def __repr__(self) -> str:
         return f"StepResult(step={self.step}, skipped={self.skipped})"
+
+
+class Taken(NamedTuple):
+    """A step that has been taken or skipped, with what it takes to log or replay it."""
+
+    result: StepResult
+    stepping: list[int]
+    verdict: Verdict
+    idle: NumguardError | None  # this rank's error, if an optimizer had no gradient

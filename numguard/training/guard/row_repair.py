@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from numguard._text import listing
+from numguard._text import counted, listing
 from numguard._torch.for_ops import is_dtensor
 from numguard._trees import NamePatterns, without_wrappers
 from numguard.training.guard.gradients import Gradients
@@ -36,9 +36,6 @@ class RowRepair:
                     f"rows names {pattern!r}, but no parameter with rows is called that. The "
                     f"optimizers hold {listing(held)}."
                 )
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_masks": {}}  # their weak references would lead to the original
 
     def zero_bad_rows(self, stepping: Sequence[Gradients], device: torch.device) -> Tensor:
         """Returns how many there were."""
@@ -68,11 +65,11 @@ class RowRepair:
         self._steps_with_any += 1
         if self._steps_with_any.bit_count() == 1:
             logger.warning(
-                "step %d went on with %d bad gradient row(s) set to zero. guard.bad_rows(name) "
-                "says which. So far %d step(s) had some; this is logged each time that doubles.",
+                "step %d went on with %s set to zero. guard.bad_rows(name) "
+                "says which. So far %s had some; this is logged each time that doubles.",
                 step,
-                count,
-                self._steps_with_any,
+                counted(count, "bad gradient row"),
+                counted(self._steps_with_any, "step"),
             )
 
     def bad_rows(self, name: str, reset: bool) -> Tensor:

@@ -30,21 +30,16 @@ class _Waiting(NamedTuple):
 class LossScale:
     """Does the work of `scaler.step` and `scaler.update`, for the one guard that owns `scaler`."""
 
-    # Defaults on the class also serve a guard that an earlier release pickled.
-    _guarded: Sequence[Gradients] = ()
-    _waiting: Any = None
-    _carried: Tensor | None = None  # in a step of gradients that have waited
-    _suspected_at = _to_restore = 0.0
-    _is_cleared = _has_offended = False
-
     def __init__(self, scaler: GradScaler, minimum: float, guarded: Sequence[Gradients]) -> None:
         self.scaler = scaler
         self.minimum = minimum
         self._guarded = guarded
+        self._waiting: dict[Gradients, _Waiting] = {}
+        self._carried: Tensor | None = None  # in a step of gradients that have waited
+        # While bad losses lower the scale: where it stood, and where it is to go back to.
+        self._suspected_at = self._to_restore = 0.0
+        self._is_cleared = self._has_offended = False
         self._claim()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_waiting": None}
 
     def carried_by(
         self, stepping: Sequence[Gradients], has_gradients: bool, device: torch.device
@@ -117,6 +112,10 @@ class LossScale:
         if self._to_restore:
             self._live().fill_(self._to_restore)
             self._to_restore = 0.0
+        self.pass_over(stepping)
+
+    def pass_over(self, stepping: Sequence[Optimizer]) -> None:
+        """End the scaler's step, and leave the scale where it is."""
         internals.end_scaler_step(self.scaler)
 
     def _move(self, scale: Tensor, tracker: Tensor, decision: Decision) -> None:
@@ -146,7 +145,7 @@ class LossScale:
         return scale
 
     def _still_waiting(self, gradients: Gradients) -> _Waiting | None:
-        waiting = self._waiting.get(gradients) if self._waiting else None
+        waiting = self._waiting.get(gradients)
         return waiting if waiting is not None and gradients.has_stamp(waiting.stamp) else None
 
     def _claim(self) -> None:
@@ -179,6 +178,9 @@ class LentScale(LossScale):
         found_inf = torch.zeros_like(scale).add_(lowers)
         for optimizer in stepping:
             internals.note_scaler_step(self.scaler, optimizer, found_inf)
+
+    def pass_over(self, stepping: Sequence[Optimizer]) -> None:
+        self.end_step(stepping, None)
 
     def _claim(self) -> None:
         """Any number of guards can share it."""

@@ -35,22 +35,15 @@ _TRACE = (
 class SkipLog:
     """The guard's counters. Each optimizer has its own run of skips, as they may take turns."""
 
-    # Defaults on the class also serve a guard that an earlier release pickled.
-    max_rate: float | None = None
-    window = _RECENT_STEPS
-    recent: tuple[int, ...] = ()  # the numbers of the latest skipped steps, but for routine ones
-    last_step = 0
-    loss_scale = 0.0
-    recovered = 0
-    is_watched = False  # whether a replay may name the line
-
     def __init__(self, optimizers: int, limit: int | None, max_rate: float | None) -> None:
-        if max_rate is not None:
-            self.max_rate = max_rate
-            self.window = max(_RECENT_STEPS, math.ceil(10 / max_rate))  # few skips are no rate
-        self.skipped = 0
+        self._limit, self.max_rate = limit, max_rate
+        # The window holds ten skips at the highest rate allowed, since a few skips are no rate.
+        self.window = max(_RECENT_STEPS, math.ceil(10 / (max_rate or 1)))
+        self.skipped = self.last_step = 0
         self.runs = [0] * optimizers
-        self._limit = limit
+        self.recent: tuple[int, ...] = ()  # the latest skipped steps, but for routine ones
+        self.loss_scale = 0.0
+        self.is_watched = False  # whether a replay may name the line
 
     def run_of(self, stepping: Sequence[int]) -> int:
         return max(self.runs[index] for index in stepping)
@@ -63,15 +56,9 @@ class SkipLog:
             "skipped_steps": float(self.skipped),
             "consecutive_skips": float(max(self.runs)),
             "skip_rate": len(self.recent_skips()) / max(1, min(self.last_step, self.window)),
+            "recovered_steps": 0.0,
         }
-        metrics["recovered_steps"] = float(self.recovered)
         return {**metrics, "loss_scale": self.loss_scale} if self.loss_scale else metrics
-
-    def take_back(self, step: int) -> None:
-        """A step that was counted as skipped has been taken after all."""
-        self.skipped -= 1
-        self.recovered += 1
-        self.recent = tuple(each for each in self.recent if each != step)
 
     def record(
         self, step: int, stepping: Sequence[int], verdict: Verdict, report: FiniteReport

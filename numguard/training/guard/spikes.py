@@ -21,6 +21,7 @@ _MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 _LEAST_DEVIATION = 0.05  # relative; a level that hardly moves would make any wobble a spike
 _RECURRENCES = 3  # a level that the window holds this often is no spike any more
 _MARGIN = 2.0  # in deviations, above such a level
+_ROUNDING = 0.1  # the share by which an eager replay may fall short of a spike
 _LARGEST = torch.finfo(torch.float32).max
 _WATCHED = {
     "loss": (Measure.LOSS_LEVEL, Flag.LOSS_SPIKE),
@@ -39,11 +40,6 @@ class SpikeDetector:
     def limits(self, stepping: Sequence[int]) -> tuple[float, float]:
         loss, norm = (self.levels.get(_key(name, stepping), []) for name in _WATCHED)
         return limit(loss, self._deviations), limit(norm, self._deviations)
-
-    def forget_spike(self, stepping: Sequence[int]) -> None:
-        """Take back the latest step, so that its replay meets the same limits."""
-        for name in _WATCHED:
-            del self.levels.get(_key(name, stepping), [])[-1:]
 
     def record(self, stepping: Sequence[int], verdict: Verdict) -> None:
         """Spikes are recorded too, which is how a new level comes to be accepted."""
@@ -67,6 +63,15 @@ def compare(
     for highest, (measure, flag) in zip(limits, _WATCHED.values(), strict=True):
         if highest < _LARGEST:
             verdict.raise_if(flag, verdict.flag(measure) > highest)
+
+
+def is_as_high(again: Verdict, earlier: Verdict, scale: float) -> bool:
+    """Whether a replay, whose gradients still carry `scale`, has the spike that this rank had."""
+    for (measure, flag), factor in zip(_WATCHED.values(), (1.0, scale), strict=True):
+        level = earlier.own(measure)
+        if earlier.own(flag) and not again.own(measure) / factor < level - _ROUNDING * abs(level):
+            return True
+    return False
 
 
 def limit(history: Sequence[float], deviations: float) -> float:

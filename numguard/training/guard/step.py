@@ -19,11 +19,9 @@ from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard import spikes
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
-from numguard.training.guard.result import StepResult, Terms
+from numguard.training.guard.result import Terms
 from numguard.training.guard.scaling import LossScale, reciprocal
 from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
-
-__all__ = ["Checks", "Step", "StepResult"]  # stored results name this module
 
 
 class Checks(NamedTuple):

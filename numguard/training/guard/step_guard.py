@@ -14,29 +14,41 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.amp import GradScaler
 
+from numguard._core import deferred
 from numguard._torch import for_training as internals
 from numguard._trees import NamePatterns
+from numguard.errors import MissingGradientError, NumguardError
+from numguard.ops.finite.report import FiniteReport
+from numguard.optimizer_state import loaded_rates
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers
-from numguard.training.guard import accelerated, options, surroundings
+from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
+from numguard.training.guard import accelerated, surroundings
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.counters import Stored
-from numguard.training.guard.gathered import Model, as_module
+from numguard.training.guard.fused_step import FusedStep
+from numguard.training.guard.gathered import Model, as_given, as_module
 from numguard.training.guard.gradients import Gradients
-from numguard.training.guard.result import Request, StepResult, Terms, copied, loss_terms
+from numguard.training.guard.idle import idle_error
+from numguard.training.guard.migration import migrated
+from numguard.training.guard.options import Options, as_names
+from numguard.training.guard.parts import Parts
+from numguard.training.guard.result import Request, StepResult, Taken, copied, loss_terms
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
 from numguard.training.guard.skip_log import SkipLog
 from numguard.training.guard.spikes import SpikeDetector
-from numguard.training.guard.stepper import Stepper
+from numguard.training.guard.step import Checks, Step
+from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
 
 if TYPE_CHECKING:
     from numguard.training.replay.incident import Incident
+    from numguard.training.replay.replayer import Replayer
 
 Item = TypeVar("Item")
 
 
-class StepGuard(Stepper):
+class StepGuard:
     """Checks the loss, the gradients and the buffers, then clips and steps, or skips.
 
     Args:
@@ -69,10 +81,10 @@ class StepGuard(Stepper):
         tensor(True)
     """
 
-    # Defaults on the class also serve a guard that an earlier release pickled.
-    _earlier_terms: tuple[tuple[str, Any], ...] = ()
-    _warned_of_anomaly_mode = False
-    _check_loss = True
+    incidents: list[Incident]  # the skipped steps that `watch` has looked into, in order
+    _unread: Taken | None  # the last step, until its verdict is logged
+    _error: NumguardError | None  # its error, until every rank can raise it
+    _replayer: Replayer | None
 
     def __init__(
         self,
@@ -93,55 +105,26 @@ class StepGuard(Stepper):
         max_skip_rate: float | None = None,
         check_loss: bool = True,
     ) -> None:
-        self.model = model = as_module(model)
-        self.optimizers = as_optimizers(optimizer)
-        options.require_valid(
-            scaler,
-            max_grad_norm,
-            max_consecutive_skips,
-            min_scale,
-            check_every,
-            spikes,
-            max_skip_rate,
-        )
-        scaler = accelerated.choose_scaler(self.optimizers, scaler)
+        self.model, self.optimizers = as_module(model), as_optimizers(optimizer)
+        options = Options(
+            scaler, max_grad_norm, max_consecutive_skips, min_scale, allow_idle, as_names(ignore),
+            process_group, check_every, defer, spikes, as_names(rows), max_skip_rate, check_loss,
+        )  # fmt: skip
+        options.require_valid()
+        options.scaler = accelerated.choose_scaler(self.optimizers, scaler)
         if defer and not all(map(internals.is_fused, self.optimizers)):
             raise ValueError(
                 "defer=True needs optimizers that can skip on the device, as Adam, AdamW and SGD "
                 "can with fused=True"
             )
-        patterns = NamePatterns(ignore)
-        self.max_grad_norm = max_grad_norm
-        self._allow_idle, self._check_loss = allow_idle, check_loss
-        self._group = process_group
-        self._defer = defer
-        self._gradients = [Gradients(model, each) for each in self.optimizers]
-        rows = [rows] if isinstance(rows, str) else list(rows)
-        self._rows = RowRepair(rows, self._gradients) if rows else None
-        self._scale = None
-        if scaler is not None and scaler.is_enabled():
-            self._use_scale(LossScale(scaler, min_scale, self._gradients))
-        with torch.no_grad():
-            self._buffers = BufferKeeper(model, patterns)
-        self._auditor = Auditor(self._gradients, check_every, patterns)
-        self._log = SkipLog(len(self.optimizers), max_consecutive_skips, max_skip_rate)
-        self._spikes = None if spikes is None else SpikeDetector(spikes)
-        self._steps = 0
-        self._unread = self._error = None
+        self._start(options)
+        self.parts = self._build_parts({})
         self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replayer": None}
-
-    @functools.cached_property
-    def incidents(self) -> list[Incident]:
-        """The skipped steps that `watch` has looked into, in order."""
-        return []
 
     @property
     def replaying(self) -> bool:
         """Whether `watch` has handed out the present item before."""
-        return self._replayer is not None and self._replayer.is_replaying
+        return self._replayer is not None and self._replayer.is_replaying()
 
     @property
     def steps(self) -> int:
@@ -186,17 +169,28 @@ class StepGuard(Stepper):
         surroundings.refuse_capture()
         if not self._warned_of_anomaly_mode:
             self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
-        stepping = self._select(only)
-        self.flush()
-        terms = loss_terms(loss) if self._check_loss else []
+        stepping, parts, replayer = self._select(only), self.parts, self._replayer
+        is_replay = self.replaying
+        if not is_replay:
+            self.flush()
+        terms = loss_terms(loss) if self._options.check_loss else []
         if accelerated.is_accumulating(self.optimizers[index] for index in stepping):
-            return self._accumulate(terms)
-        if self._earlier_terms:
-            terms, self._earlier_terms = [*self._earlier_terms, *terms], ()
+            parts.earlier_terms += copied(terms, " (earlier micro-batch)")
+            return StepResult(self._steps + 1, parts.new_verdict(), FiniteReport(0, []), None)
+        if parts.earlier_terms:
+            terms, parts.earlier_terms = parts.earlier_terms + terms, []
         request = Request(stepping, loss, terms, clip, step_kwargs)
-        self._log.is_watched = self._replayer is not None and self._replayer.loop is not None
-        result: StepResult = self._replayer.step(request) if self._replayer else self._take(request)
-        return result
+        self._log.is_watched = replayer is not None and replayer.is_watching
+        if replayer is None or not self._log.is_watched:
+            return self._take(request).result
+        return replayer.answer(request) if is_replay else replayer.observe(request, self._take)
+
+    def flush(self) -> None:
+        """Log the last step and raise its error, if that was deferred. Call it on every rank."""
+        self._read_last_step()
+        error, self._error, self.parts.is_flushed = self._error, None, True
+        if error is not None:
+            raise error
 
     def watch(
         self, items: Iterable[Item], *, dump: str | os.PathLike[str] | None = None, limit: int = 3
@@ -214,11 +208,11 @@ class StepGuard(Stepper):
             raise TypeError(f"watch needs something to loop over, not {type(items).__name__}")
         folder = watch.checked_options(dump, limit)
         own = generators.within_reach(sys._getframe(1), self.model)
-        return watch.watched(self, self._open_replayer(), items, folder, limit, own)
+        return watch.Watch(items, self.replayer, self.flush, watch.Settings(folder, limit, own))
 
     def metrics(self) -> dict[str, float]:
         """Numbers to log. It never waits, so a deferred step shows in them one step late."""
-        rows = {} if self._rows is None else {"zeroed_rows": float(self._rows.zeroed)}
+        rows = {} if self.parts.rows is None else {"zeroed_rows": float(self.parts.rows.zeroed)}
         return {"steps": float(self._steps), **self._log.metrics(), **rows}
 
     def bad_rows(self, name: str, *, reset: bool = False) -> Tensor:
@@ -226,39 +220,126 @@ class StepGuard(Stepper):
 
         It starts afresh when the parameter is replaced or resized, and after a call with `reset`.
         """
-        if self._rows is None:
+        if self.parts.rows is None:
             raise ValueError("bad_rows needs a guard that was built with rows")
-        self._follow_model()
-        for gradients in self._gradients:
+        self.parts.follow_model()
+        for gradients in self.parts.gradients:
             gradients.follow_parameters()
-        return self._rows.bad_rows(name, reset)
+        return self.parts.rows.bad_rows(name, reset)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, as plain numbers. The scaler and the optimizers are saved as usual."""
+        return self._counters(with_recent_skips=self._log.max_rate is not None)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the counters, and take the model's present buffers as the good ones."""
+        stored = Stored.from_dict(state)
+        if self.replaying:  # the loop did this the first time round, and a replay changes nothing
+            return
+        self._set_counters(stored)
+        self._unread = self._error = None
+        if self._replayer is not None:
+            self._replayer.forget_steps()
+        self.parts.earlier_terms = []
+        self.parts.auditor.make_due()
+        self.parts.follow_model()
+        with torch.no_grad():
+            self.parts.buffers.start_from(None)
+
+    # Building and pickling.
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        """For numguard's own adapters. An unpickled guard builds them once its model is whole."""
+        stored = vars(self).pop("_stored")
+        parts = self._build_parts(stored["good_buffers"])
+        parts.earlier_terms = stored["earlier_terms"]
+        if parts.rows is not None:
+            parts.rows.zeroed = stored["zeroed_rows"]
+        return parts
+
+    @property
+    def replayer(self) -> Replayer:
+        """For numguard's own adapters."""
+        if self._replayer is None:
+            from numguard.training.replay.replayer import Replayer  # it loads the tracer
+
+            self._replayer = Replayer(self.parts, self.incidents)
+        return self._replayer
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, parts = self._counters(with_recent_skips=True), self.parts
+        scaler = parts.scale and parts.scale.scaler
+        return {
+            FORMAT_KEY: FORMAT_VERSION,
+            "model": as_given(self.model),
+            "optimizers": self.optimizers,
+            "options": vars(self._options)
+            | {"scaler": scaler, "max_grad_norm": self.max_grad_norm},
+            "state": state,
+            "good_buffers": parts.buffers.good_values(),
+            "earlier_terms": parts.earlier_terms,
+            "incidents": self.incidents,
+            "zeroed_rows": 0 if parts.rows is None else parts.rows.zeroed,
+            "loss_scale": self._log.loss_scale,
+            "error": self._error,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = state if FORMAT_KEY in state else migrated(state)
+        require_known_format(stored, ValueError)
+        self.model, self.optimizers = as_module(stored["model"]), stored["optimizers"]
+        self._start(Options(**stored["options"]))
+        self._set_counters(Stored.from_dict(stored["state"]))
+        self.incidents, self._error = stored["incidents"], stored["error"]
+        self._log.loss_scale, self._unread = stored["loss_scale"], stored.get("unread")
+        self._stored = stored
+        # A model that holds its guard is filled in only after this.
+        if internals.is_built(self.model) and all(map(vars, self.optimizers)):
+            self.parts  # noqa: B018
+
+    def _start(self, options: Options) -> None:
+        self._options, self.max_grad_norm = options, options.max_grad_norm
+        self.incidents = []
+        limits = options.max_consecutive_skips, options.max_skip_rate
+        self._log = SkipLog(len(self.optimizers), *limits)
+        self._spikes = None if options.spikes is None else SpikeDetector(options.spikes)
+        self._steps = 0
+        self._unread = self._error = self._replayer = None
+        self._warned_of_anomaly_mode = False
+
+    def _build_parts(self, good_buffers: Mapping[str, Tensor | None]) -> Parts:
+        options, ignore = self._options, NamePatterns(self._options.ignore)
+        gradients = [Gradients(self.model, each) for each in self.optimizers]
+        rows = RowRepair(options.rows, gradients) if options.rows else None
+        with torch.no_grad():
+            buffers = BufferKeeper(self.model, ignore, good_buffers)
+        auditor = Auditor(gradients, options.check_every, ignore)
+        parts = Parts(self.model, gradients, buffers, auditor, rows, options.process_group)
+        if options.scaler is not None and options.scaler.is_enabled():
+            parts.use_scale(self._new_scale(options.scaler, gradients))
+        return parts
+
+    def _new_scale(self, scaler: GradScaler, gradients: list[Gradients]) -> LossScale:
+        return LossScale(scaler, self._options.min_scale, gradients)
+
+    def _counters(self, with_recent_skips: bool) -> dict[str, Any]:
         state = Stored(self.steps, self.skipped_steps, self.consecutive_skips)
-        if self._log.max_rate is not None:
+        if with_recent_skips:
             state.recent_skips = list(self._log.recent_skips())
         if self._spikes is not None:
             state.levels = copy.deepcopy(self._spikes.levels)
         return state.to_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the counters, and take the model's present buffers as the good ones."""
-        stored = Stored.from_dict(state)
-        self._unread = self._error = None
-        if self._replayer is not None:
-            self._replayer.forget_steps()
-        self._earlier_terms = ()
+    def _set_counters(self, stored: Stored) -> None:
         self._steps = self._log.last_step = stored.steps
         self._log.skipped = stored.skipped_steps
         self._log.runs = [stored.consecutive_skips] * len(self.optimizers)
         self._log.recent = tuple(stored.recent_skips)
         if self._spikes is not None:
             self._spikes.levels = copy.deepcopy(stored.levels)
-        self._auditor.make_due()
-        self._follow_model()
-        with torch.no_grad():
-            self._buffers.start_from(None)
+
+    # One step, from its check to the reading of its verdict.
 
     def _select(self, only: Optimizers | None) -> list[int]:
         if only is None:
@@ -268,25 +349,110 @@ class StepGuard(Stepper):
             raise ValueError("only names an optimizer that this guard was not built with")
         return [self.optimizers.index(optimizer) for optimizer in chosen]
 
-    def _use_scale(self, loss_scale: LossScale) -> None:
-        if self._rows is not None:
-            raise ValueError(
-                "rows cannot be used with a scaler: zeroing the rows that overflow would hide "
-                "that the scale is too high. Train in float32 or bfloat16."
+    def _take(self, request: Request) -> Taken:
+        parts, stepping, number = self.parts, request.stepping, self._steps + 1
+        gradients = [parts.gradients[index] for index in stepping]
+        for each in gradients:
+            loaded_rates.warn_if_changed(each.optimizer)
+        parts.follow_model()
+        with torch.no_grad():
+            step = FusedStep(gradients, parts.scale, parts.group)
+            idle_ones = [] if self._options.allow_idle else step.idle_optimizers()
+            idle = idle_error(number, self.model, parts.gradients, idle_ones, request.loss)
+            if idle is not None and not step.verdict.distributed:
+                raise idle
+            audit = parts.auditor.is_due(number, stepping)
+            # Whether errors come late must not depend on anything that can differ between ranks:
+            # one that raised alone would leave the others waiting in the next collective.
+            late = not audit and self._can_defer(step)
+            same_buffers = parts.buffers.refresh()
+            on_device = late and same_buffers and step.has_all_state()
+            report = self._check(step, request, idle is not None, may_wait=not on_device)
+            self._steps = number
+            step.verdict.share()
+            decision = step.settle(parts.buffers, on_device)
+            if parts.rows is not None:
+                parts.rows.settle(decision.skip)
+        # Clipping and step hooks may hold collectives, so a rank that had to decide on the host
+        # runs them whenever the others, which may not know yet, do.
+        norm = self._apply(step, request, decision) if late or not decision.skip else None
+        step.update_scale(decision)
+        for optimizer in accelerated.prepared(each.optimizer for each in gradients):
+            internals.tell_accelerate(optimizer, decision.skip)
+
+        result = StepResult(number, step.verdict, report, norm)
+        self._unread = taken = Taken(result, stepping, step.verdict, idle)
+        parts.is_flushed = False
+        if not late:
+            self.flush()
+        if audit and not decision.skip:
+            parts.auditor.run(number, stepping, Verdict(step.device, parts.group))
+        return taken
+
+    def _check(self, step: Step, request: Request, is_idle: bool, may_wait: bool) -> FiniteReport:
+        parts, stepping, zeroed = self.parts, request.stepping, None
+        if parts.rows is not None:
+            zeroed = parts.rows.zero_bad_rows([parts.gradients[at] for at in stepping], step.device)
+        is_persistent = parts.scale is not None and parts.scale.is_suspect(
+            self._log.run_of(stepping)
+        )
+        raised = [Flag.IDLE] * is_idle + [Flag.PERSISTENT] * is_persistent
+        limits = None if self._spikes is None else self._spikes.limits(stepping)
+        max_norm = None if self.max_grad_norm is None else float(self.max_grad_norm)
+        must_unscale = not (request.clip is None and max_norm is None and limits is None)
+        max_norm = max_norm if request.clip is None else None
+        checks = Checks(request.terms, raised, limits, max_norm, must_unscale)
+        report = step.check(checks, parts.buffers, may_wait)
+        if zeroed is not None:
+            step.verdict.flag(Measure.ZEROED_ROWS).copy_(zeroed)
+        return report
+
+    def _apply(self, step: Step, request: Request, decision: Decision) -> Tensor | None:
+        """Clip and step. Returns the norm before clipping."""
+        if request.clip is not None:
+            request.clip()
+        norm = None if self.max_grad_norm is None else step.clip(self.max_grad_norm)
+        self.parts.is_applying = True
+        try:
+            if decision.skip is True:
+                step.apply_in_vain(request.step_kwargs)
+            else:
+                skip = None if decision.skip is False else decision.skip.float()
+                step.apply(skip, request.step_kwargs)
+        finally:
+            self.parts.is_applying = False
+        return norm
+
+    def _can_defer(self, step: Step) -> bool:
+        defer = self._options.defer
+        if not (step.device.type == "cuda" if defer is None else defer):
+            return False
+        if not (is_fused := step.is_fused()):
+            surroundings.suggest_fused(self.optimizers)
+        return is_fused
+
+    def _read_last_step(self) -> None:
+        """Never raises, since one rank may read a counter that the others do not."""
+        if self._unread is None:
+            return
+        (result, stepping, verdict, idle), self._unread = self._unread, None
+        if self._spikes is not None:
+            self._spikes.record(stepping, verdict)
+        if self.parts.scale is not None:
+            self.parts.scale.review(verdict)
+        if self.parts.rows is not None:
+            self.parts.rows.record(result.step, verdict)
+        is_skipped = verdict.decide().skip
+        if is_skipped and verdict.ranks_with(Flag.IDLE):
+            where = f"at step {result.step}, an optimizer had no gradient{verdict.where(Flag.IDLE)}"
+            self._error = idle or MissingGradientError(f"{where}. The error there has the names.")
+        elif is_skipped and verdict.ranks_with(Flag.DEFERRED):
+            self._log.skipped += 1
+            where = (
+                f"step {result.step} was skipped for a deferred fault{verdict.where(Flag.DEFERRED)}"
             )
-        self._scale = loss_scale
-
-    def _accumulate(self, terms: Terms) -> StepResult:
-        """Keep a micro-batch's loss for the step that ends its accumulation."""
-        self._earlier_terms += tuple(copied(terms, " (earlier micro-batch)"))
-        return StepResult.unchecked(self._steps + 1, self._new_verdict())
-
-    def _open_replayer(self) -> Any:
-        from numguard.training.replay.replayer import Replayer  # it loads the tracer
-
-        self._replayer = self._replayer or Replayer(self)
-        return self._replayer
-
-    def _begin_step(self) -> None:
-        """For a trainer, which knows better than the model's first call when a step begins."""
-        self._buffers.begin_step()
+            self._error = deferred.take() or NumguardError(
+                f"{where}. The error there has the details."
+            )
+        else:
+            self._error = self._log.record(result.step, stepping, verdict, result.report)

@@ -104,7 +104,19 @@ class Verdict:
         self._rows: list[list[float]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_rows": self._read(), "_table": None, "_copied": None}
+        return {"_ranks": self._ranks, "rank": self.rank, "_rows": self._read()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored verdict can only be read. The columns that it lacks were not raised."""
+        self._ranks, self.rank = state["_ranks"], state["rank"]
+        self._rows = [row + [0.0] * (_COLUMNS - len(row)) for row in state["_rows"]]
+        self.distributed = len(self._ranks) > 1
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Verdict:
+        verdict = cls.__new__(cls)
+        verdict.__setstate__(state)
+        return verdict
 
     def lie_in(self, memory: Tensor) -> None:
         """Take the start of a flat tensor, which a kernel has filled in, for the table."""
@@ -156,6 +168,9 @@ class Verdict:
     def largest(self, measure: Measure) -> float:
         return max(row[measure] for row in self._read())
 
+    def own(self, column: Flag | Measure) -> float:
+        return self._read()[self.place[0]][column]
+
     def ranks_with(self, flag: Flag) -> list[int]:
         return [rank for rank, row in zip(self._ranks, self._read(), strict=True) if row[flag]]
 
@@ -179,6 +194,4 @@ class Verdict:
             if self._copied is not None:
                 self._copied.synchronize()
             self._rows = self._whole().tolist()
-        if len(self._rows[0]) < _COLUMNS:  # an earlier release pickled it
-            self._rows = [row + [0.0] * (_COLUMNS - len(row)) for row in self._rows]
         return self._rows

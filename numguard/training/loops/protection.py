@@ -11,18 +11,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
 from numguard._torch import seams
 from numguard.optimizer_state.parameters import Optimizers
+from numguard.training.guard import accelerated
 from numguard.training.guard.gathered import Model
+from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import StepResult
-from numguard.training.guard.scaling import LentScale
+from numguard.training.guard.scaling import LentScale, LossScale
 from numguard.training.guard.step_guard import StepGuard
-from numguard.training.loops.losses import Losses
+from numguard.training.loops.losses import LossObserver
 
 _guards: weakref.WeakSet[Protection] = weakref.WeakSet()
 
@@ -58,42 +59,41 @@ class Protection(StepGuard):
         last_result: the `StepResult` of the latest step.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        optimizer: Optimizers,
-        *,
-        scaler: GradScaler | None = None,
-        **options: Any,
-    ) -> None:
-        if scaler is not None and not isinstance(scaler, GradScaler):
-            raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+    def __init__(self, model: Model, optimizer: Optimizers, **options: Any) -> None:
         super().__init__(model, optimizer, **options)
         if any(map(_guard_of, self.optimizers)):
             raise ValueError("this optimizer is protected already: call remove() on its guard")
         self.last_result: StepResult | None = None
-        self._min_scale = options.get("min_scale", 1.0)
-        self._losses = Losses(self._gradients)
-        if scaler is not None and self._scale is None:
-            self._adopt(scaler)
+        self._losses = LossObserver(self.optimizers)
+        self.parts.observers.append(self._losses)
         self._overrides = contextlib.ExitStack()
         for each in self.optimizers:
             self._overrides.enter_context(seams.replaced(each, "step", self._guarded_step(each)))
-        _seams.__enter__()
-        self._release_seams = weakref.finalize(self, _seams.__exit__)
+        _scaler_steps.__enter__()
+        self._release_scalers = weakref.finalize(self, _scaler_steps.__exit__)
         _guards.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has optimizers of its own, which are not protected."""
-        kept = "_overrides", "_release_seams", "_losses"
-        return {**super().__getstate__(), **dict.fromkeys(kept)}
+        return {**super().__getstate__(), "last_result": self.last_result}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.last_result = state["last_result"]
+
+    def _new_scale(self, scaler: GradScaler, gradients: list[Gradients]) -> LossScale:
+        """The loop calls `scaler.update()` itself, unless Accelerate does that in its `step`."""
+        if accelerated.choose_scaler(self.optimizers, None) is scaler:
+            return super()._new_scale(scaler, gradients)
+        return LentScale(scaler, self._options.min_scale, gradients)
 
     def remove(self) -> None:
         """Give the optimizers their own `step` back, and raise any deferred error."""
         if self in _guards:
             _guards.remove(self)
             self._overrides.close()
-            self._release_seams()
+            self._release_scalers()
+            self._losses.close()
             self.flush()
 
     def _guarded_step(self, optimizer: Optimizer) -> Any:
@@ -101,7 +101,7 @@ class Protection(StepGuard):
 
         @functools.wraps(plain)
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if self._is_applying or self not in _guards:
+            if self.parts.is_applying or self not in _guards:
                 return plain(*args, **kwargs)
             return self._step_for(optimizer, *args, **kwargs)
 
@@ -115,17 +115,13 @@ class Protection(StepGuard):
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
-        losses = self._losses.take()
-        if self._spikes is not None and self._scale is not None:
-            scale = internals.scale_tensor(self._scale.scaler)
-            losses = [each if scale is None else each / scale for each in losses]
-        loss = losses[0] if len(losses) == 1 else losses
+        loss = self._losses.take(optimizer)
         self.last_result = self.step(loss, only=optimizer, step_kwargs=kwargs)
         return returned
 
     def _adopt(self, scaler: GradScaler) -> None:
-        if scaler.is_enabled() and (self._scale is None or self._scale.scaler is not scaler):
-            self._use_scale(LentScale(scaler, self._min_scale, self._gradients))
+        if self.parts.scale is None or self.parts.scale.scaler is not scaler:
+            self.parts.use_scale(LentScale(scaler, self._options.min_scale, self.parts.gradients))
 
 
 def _guard_of(optimizer: Optimizer) -> Protection | None:
@@ -144,19 +140,6 @@ def _scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
     return internals.never_compiled(step, recursive=False)
 
 
-def _backward(run: Callable[[], Any], roots: Any, _: bool, accumulates: bool) -> Any:
-    if not accumulates or internals.is_in_backward():
-        return run()
-    watchers = [(each._losses, each._losses.before_pass()) for each in _guards]
-    result = run()
-    for losses, before in watchers:
-        losses.after_pass(before, [each for each in roots if isinstance(each, Tensor)])
-    return result
-
-
-_seams = seams.Shared(
-    lambda: seams.together(
-        seams.replaced(GradScaler, "step", _scaler_step(GradScaler.step)),
-        seams.backward_passes(internals.never_compiled(_backward, recursive=False)),
-    )
+_scaler_steps = seams.Shared(
+    lambda: seams.replaced(GradScaler, "step", _scaler_step(GradScaler.step))
 )

@@ -1,1 +1,1 @@
-"""Running a bad step again under `trace`, to name its line."""
+"""Running a bad step again under `trace`, to name its line. A replay never changes the run."""

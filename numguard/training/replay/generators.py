@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from numguard._core import gateway
 from numguard._torch import for_training as internals
 
 States = dict[str, Any]
@@ -55,11 +56,10 @@ def within_reach(frame: types.FrameType | None, model: nn.Module | None) -> dict
 
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a function keeps the dict that it is asked for, and all in it alive."""
-    variables = dict(kept := frame.f_locals)
-    if type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        kept.clear()
-    return variables
+    """A copy. Before Python 3.13, `f_locals` would change the dict that `locals()` gave."""
+    if gateway.extension is not None and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(gateway.extension.frame_variables(frame))
+    return dict(frame.f_locals)
 
 
 def _members(owner: Any) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import pickle
@@ -20,9 +19,11 @@ from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
+from numguard.tracing.origin import Origin
 from numguard.training.guard.gathered import Model, as_module
 from numguard.training.replay.generators import Generators, States
 from numguard.training.replay.storing import home_of, loaded, sent_home, stored
+from numguard.training.replay.undo import overwrite
 
 _KIND = "incident"
 _FIELDS = "step", "cause", "report", "origin", "reproduced", "note", "batches", "generators"
@@ -56,7 +57,7 @@ class Incident:
     step: int
     cause: str | None
     report: FiniteReport
-    origin: Any = None
+    origin: Origin | None = None
     reproduced: bool | None = None
     note: str = ""
     path: Path | None = None
@@ -117,7 +118,7 @@ class StoredIncident:
                 f"{listing(known) or 'only the global ones'}"
             )
         for name, tensor in live.items():
-            _write(tensor, saved[live_names[name]])
+            overwrite(tensor, saved[live_names[name]])
         Generators(generators).restore(self._generators[0])
 
     def replay(self, model: Model, **generators: Any) -> Iterator[Any]:
@@ -206,12 +207,3 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if not nn.parameter.is_lazy(tensor)
     }
-
-
-def _write(target: Tensor, values: Tensor) -> None:
-    # What is expanded, as position ids often are, takes only one copy.
-    for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
-        if stride == 0 and target.shape[dim] > 1:
-            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
-        target.copy_(values)

@@ -34,9 +34,7 @@ class KeptItem:
 
     def as_it_was(self) -> Any:
         for container, contents in self._containers:
-            if _identities(container) != _identities(contents):  # some kinds refuse any change
-                container.clear()
-                container.extend(contents) if type(contents) is list else container.update(contents)
+            refill(container, contents)
         return self._item
 
     def _keep(self, item: Any, _: _trees.Place, depth: int) -> _trees.Fields | None:
@@ -56,6 +54,13 @@ class KeptItem:
         if attributes and fields is not None:
             self._containers.append((attributes, dict(attributes)))
         return fields
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Make a dict, list, deque or set hold `contents` again."""
+    if _identities(container) != _identities(contents):  # some kinds refuse any change
+        container.clear()
+        (container.extend if hasattr(container, "extend") else container.update)(contents)
 
 
 def _identities(container: Any) -> list[int]:

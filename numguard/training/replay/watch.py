@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from numguard.training.replay.replayer import Replayer
+from numguard._torch import for_training as internals
+from numguard._torch import seams
+from numguard.training.replay.replayer import Loop, Replayer, Settings
 
 Item = TypeVar("Item")
 
@@ -31,26 +36,93 @@ def checked_options(dump: str | os.PathLike[str] | None, limit: int) -> Path | N
     return folder
 
 
-def watched(guard: Any, replayer: Replayer, items: Iterable[Item], *options: Any) -> Iterator[Item]:
-    """`guard` is here to be kept alive. `options` are those of `Replayer.begin_loop`."""
-    loop, remaining = None, operator.length_hint(items, -1)
-    try:
-        for item in items:
-            if loop is None or replayer.loop is not loop:  # an inner loop may have taken over
-                loop = replayer.begin_loop(*options)
-            replayer.note(item)
-            yield item
-            del item
-            remaining -= 1
-            # If no whole step follows, a deferred verdict would come too late for a replay.
-            yield from _again(replayer, waits=0 <= remaining < replayer.items_a_step)
-        yield from _again(replayer, waits=True)
-    finally:
-        if replayer.loop is loop:
-            replayer.end_loop()
+class Watch(Iterator[Item]):
+    """Each `for` loop over it gets a generator of its own, which goes on where the last one ended.
+
+    Only the loop holds that generator. So leaving the loop closes it, which ends any replay, even
+    if this object is kept in a variable.
+    """
+
+    def __init__(
+        self,
+        items: Iterable[Item],
+        replayer: Replayer,
+        flush: Callable[[], None],
+        settings: Settings,
+    ) -> None:
+        self._source = _Source(items, replayer, flush, settings)
+        self._own: Generator[Item, None, None] | None = None  # for `next`
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._source.watched()
+
+    def __next__(self) -> Item:
+        self._own = self._own or self._source.watched()
+        return next(self._own)
+
+    def close(self) -> None:
+        if self._own is not None:
+            self._own.close()
 
 
-def _again(replayer: Replayer, waits: bool) -> Iterator[Any]:
-    with contextlib.closing(replayer.replays(waits)) as replays:
-        for item, _ in replays:
-            yield item
+class _Source(Generic[Item]):
+    def __init__(
+        self,
+        items: Iterable[Item],
+        replayer: Replayer,
+        flush: Callable[[], None],
+        settings: Settings,
+    ) -> None:
+        self._replayer, self._flush, self._settings = replayer, flush, settings
+        self._remaining = operator.length_hint(items, -1)
+        self._items = itertools.chain(items)  # which starts a loader only at the first item
+        self._body_thread: int | None = None  # while the loop's body has an item
+
+    def watched(self) -> Generator[Item, None, None]:
+        replayer, loop = self._replayer, None
+        try:
+            with seams.batches(_around_batch(weakref.WeakMethod(self._fetch))):
+                for item in self._items:
+                    if loop is None or replayer.loop is not loop:  # an inner loop may take over
+                        loop = replayer.begin_loop(self._settings)
+                    replayer.note(item)
+                    self._remaining -= 1
+                    self._body_thread = threading.get_ident()
+                    yield item
+                    del item
+                    # Accelerate's loader must not be exhausted before its last step is replayed.
+                    yield from self._again(0 <= self._remaining < _items_a_step(loop))
+                    self._body_thread = None
+                yield from self._again(is_last=True)
+        finally:
+            self._body_thread = None
+            if replayer.loop is loop:
+                replayer.end_loop()
+
+    def _again(self, is_last: bool) -> Iterator[Item]:
+        if is_last:
+            self._flush()  # or a deferred verdict would come too late for a replay
+        self._body_thread = threading.get_ident()
+        with contextlib.closing(self._replayer.replays(is_last)) as replays:
+            for item, _ in replays:
+                yield item
+
+    def _fetch(self, run: Callable[[], Any], iterator: Any) -> Any:
+        if self._body_thread != threading.get_ident():
+            return run()
+        is_first = internals.batches_given(iterator) == 0
+        return self._replayer.fetch(seams.dataset_of(iterator), run, is_first)
+
+
+def _around_batch(fetch: weakref.WeakMethod[Callable[..., Any]]) -> Callable[..., Any]:
+    """Weak, or torch would keep alive a loop that was neither finished nor closed."""
+
+    def around(run: Callable[[], Any], iterator: Any) -> Any:
+        return run() if (method := fetch()) is None else method(run, iterator)
+
+    return internals.never_compiled(around, recursive=False)
+
+
+def _items_a_step(loop: Loop) -> int:
+    """How many the last step had, if the next item begins a new one."""
+    return len(loop.round.turns) if loop.round is not None and loop.round.calls else 0

@@ -1,0 +1,75 @@
+"""The inside of a `StepGuard`, as far as replay, `protect` and the callbacks need it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from numguard._torch import for_training as internals
+from numguard.training.guard import accelerated
+from numguard.training.guard.audit import Auditor
+from numguard.training.guard.buffers import BufferKeeper
+from numguard.training.guard.gathered import Gathered
+from numguard.training.guard.gradients import Gradients
+from numguard.training.guard.result import Terms
+from numguard.training.guard.row_repair import RowRepair
+from numguard.training.guard.scaling import LossScale
+from numguard.training.guard.verdict import Verdict
+
+
+@dataclasses.dataclass
+class Parts:
+    """What a guard builds on its model and optimizers. None of it is pickled."""
+
+    model: nn.Module
+    gradients: list[Gradients]  # one for each optimizer
+    buffers: BufferKeeper
+    auditor: Auditor
+    rows: RowRepair | None
+    group: dist.ProcessGroup | None
+    scale: LossScale | None = None
+    # The losses of micro-batches, which wait for the step that ends their accumulation.
+    earlier_terms: Terms = dataclasses.field(default_factory=list)
+    # Whatever finds the loop's losses for the guard. A replay puts their attributes back.
+    observers: list[object] = dataclasses.field(default_factory=list)
+    is_flushed: bool = True  # whether every rank has read the last step's verdict
+    is_applying: bool = False  # whether the guard itself is calling `optimizer.step`
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each.optimizer for each in self.gradients]
+
+    def parameters(self) -> list[Tensor]:
+        """Those that the optimizers hold now."""
+        for each in self.gradients:
+            each.follow_parameters()
+        return [parameter for each in self.gradients for parameter in each.parameters]
+
+    def follow_model(self) -> None:
+        if isinstance(self.model, Gathered):
+            self.model.refresh()
+
+    def new_verdict(self) -> Verdict:
+        parameters = (each.parameters[0] for each in self.gradients if each.parameters)
+        return Verdict(next(parameters, torch.empty(0)).device, self.group)
+
+    def use_scale(self, scale: LossScale) -> None:
+        if self.rows is not None:
+            raise ValueError(
+                "rows cannot be used with a scaler: zeroing the rows that overflow would hide "
+                "that the scale is too high. Train in float32 or bfloat16."
+            )
+        self.scale = scale
+
+    def pass_over(self, stepping: Sequence[int], skipped: bool) -> None:
+        """Take no step, but leave the scaler and Accelerate ready for the loop to go on."""
+        optimizers = [self.gradients[index].optimizer for index in stepping]
+        if self.scale is not None:
+            self.scale.pass_over(optimizers)
+        for optimizer in accelerated.prepared(optimizers):
+            internals.tell_accelerate(optimizer, skipped)
