@@ -225,7 +225,8 @@ def test_earlier_of_two_faults_is_blamed():
 
 
 @pytest.mark.parametrize(
-    "passes_on", [torch.acosh, lambda x: (-torch.ones(3, 3)) ** x, lambda x: torch.inverse(x)]
+    "passes_on",
+    [torch.acosh, lambda x: (-torch.ones(3, 3)) ** x, lambda x: torch.linalg.inv_ex(x).inverse],
 )
 def test_op_with_a_narrow_domain_is_not_blamed_for_passing_nan_on(passes_on):
     with trace() as traced:

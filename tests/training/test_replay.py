@@ -119,7 +119,7 @@ def test_a_transient_fault_is_told_apart_and_stays_skipped(guard, caplog):
 def test_a_replay_of_another_step_says_what_differed_and_blames_no_hardware(guard, differing):
     count = 0
     for _ in guard.watch(range(5)):
-        count += 1  # which a replay moves on
+        count += 1  # noqa: SIM113, since a replay is to move it on
         guard.model.zero_grad()
         loss = guard.model(input=make_batch(count if "inputs" in differing else 0)[0]).mean()
         if differing == "the loss":
