@@ -5,6 +5,8 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <atomic>
+
 #if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_frame.h>
 #endif
@@ -44,9 +46,15 @@ py::dict frame_variables(py::handle given) {
 
 auto& last_words = *new std::string;  // never destroyed, since exit handlers can crash too
 
+std::atomic_flag has_spoken = ATOMIC_FLAG_INIT;
+
 void say_last_words(int number) {
+  // The threads of a kernel crash together, and another may still be printing Python's stack.
+  sleep(1);
+  if (has_spoken.test_and_set()) sleep(1);
   [[maybe_unused]] const auto written = write(STDERR_FILENO, last_words.data(), last_words.size());
-  raise(number);  // whose default action is back in place
+  signal(number, SIG_DFL);
+  raise(number);
 }
 
 // Has a fatal signal write `text` to standard error, and then end the process as it would have.
@@ -54,7 +62,7 @@ void say_on_crash(const std::string& text) {
   last_words = text;
   struct sigaction action = {};
   action.sa_handler = say_last_words;
-  action.sa_flags = SA_RESETHAND | SA_NODEFER | SA_ONSTACK;
+  action.sa_flags = SA_NODEFER | SA_ONSTACK;
   for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT})
     sigaction(number, &action, nullptr);
 }

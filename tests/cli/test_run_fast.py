@@ -193,12 +193,13 @@ def test_a_sample_that_came_bad_is_traced_to_its_line(run_script, workers):
         class Points(torch.utils.data.Dataset):
             def __len__(self): return 12
             def __getitem__(self, at):
-                return np.ones(2, "f") / np.float32(at != 7)  # the line
+                return np.ones(2, "f") / np.float32(at != 7)
         for points in torch.utils.data.DataLoader(Points(), 2, shuffle=True, num_workers={workers}):
             model(points).sum().backward(), optimizer.step(), optimizer.zero_grad()
     """
-    result = run(run_script, body, "--json", "found.json")
-    assert "# the line" in result.stderr and "sample 7" in result.stderr, result.stderr
+    result = run(run_script, body)
+    assert "dataset[7] of Points" in result.stderr, result.stderr
+    assert "found harm from numpy.divide at train.py:30" in result.stderr
 
 
 def test_a_value_from_before_the_trace_is_not_blamed_on_its_reader(run_script):

@@ -176,6 +176,21 @@ def test_a_tensor_that_a_replay_has_made_keeps_what_was_written_to_it(guard, mak
     assert len(made) > 4 and all(each.tolist() == [2, 2] for each in made)
 
 
+def test_optimizers_that_step_inside_backward_are_replayed():
+    model = make_guard().model
+    optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+    for each in optimizers:
+        each.register_post_accumulate_grad_hook(
+            lambda parameter: (optimizers[parameter].step(), model.zero_grad())[1]
+        )
+    guard = numguard.protect(model, list(optimizers.values()))
+    for step in guard.watch(range(4)):
+        (model(make_batch(step)[0]) / float(step != 2)).sum().backward()  # origin
+    guard.remove()
+    assert_named(*guard.incidents, 2 * len(optimizers) + 1)
+    assert not is_traced() and guard.skipped_steps == len(optimizers)
+
+
 def test_the_callers_locals_are_left_as_they_were(guard):
     def train(rate=0.1):
         settings = locals()

@@ -77,7 +77,7 @@ class TracedProcess:
             # A NaN can crash a kernel before any step is checked, as in grid_sample's backward.
             if not faulthandler.is_enabled():
                 gateway.call("say_on_crash", _CRASHED)
-                faulthandler.enable(2, all_threads=False)
+                faulthandler.enable(2)
         elif self.options.start == 0:
             self._begin_tracing(0)
         else:

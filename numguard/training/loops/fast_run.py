@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from numguard._text import counted
 from numguard._torch import seams, trials
-from numguard._torch.for_training import never_compiled_method
+from numguard._torch.for_training import is_in_backward, never_compiled_method
 from numguard.ops.finite.check import all_finite
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.tracing.origin import Origin
@@ -174,8 +174,8 @@ class FastRun:
         self._latest = id(optimizer)
         if self.state is State.CHECKING:
             self._end_good_step(optimizer, has_run, is_new, ends_round)
-        elif (bad := self._bad) is None or self.state is State.TRACING:
-            return
+        elif (bad := self._bad) is None or self.state is State.TRACING or is_in_backward():
+            return  # inside backward, no mode can be put on or taken off
         elif self.state is State.WAITING:
             bad.steps_left -= optimizer is bad.optimizer
             if bad.steps_left < 0 or (ends_round and not self._batches.to_repeat):
@@ -215,7 +215,8 @@ class FastRun:
         self.finding = f"{finding}: {_advice(start)}"
         self._give_up()
         self.state = State.TRACING
-        self._begin_tracing(self.good_steps)
+        if not is_in_backward():
+            self._begin_tracing(self.good_steps)
 
     def _next_batch(self, run: Callable[[], Any], iterator: Any) -> Any:
         if not self.is_active or self.state is State.TRACING:

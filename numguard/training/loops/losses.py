@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,6 @@ from numguard.ops.finite.check import all_finite
 from numguard.optimizer_state.parameters import parameters_of
 
 _MOST_KEPT = 1024
-_gradient_of = operator.attrgetter("grad")
 _observers: weakref.WeakSet[LossObserver] = weakref.WeakSet()
 _scaled = threading.local()  # `.losses`: what a `GradScaler` was given since the last pass
 
@@ -63,45 +61,48 @@ class LossObserver:
     def take(self, optimizer: Optimizer | None = None) -> Tensor | list[Tensor]:
         """The loss for a step, or one for each of its micro-batches."""
         self._are_used, self._thread = True, threading.get_ident()
-        losses = self._unreached.pop(optimizer, None) or self._losses[optimizer]
+        losses, unreached = self._losses[optimizer], self._unreached.pop(optimizer, None)
+        if optimizer and unreached and all(x.grad is None for x in parameters_of(optimizer)):
+            losses = unreached
         return losses[0] if len(losses) == 1 else list(losses)
 
     def around_pass(self, roots: Sequence[Any], losses: list[Tensor]) -> Iterator[None]:
         """Runs up to its `yield` before the pass, and to its end after it."""
         watched = {each: parameters_of(each) for each in self._losses if each is not None}
-        before = {each: list(map(_gradient_of, watched[each])) for each in watched}
-        writes = {
-            each: [None if x is None else internals.write_count(x) for x in before[each]]
-            for each in watched
-        }
-        yield
-        changed: list[Optimizer | None] = [] if watched else [None]
-        for each, parameters in watched.items():
-            if any(map(_has_changed, parameters, before[each], writes[each])):
-                changed.append(each)
-        if watched and threading.get_ident() != self._thread:  # the loop may have changed them
+        if watched and threading.get_ident() != self._thread:
+            # The loop may change gradients meanwhile, so only the graph tells whose pass it is.
             reached = set(map(id, leaves_behind(roots)))
-            changed = [x for x in changed if x and not reached.isdisjoint(map(id, watched[x]))]
-        elif watched:
-            idle = (x for x in watched if x not in changed and set(writes[x]) <= {None})
-            self._unreached = {
-                x: [each for each in roots if isinstance(each, Tensor)] for x in idle
-            }
-        if self._are_used and (changed or threading.get_ident() == self._thread):
-            self._losses, self._are_used = {each: [] for each in self._losses}, False
-        for key in changed:
+            watched = {key: x for key, x in watched.items() if not reached.isdisjoint(map(id, x))}
+        if not watched and None not in self._losses:
+            yield
+            return
+        if self._are_used:
+            self._losses = {each: [] for each in self._losses}
+        self._are_used, self._unreached = False, {}
+        marks = {key: list(map(_mark, each)) for key, each in watched.items()}
+        yield
+        if self._are_used:  # by a step inside the pass
+            return
+        for key in [None] if None in self._losses else watched:
             # A loop that has dropped its gradients has given up on the losses behind them.
-            is_fresh = key is not None and writes[key].count(None) == len(writes[key])
-            kept = losses if is_fresh else self._losses[key] + losses
-            self._losses[key] = (
-                kept if len(kept) <= _MOST_KEPT else [all_finite(kept).float().log()]
-            )
+            is_fresh = key is not None and not any(marks[key])
+            if key is None or any(map(_has_changed, watched[key], marks[key])):
+                kept = losses if is_fresh else self._losses[key] + losses
+                is_long = len(kept) > _MOST_KEPT
+                self._losses[key] = [all_finite(kept).float().log()] if is_long else kept
+            elif is_fresh:
+                self._losses[key] = []
+                self._unreached[key] = [each for each in roots if isinstance(each, Tensor)]
         self._on_pass()
 
 
-def _has_changed(parameter: Tensor, gradient: Tensor | None, writes: int | None) -> bool:
-    now = parameter.grad
-    return now is not None and (now is not gradient or internals.write_count(now) != writes)
+def _mark(parameter: Tensor) -> tuple[Tensor, int] | None:
+    return None if (now := parameter.grad) is None else (now, internals.write_count(now))
+
+
+def _has_changed(parameter: Tensor, mark: tuple[Tensor, int] | None) -> bool:
+    now = _mark(parameter)
+    return now is not None and (mark is None or now[0] is not mark[0] or now[1] != mark[1])
 
 
 def _backward(run: Callable[[], Any], roots: Any, makes_graph: bool, accumulates: bool) -> Any:

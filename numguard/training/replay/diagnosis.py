@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numguard._text import listing
-from numguard._torch import for_tracing
+from numguard._torch import for_tracing, for_training
 from numguard.ops.finite.check import all_finite
 from numguard.tracing.session import Trace
 from numguard.training.guard import spikes
@@ -44,7 +44,8 @@ class Diagnosis:
         nodes = self.again.nodes_so_far()
         terms = (term for _, term in request.terms if isinstance(term, Tensor))
         self._incident.origin = next(filter(None, map(self._trace.origin, terms)), None)
-        self._tracing.close()
+        if not for_training.is_in_backward():  # whose stack of modes is a copy of the loop's
+            self._tracing.close()
         with torch.no_grad():
             verdict = self._parts.new_verdict()
             verdict.flag(Flag.STATE).fill_(self._is_bad_here(request))

@@ -104,7 +104,8 @@ class Replayer:
 
     @property
     def is_watching(self) -> bool:
-        return self.loop is not None
+        loop = self.loop
+        return loop is not None and (loop.replay is None or self.is_replaying())
 
     @property
     def is_step_due(self) -> bool:
@@ -115,9 +116,10 @@ class Replayer:
     def is_replaying(self) -> bool:
         if (loop := self.loop) is None or loop.replay is None:
             return False
-        if loop.replay.rerun.is_over() or loop.replay.spare_calls > _SPARE_CALLS:
+        is_left = loop.replay.rerun.is_over() or loop.replay.spare_calls > _SPARE_CALLS
+        if is_left and not internals.is_in_backward():  # where no mode can be taken off
             self.end_loop()
-        return loop.replay is not None
+        return not is_left
 
     # For the loop.
 
@@ -227,10 +229,9 @@ class Replayer:
             self.loop.unjudged = self.loop.fault = None
 
     def _note_inputs(self, *arguments: Any) -> None:
-        if (loop := self.loop) is not None and loop.round is not None and loop.round.turns:
-            (loop.round if loop.replay is None else loop.replay.diagnosis.again).inputs.note(
-                arguments
-            )
+        if self.is_watching and (loop := self.loop) and loop.round and loop.round.turns:
+            present = loop.round if loop.replay is None else loop.replay.diagnosis.again
+            present.inputs.note(arguments)
 
     def _judge(self, loop: Loop) -> None:
         """Choose whether to replay the last step, once all ranks have read its verdict."""

@@ -36,8 +36,6 @@ class TensorWrites(internals.DispatchMode):
         self._undoing: dict[Any, Callable[[], None]] = {}  # by what was written, oldest first
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
-            return NotImplemented  # the ops on a wrapper's inner tensors come here next
         operator, kwargs = known_operators.get(id(op)) or learn_operator(op), kwargs or {}
         if operator.aten_name == "set_":
             self._set_to_storages[id(args[0])] = args[0]
@@ -45,8 +43,9 @@ class TensorWrites(internals.DispatchMode):
             return operator.call(*args, **kwargs)
         if operator.is_composite:
             return internals.run_parts(self, op, args, kwargs)
-        for target in operator.targets(args, kwargs):
-            self._keep(target)
+        for target in map(internals.unwrap, operator.targets(args, kwargs)):
+            if target is not None:
+                self._keep(target)
         # `torch.tensor` and `from_numpy` come as an op that returns its own argument.
         operands = [] if operator.is_import else tensors_in([args, [*kwargs.values()]])
         given = set(map(_storage_of, operands))
@@ -125,6 +124,7 @@ def overwrite(target: Tensor, values: Tensor) -> None:
 
 def _storage_of(tensor: Tensor) -> int:
     """0 for a tensor with no numbers of its own to copy."""
-    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    is_plain = is_plain and internals.unwrap(tensor) is tensor and internals.has_memory(tensor)
-    return for_training.storage_id(tensor) if is_plain else 0
+    inner = internals.unwrap(tensor)
+    if inner is None or inner.layout is not torch.strided or inner.is_nested or inner.is_meta:
+        return 0
+    return for_training.storage_id(inner) if internals.has_memory(inner) else 0
