@@ -161,3 +161,14 @@ def test_a_loss_that_reaches_only_a_middle_parameter_is_seen():
     optimizer.step()
     assert guard.last_result.cause == "loss"
     guard.remove()
+
+
+def test_a_scaled_loss_that_the_loop_gives_up_on_is_not_the_steps():
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler(kind())
+    guard = protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    good = scaler.scale(model(torch.ones(2)).sum() * 1e-3)
+    scaler.scale(model(torch.ones(2)).sum() * math.nan)
+    good.backward()
+    scaler.step(optimizer)
+    assert guard.skipped_steps == 0
+    guard.remove()

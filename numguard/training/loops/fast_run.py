@@ -97,7 +97,7 @@ class FastRun:
             return False
         if self._weights.are_bad_at_end():
             self.finding = f"the weights were bad at the end: {_advice(self._weights.sound_at)}"
-        elif all_finite(self._losses.take()):
+        elif not self._losses.has_new or all_finite(self._losses.take()):
             pass
         elif self._order or not can_run_again:
             self.finding = self._too_late()
@@ -149,7 +149,7 @@ class FastRun:
     def check(self, optimizer: Optimizer, scaler: GradScaler | None, evaluations: int) -> None:
         if self.state is not State.CHECKING:
             return
-        checked: list[Any] = [self._losses.take()]
+        checked: list[Any] = [self._losses.take()] if self._losses.has_new else []
         if scaler is not None:
             # An overflow is routine, until the scale has fallen so far that it cannot be one.
             checked *= not self._losses.saw_scaled_gradients

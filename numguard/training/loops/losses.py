@@ -19,7 +19,8 @@ from numguard.optimizer_state.parameters import parameters_of
 
 _MOST_KEPT = 1024
 _observers: weakref.WeakSet[LossObserver] = weakref.WeakSet()
-_scaled = threading.local()  # `.losses`: what a `GradScaler` was given since the last pass
+_scaled = threading.local()  # `.latest`: what a `GradScaler` was given last, until the next pass
+_UNSCALED = "_numguard_unscaled"  # an attribute of a scaled loss
 
 
 class LossObserver:
@@ -108,12 +109,13 @@ def _has_changed(parameter: Tensor, mark: tuple[Tensor, int] | None) -> bool:
 def _backward(run: Callable[[], Any], roots: Any, makes_graph: bool, accumulates: bool) -> Any:
     if internals.is_in_backward():  # a checkpoint's own pass
         return run()
-    unscaled, observers = vars(_scaled).pop("losses", ()), list(_observers)
+    latest, observers = vars(_scaled).pop("latest", None), list(_observers)
     for each in observers if makes_graph else ():
         each.saw_scaled_gradients = True
     if not accumulates:
         return run()
-    tensors = (each for each in unscaled or roots if isinstance(each, Tensor))
+    given = (getattr(each, _UNSCALED, each if latest is None else latest) for each in roots)
+    tensors = (each for each in given if isinstance(each, Tensor))
     losses = [each.detach() for each in tensors if each.numel() == 1]
     passes = [each.around_pass(roots, losses) for each in observers]
     for begun in passes:
@@ -127,9 +129,10 @@ def _backward(run: Callable[[], Any], roots: Any, makes_graph: bool, accumulates
 
 def _scale(run: Callable[[], Any], _: GradScaler, *given: Any) -> Any:
     """The product may overflow, which is the scale's fault and not the loss's."""
-    if given and isinstance(given[0], Tensor) and given[0].requires_grad:
-        _scaled.losses = [*getattr(_scaled, "losses", ())[-_MOST_KEPT:], given[0].detach()]
-    return run()
+    scaled = run()
+    if given and isinstance(scaled, Tensor) and scaled is not given[0] and scaled.requires_grad:
+        _scaled.latest = vars(scaled)[_UNSCALED] = given[0].detach()
+    return scaled
 
 
 _seams = seams.Shared(

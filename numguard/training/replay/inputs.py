@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from numguard._torch import for_tracing
 from numguard._torch import for_training as internals
 from numguard._trees import batch_leaves
 from numguard.training.guard.good_copies import copyable_values
@@ -28,6 +29,8 @@ class ModelInputs:
             return
         for _, leaf in batch_leaves(arguments, _LEAVES):
             if isinstance(leaf, Tensor):
+                if for_tracing.unwrap(leaf) is not leaf:  # as under `vmap`, which it cannot outlive
+                    return self.forget()
                 self._bytes += leaf.numel() * leaf.element_size()
                 self._leaves.append((leaf.detach(), internals.write_count(leaf)))
             else:

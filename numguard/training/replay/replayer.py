@@ -201,6 +201,8 @@ class Replayer:
         loop.step_lines = loop.step_lines or lines_on_stack()
         nodes = present.nodes_so_far()
         call = StepCall(take(request), detached(request.terms), len(present.turns), nodes)
+        if len(present.calls) == rounds.MOST_ITEMS:
+            present.problem, present.calls = f"its item has over {rounds.MOST_ITEMS} steps", []
         present.calls.append(call)
         loop.unjudged = present, call
         self._judge(loop)
