@@ -208,7 +208,8 @@ class StepGuard:
             raise TypeError(f"watch needs something to loop over, not {type(items).__name__}")
         folder = watch.checked_options(dump, limit)
         own = generators.within_reach(sys._getframe(1), self.model)
-        return watch.Watch(items, self.replayer, self.flush, watch.Settings(folder, limit, own))
+        settings = watch.Settings(folder, limit, own)
+        return watch.Watch(watch.WatchedItems(items, self.replayer, self.flush, settings))
 
     def metrics(self) -> dict[str, float]:
         """Numbers to log. It never waits, so a deferred step shows in them one step late."""
@@ -269,13 +270,15 @@ class StepGuard:
 
     def __getstate__(self) -> dict[str, Any]:
         state, parts = self._counters(with_recent_skips=True), self.parts
-        scaler = parts.scale and parts.scale.scaler
+        current = {
+            "scaler": parts.scale and parts.scale.scaler,
+            "max_grad_norm": self.max_grad_norm,
+        }
         return {
             FORMAT_KEY: FORMAT_VERSION,
             "model": as_given(self.model),
             "optimizers": self.optimizers,
-            "options": vars(self._options)
-            | {"scaler": scaler, "max_grad_norm": self.max_grad_norm},
+            "options": vars(self._options) | current,
             "state": state,
             "good_buffers": parts.buffers.good_values(),
             "earlier_terms": parts.earlier_terms,

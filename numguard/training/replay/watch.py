@@ -43,14 +43,8 @@ class Watch(Iterator[Item]):
     if this object is kept in a variable.
     """
 
-    def __init__(
-        self,
-        items: Iterable[Item],
-        replayer: Replayer,
-        flush: Callable[[], None],
-        settings: Settings,
-    ) -> None:
-        self._source = _Source(items, replayer, flush, settings)
+    def __init__(self, source: WatchedItems[Item]) -> None:
+        self._source = source
         self._own: Generator[Item, None, None] | None = None  # for `next`
 
     def __iter__(self) -> Iterator[Item]:
@@ -65,7 +59,9 @@ class Watch(Iterator[Item]):
             self._own.close()
 
 
-class _Source(Generic[Item]):
+class WatchedItems(Generic[Item]):
+    """The items of a loop, with those of a skipped step in between once more."""
+
     def __init__(
         self,
         items: Iterable[Item],
