@@ -2,11 +2,11 @@
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from numguard import _pickles
 from numguard._core.deferred import raise_deferred
 from numguard._core.gateway import build_info
-from numguard._pickles import StoredModules, name_publicly
 from numguard.errors import (
     IndexOutOfBoundsError,
     MissingGradientError,
@@ -61,112 +61,40 @@ from numguard.ops.math.singular import (
 from numguard.ops.math.softmax import safe_softmax
 from numguard.ops.math.statistics import safe_logsumexp, safe_std, safe_var
 
-if TYPE_CHECKING:
-    from numguard.tracing import Origin, Trace, trace
-    from numguard.training import (
-        CheckedDataset,
-        Incident,
-        LoadReport,
-        MissingGrad,
-        StepGuard,
-        StepResult,
-        check_optimizer_state,
-        load_incident,
-        load_optimizer_state,
-        missing_grads,
-        optimizer_state_dict,
-        protect,
-        remap_optimizer_rows,
-    )
-
 __version__ = "0.1.0"
 
-__all__ = [
-    "BadTensor",
-    "CheckedDataset",
-    "CoordinateMap",
-    "FiniteReport",
-    "Incident",
-    "IndexOutOfBoundsError",
-    "LoadReport",
-    "MissingGrad",
-    "MissingGradientError",
-    "NonFiniteError",
-    "NumguardError",
-    "NumguardWarning",
-    "OptimizerStateError",
-    "Origin",
-    "SparseStructureError",
-    "StepGuard",
-    "StepResult",
-    "Trace",
-    "TrainingStalledError",
-    "all_finite",
-    "build_info",
-    "check_finite_",
-    "check_index",
-    "check_optimizer_state",
-    "check_sparse",
-    "clip_grad_norm_",
-    "colmap_camera",
-    "events",
-    "load_incident",
-    "load_optimizer_state",
-    "missing_grads",
-    "optimizer_state_dict",
-    "protect",
-    "raise_deferred",
-    "remap_optimizer_rows",
-    "safe_acos",
-    "safe_asin",
-    "safe_atan2",
-    "safe_axis_angle_to_matrix",
-    "safe_cholesky",
-    "safe_div",
-    "safe_eigh",
-    "safe_exp",
-    "safe_gather",
-    "safe_grid_sample",
-    "safe_index",
-    "safe_index_add_",
-    "safe_index_select",
-    "safe_inv",
-    "safe_log",
-    "safe_logit",
-    "safe_logsumexp",
-    "safe_matrix_to_axis_angle",
-    "safe_matrix_to_quaternion",
-    "safe_norm",
-    "safe_normalize",
-    "safe_pow",
-    "safe_project",
-    "safe_quaternion_to_matrix",
-    "safe_rotation_angle",
-    "safe_scatter_",
-    "safe_softmax",
-    "safe_solve",
-    "safe_sqrt",
-    "safe_std",
-    "safe_svd",
-    "safe_unproject",
-    "safe_var",
-    "sparse_add",
-    "strict",
-    "to_index",
-    "trace",
+# The tools load on first use. They lean on more of torch's private parts, where a rename must not
+# break the ops.
+_TOOLS = {
+    name: package
+    for package, names in {
+        "tracing": "Origin Trace trace",
+        "training": "CheckedDataset Incident LoadReport MissingGrad StepGuard StepResult "
+        "check_optimizer_state load_incident load_optimizer_state missing_grads "
+        "optimizer_state_dict protect remap_optimizer_rows",
+    }.items()
+    for name in names.split()
+}
+# These are no entry points, but pickles of public objects hold them.
+_PICKLED = {"Frame": "tracing", "Step": "tracing", "Protection": "training"}
+
+# The public names are the tools, and each of numguard's classes and functions imported above.
+_IMPORTED = [
+    name
+    for name, value in globals().items()
+    if not name.startswith("_") and getattr(value, "__module__", "").startswith("numguard")
 ]
-name_publicly(globals())
-sys.meta_path.append(StoredModules())
+__all__ = sorted({*_IMPORTED, *_TOOLS})
+_pickles.name_publicly(globals())
+sys.meta_path.append(_pickles.StoredModules())
 
 
 def __getattr__(name: str) -> Any:
-    # The tools lean on more of torch's private parts, where a rename must not break the ops.
     if name in ("tracing", "training"):
         return importlib.import_module(f"numguard.{name}")
-    # The last three are no entry points, but pickles of public objects hold them.
-    if name not in (*__all__, "Protection", "Frame", "Step"):
+    home = _TOOLS.get(name) or _PICKLED.get(name)
+    if home is None:
         raise AttributeError(f"module 'numguard' has no attribute {name!r}")
-    home = "tracing" if name in ("Origin", "Trace", "trace", "Frame", "Step") else "training"
     return globals().setdefault(name, getattr(__getattr__(home), name))
 
 
