@@ -4,7 +4,7 @@ An op has three overloads: a tensor or an array gives its own kind; with `return
 of those; and anything else gives `Any`. tests/test_help.py holds them to the real signatures.
 """
 
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import torch
 from typing_extensions import Unpack
@@ -81,6 +81,82 @@ __version__: str
 _No: TypeAlias = Literal[False]
 _Yes: TypeAlias = Literal[True]
 
+# Ops of one signature share their overloads.
+class _Unary(Protocol):
+    @overload
+    def __call__(
+        self, input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]
+    ) -> Data: ...
+    @overload
+    def __call__(
+        self, input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]
+    ) -> tuple[Data, Data]: ...
+    @overload
+    def __call__(
+        self, input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]
+    ) -> Any: ...
+
+safe_sqrt: _Unary
+safe_log: _Unary
+safe_exp: _Unary
+safe_acos: _Unary
+safe_asin: _Unary
+
+class _Spread(Protocol):
+    @overload
+    def __call__(
+        self,
+        input: Data,
+        dim: Dims | bool = ...,
+        unbiased: bool | None = ...,
+        keepdim: bool = ...,
+        *,
+        return_mask: _No = ...,
+        **kw: Unpack[SpreadOptions],
+    ) -> Data: ...
+    @overload
+    def __call__(
+        self,
+        input: Data,
+        dim: Dims | bool = ...,
+        unbiased: bool | None = ...,
+        keepdim: bool = ...,
+        *,
+        return_mask: _Yes,
+        **kw: Unpack[SpreadOptions],
+    ) -> tuple[Data, Data]: ...
+    @overload
+    def __call__(
+        self,
+        input: Values,
+        dim: Dims | bool = ...,
+        unbiased: bool | None = ...,
+        keepdim: bool = ...,
+        *,
+        return_mask: bool = ...,
+        **kw: Unpack[SpreadOptions],
+    ) -> Any: ...
+
+safe_var: _Spread
+safe_std: _Spread
+
+class _FromMatrix(Protocol):
+    @overload
+    def __call__(
+        self, matrix: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
+    ) -> Data: ...
+    @overload
+    def __call__(
+        self, matrix: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
+    ) -> tuple[Data, Data]: ...
+    @overload
+    def __call__(
+        self, matrix: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
+    ) -> Any: ...
+
+safe_matrix_to_axis_angle: _FromMatrix
+safe_matrix_to_quaternion: _FromMatrix
+
 @overload
 def safe_div(
     a: Data | float, b: Data | float, *, return_mask: _No = ..., **kw: Unpack[DivOptions]
@@ -100,24 +176,6 @@ def safe_div(
     **kw: Unpack[DivOptions],
 ) -> Any: ...
 @overload
-def safe_sqrt(input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]) -> Data: ...
-@overload
-def safe_sqrt(input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]) -> tuple[Data, Data]: ...
-@overload
-def safe_sqrt(input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]) -> Any: ...
-@overload
-def safe_log(input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]) -> Data: ...
-@overload
-def safe_log(input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]) -> tuple[Data, Data]: ...
-@overload
-def safe_log(input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]) -> Any: ...
-@overload
-def safe_exp(input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]) -> Data: ...
-@overload
-def safe_exp(input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]) -> tuple[Data, Data]: ...
-@overload
-def safe_exp(input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]) -> Any: ...
-@overload
 def safe_logit(
     input: Data, eps: float | None = ..., *, return_mask: _No = ..., **kw: Unpack[OutOptions]
 ) -> Data: ...
@@ -129,18 +187,6 @@ def safe_logit(
 def safe_logit(
     input: Values, eps: float | None = ..., *, return_mask: bool = ..., **kw: Unpack[OutOptions]
 ) -> Any: ...
-@overload
-def safe_acos(input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]) -> Data: ...
-@overload
-def safe_acos(input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]) -> tuple[Data, Data]: ...
-@overload
-def safe_acos(input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]) -> Any: ...
-@overload
-def safe_asin(input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]) -> Data: ...
-@overload
-def safe_asin(input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]) -> tuple[Data, Data]: ...
-@overload
-def safe_asin(input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]) -> Any: ...
 @overload
 def safe_atan2(
     input: Data | float, other: Data | float, *, return_mask: _No = ..., **kw: Unpack[OutOptions]
@@ -280,66 +326,6 @@ def safe_logsumexp(
     **kw: Unpack[OutOptions],
 ) -> Any: ...
 @overload
-def safe_var(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: _No = ...,
-    **kw: Unpack[SpreadOptions],
-) -> Data: ...
-@overload
-def safe_var(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: _Yes,
-    **kw: Unpack[SpreadOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_var(
-    input: Values,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    **kw: Unpack[SpreadOptions],
-) -> Any: ...
-@overload
-def safe_std(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: _No = ...,
-    **kw: Unpack[SpreadOptions],
-) -> Data: ...
-@overload
-def safe_std(
-    input: Data,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: _Yes,
-    **kw: Unpack[SpreadOptions],
-) -> tuple[Data, Data]: ...
-@overload
-def safe_std(
-    input: Values,
-    dim: Dims | bool = ...,
-    unbiased: bool | None = ...,
-    keepdim: bool = ...,
-    *,
-    return_mask: bool = ...,
-    **kw: Unpack[SpreadOptions],
-) -> Any: ...
-@overload
 def safe_inv(A: Data, *, return_mask: _No = ..., **kw: Unpack[FillOptions]) -> Data: ...
 @overload
 def safe_inv(A: Data, *, return_mask: _Yes, **kw: Unpack[FillOptions]) -> tuple[Data, Data]: ...
@@ -468,18 +454,6 @@ def safe_axis_angle_to_matrix(
     axis_angle: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
 ) -> Any: ...
 @overload
-def safe_matrix_to_axis_angle(
-    matrix: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_matrix_to_axis_angle(
-    matrix: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_matrix_to_axis_angle(
-    matrix: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
-) -> Any: ...
-@overload
 def safe_quaternion_to_matrix(
     quaternions: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
 ) -> Data: ...
@@ -490,18 +464,6 @@ def safe_quaternion_to_matrix(
 @overload
 def safe_quaternion_to_matrix(
     quaternions: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
-) -> Any: ...
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
-) -> Data: ...
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
-) -> tuple[Data, Data]: ...
-@overload
-def safe_matrix_to_quaternion(
-    matrix: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
 ) -> Any: ...
 @overload
 def safe_rotation_angle(

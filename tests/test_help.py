@@ -25,6 +25,14 @@ NAMES = {name: getattr(home, name) for home in (numguard, checkpoints) for name 
 FUNCTIONS = {name: each for name, each in NAMES.items() if inspect.isfunction(each)}
 MASKED = [name for name, f in FUNCTIONS.items() if "return_mask" in inspect.signature(f).parameters]
 STUB = ast.parse(Path(numguard.__file__).with_suffix(".pyi").read_text())
+DEFINED = {each.name for each in STUB.body if hasattr(each, "name")}
+# Ops that share their overloads, each with the name of the protocol that holds them.
+SHARED = {
+    each.target.id: each.annotation.id
+    for each in STUB.body
+    if isinstance(each, ast.AnnAssign) and each.annotation.id in DEFINED
+}
+CLASSES = {each.name: each for each in STUB.body if isinstance(each, ast.ClassDef)}
 TRAINERS = {"lightning": "lightning", "huggingface": "transformers"}
 
 
@@ -56,10 +64,15 @@ def test_each_argument_and_the_result_are_described(name):
 
 
 def test_the_stub_has_the_public_names():
-    defined = {each.name for each in STUB.body if hasattr(each, "name")}
+    defined = {name for name in DEFINED if not name.startswith("_")} | set(SHARED)
     passed_on = {each.asname for each in ast.walk(STUB) if isinstance(each, ast.alias)} - {None}
     assert defined | passed_on == set(numguard.__all__)
     assert {name for name in MASKED if name in numguard.__all__} <= defined
+
+
+def overloads_of(name):
+    home, key = (CLASSES[SHARED[name]], "__call__") if name in SHARED else (STUB, name)
+    return [x.args for x in ast.walk(home) if isinstance(x, ast.FunctionDef) and x.name == key]
 
 
 @pytest.mark.parametrize("name", [*MASKED, "lookup", "gather"])
@@ -67,13 +80,13 @@ def test_the_overloads_take_the_functions_arguments(name):
     function = NAMES.get(name) or getattr(numguard.CoordinateMap, name)
     real = inspect.signature(function).parameters
     positional = [key for key, each in real.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-    overloads = [
-        x.args for x in ast.walk(STUB) if isinstance(x, ast.FunctionDef) and x.name == name
-    ]
+    overloads, own = overloads_of(name), ["self"] if name in SHARED else []
     assert len(overloads) == 3
     for args in overloads:
-        assert [each.arg for each in args.args] == positional
-        taken = {each.arg for each in [*args.args, args.vararg, *args.kwonlyargs] if each}
+        assert [each.arg for each in args.args] == own + positional
+        taken = {each.arg for each in [*args.args, args.vararg, *args.kwonlyargs] if each} - set(
+            own
+        )
         if args.kwarg:
             taken |= set(getattr(types, args.kwarg.annotation.slice.id).__annotations__)
         # `spelled` takes torch's own names for the same arguments.
