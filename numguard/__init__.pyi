@@ -4,7 +4,8 @@ An op has three overloads: a tensor or an array gives its own kind; with `return
 of those; and anything else gives `Any`. tests/test_help.py holds them to the real signatures.
 """
 
-from typing import Any, Literal, Protocol, TypeAlias, overload
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, overload
 
 import torch
 from typing_extensions import Unpack
@@ -49,30 +50,18 @@ from numguard.training import optimizer_state_dict as optimizer_state_dict
 from numguard.training import protect as protect
 from numguard.training import remap_optimizer_rows as remap_optimizer_rows
 from numguard.typing import (
-    AddOptions,
-    CameraOptions,
-    CholeskyOptions,
+    CameraModel,
     Data,
     Dims,
-    DivOptions,
-    FillOptions,
-    GatherOptions,
     Interpolation,
-    MathOptions,
-    NormOptions,
+    OnBad,
+    OnBadRead,
+    OnBadWrite,
     OnMiss,
-    OutOptions,
-    OverflowOptions,
+    Overflow,
     Padding,
-    ProjectOptions,
-    ReadOptions,
     Reduction,
-    ScatterOptions,
-    SelectOptions,
-    SolveOptions,
-    SpreadOptions,
-    SvdOptions,
-    ToIndexOptions,
+    Rounding,
     Triangle,
     Values,
 )
@@ -81,20 +70,92 @@ __version__: str
 _No: TypeAlias = Literal[False]
 _Yes: TypeAlias = Literal[True]
 
+# The keyword arguments that an op's overloads have in common.
+class _MathKw(TypedDict, total=False):
+    on_bad: OnBad
+    name: str | None
+
+class _OutKw(_MathKw, total=False):
+    out: Any
+
+class _FillKw(_OutKw, total=False):
+    fill: float
+
+class _OverflowKw(_OutKw, total=False):
+    overflow: Overflow
+
+class _DivKw(_OverflowKw, _FillKw, total=False):
+    rounding_mode: Rounding | None
+    eps: float
+
+class _NormKw(_OutKw, total=False):
+    dtype: torch.dtype | None
+    ord: float | str
+
+class _SpreadKw(_OutKw, total=False):
+    correction: float | None
+
+class _SolveKw(_FillKw, total=False):
+    left: bool
+
+class _CholeskyKw(_FillKw, total=False):
+    max_jitter: float | None
+
+class _SvdKw(_OutKw, total=False):
+    driver: str | None
+
+class _CameraKw(_MathKw, total=False):
+    pose: Values | None
+    distortion: Values | None
+    model: CameraModel
+    image_size: Sequence[float] | None
+    max_angle: float | None
+    near: float | None
+    fill: float
+
+class _ProjectKw(_CameraKw, total=False):
+    eps: float
+    keep_depth: bool
+
+class _IndexKw(TypedDict, total=False):
+    padding_idx: int | None
+    wrap_negative: bool
+    name: str | None
+
+class _ReadKw(_IndexKw, total=False):
+    on_bad: OnBadRead
+    fill: Any
+
+class _SelectKw(_ReadKw, total=False):
+    out: Any
+
+class _GatherKw(_SelectKw, total=False):
+    sparse_grad: bool
+
+class _AddKw(_IndexKw, total=False):
+    on_bad: OnBadWrite
+    alpha: Any
+
+class _ScatterKw(_IndexKw, total=False):
+    on_bad: OnBadWrite
+    include_self: bool
+    value: Any
+
+class _ToIndexKw(TypedDict, total=False):
+    on_bad: OnBadRead
+    fill: int
+    name: str | None
+
 # Ops of one signature share their overloads.
 class _Unary(Protocol):
     @overload
-    def __call__(
-        self, input: Data, *, return_mask: _No = ..., **kw: Unpack[OutOptions]
-    ) -> Data: ...
+    def __call__(self, input: Data, *, return_mask: _No = ..., **kw: Unpack[_OutKw]) -> Data: ...
     @overload
     def __call__(
-        self, input: Data, *, return_mask: _Yes, **kw: Unpack[OutOptions]
+        self, input: Data, *, return_mask: _Yes, **kw: Unpack[_OutKw]
     ) -> tuple[Data, Data]: ...
     @overload
-    def __call__(
-        self, input: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]
-    ) -> Any: ...
+    def __call__(self, input: Values, *, return_mask: bool = ..., **kw: Unpack[_OutKw]) -> Any: ...
 
 safe_sqrt: _Unary
 safe_log: _Unary
@@ -112,7 +173,7 @@ class _Spread(Protocol):
         keepdim: bool = ...,
         *,
         return_mask: _No = ...,
-        **kw: Unpack[SpreadOptions],
+        **kw: Unpack[_SpreadKw],
     ) -> Data: ...
     @overload
     def __call__(
@@ -123,7 +184,7 @@ class _Spread(Protocol):
         keepdim: bool = ...,
         *,
         return_mask: _Yes,
-        **kw: Unpack[SpreadOptions],
+        **kw: Unpack[_SpreadKw],
     ) -> tuple[Data, Data]: ...
     @overload
     def __call__(
@@ -134,7 +195,7 @@ class _Spread(Protocol):
         keepdim: bool = ...,
         *,
         return_mask: bool = ...,
-        **kw: Unpack[SpreadOptions],
+        **kw: Unpack[_SpreadKw],
     ) -> Any: ...
 
 safe_var: _Spread
@@ -142,16 +203,14 @@ safe_std: _Spread
 
 class _FromMatrix(Protocol):
     @overload
-    def __call__(
-        self, matrix: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
-    ) -> Data: ...
+    def __call__(self, matrix: Data, *, return_mask: _No = ..., **kw: Unpack[_MathKw]) -> Data: ...
     @overload
     def __call__(
-        self, matrix: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
+        self, matrix: Data, *, return_mask: _Yes, **kw: Unpack[_MathKw]
     ) -> tuple[Data, Data]: ...
     @overload
     def __call__(
-        self, matrix: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
+        self, matrix: Values, *, return_mask: bool = ..., **kw: Unpack[_MathKw]
     ) -> Any: ...
 
 safe_matrix_to_axis_angle: _FromMatrix
@@ -159,11 +218,11 @@ safe_matrix_to_quaternion: _FromMatrix
 
 @overload
 def safe_div(
-    a: Data | float, b: Data | float, *, return_mask: _No = ..., **kw: Unpack[DivOptions]
+    a: Data | float, b: Data | float, *, return_mask: _No = ..., **kw: Unpack[_DivKw]
 ) -> Data: ...
 @overload
 def safe_div(
-    a: Data | float, b: Data | float, *, return_mask: _Yes, **kw: Unpack[DivOptions]
+    a: Data | float, b: Data | float, *, return_mask: _Yes, **kw: Unpack[_DivKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_div(
@@ -173,31 +232,31 @@ def safe_div(
     return_mask: bool = ...,
     input: Values = ...,
     other: Values = ...,
-    **kw: Unpack[DivOptions],
+    **kw: Unpack[_DivKw],
 ) -> Any: ...
 @overload
 def safe_logit(
-    input: Data, eps: float | None = ..., *, return_mask: _No = ..., **kw: Unpack[OutOptions]
+    input: Data, eps: float | None = ..., *, return_mask: _No = ..., **kw: Unpack[_OutKw]
 ) -> Data: ...
 @overload
 def safe_logit(
-    input: Data, eps: float | None = ..., *, return_mask: _Yes, **kw: Unpack[OutOptions]
+    input: Data, eps: float | None = ..., *, return_mask: _Yes, **kw: Unpack[_OutKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_logit(
-    input: Values, eps: float | None = ..., *, return_mask: bool = ..., **kw: Unpack[OutOptions]
+    input: Values, eps: float | None = ..., *, return_mask: bool = ..., **kw: Unpack[_OutKw]
 ) -> Any: ...
 @overload
 def safe_atan2(
-    input: Data | float, other: Data | float, *, return_mask: _No = ..., **kw: Unpack[OutOptions]
+    input: Data | float, other: Data | float, *, return_mask: _No = ..., **kw: Unpack[_OutKw]
 ) -> Data: ...
 @overload
 def safe_atan2(
-    input: Data | float, other: Data | float, *, return_mask: _Yes, **kw: Unpack[OutOptions]
+    input: Data | float, other: Data | float, *, return_mask: _Yes, **kw: Unpack[_OutKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_atan2(
-    input: Values, other: Values, *, return_mask: bool = ..., **kw: Unpack[OutOptions]
+    input: Values, other: Values, *, return_mask: bool = ..., **kw: Unpack[_OutKw]
 ) -> Any: ...
 @overload
 def safe_pow(
@@ -205,15 +264,15 @@ def safe_pow(
     exponent: Data | float,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[OverflowOptions],
+    **kw: Unpack[_OverflowKw],
 ) -> Data: ...
 @overload
 def safe_pow(
-    input: Data | float, exponent: Data | float, *, return_mask: _Yes, **kw: Unpack[OverflowOptions]
+    input: Data | float, exponent: Data | float, *, return_mask: _Yes, **kw: Unpack[_OverflowKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_pow(
-    input: Values, exponent: Values, *, return_mask: bool = ..., **kw: Unpack[OverflowOptions]
+    input: Values, exponent: Values, *, return_mask: bool = ..., **kw: Unpack[_OverflowKw]
 ) -> Any: ...
 @overload
 def safe_softmax(
@@ -222,7 +281,7 @@ def safe_softmax(
     dtype: torch.dtype | None = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[OverflowOptions],
+    **kw: Unpack[_OverflowKw],
 ) -> Data: ...
 @overload
 def safe_softmax(
@@ -231,7 +290,7 @@ def safe_softmax(
     dtype: torch.dtype | None = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[OverflowOptions],
+    **kw: Unpack[_OverflowKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_softmax(
@@ -241,7 +300,7 @@ def safe_softmax(
     *,
     return_mask: bool = ...,
     input: Values = ...,
-    **kw: Unpack[OverflowOptions],
+    **kw: Unpack[_OverflowKw],
 ) -> Any: ...
 @overload
 def safe_norm(
@@ -251,7 +310,7 @@ def safe_norm(
     keepdim: bool = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[NormOptions],
+    **kw: Unpack[_NormKw],
 ) -> Data: ...
 @overload
 def safe_norm(
@@ -261,7 +320,7 @@ def safe_norm(
     keepdim: bool = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[NormOptions],
+    **kw: Unpack[_NormKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_norm(
@@ -272,7 +331,7 @@ def safe_norm(
     *,
     return_mask: bool = ...,
     input: Values = ...,
-    **kw: Unpack[NormOptions],
+    **kw: Unpack[_NormKw],
 ) -> Any: ...
 @overload
 def safe_normalize(
@@ -283,7 +342,7 @@ def safe_normalize(
     out: Any = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> Data: ...
 @overload
 def safe_normalize(
@@ -294,7 +353,7 @@ def safe_normalize(
     out: Any = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_normalize(
@@ -306,15 +365,15 @@ def safe_normalize(
     *,
     return_mask: bool = ...,
     input: Values = ...,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> Any: ...
 @overload
 def safe_logsumexp(
-    input: Data, dim: Dims, keepdim: bool = ..., *, return_mask: _No = ..., **kw: Unpack[OutOptions]
+    input: Data, dim: Dims, keepdim: bool = ..., *, return_mask: _No = ..., **kw: Unpack[_OutKw]
 ) -> Data: ...
 @overload
 def safe_logsumexp(
-    input: Data, dim: Dims, keepdim: bool = ..., *, return_mask: _Yes, **kw: Unpack[OutOptions]
+    input: Data, dim: Dims, keepdim: bool = ..., *, return_mask: _Yes, **kw: Unpack[_OutKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_logsumexp(
@@ -323,33 +382,29 @@ def safe_logsumexp(
     keepdim: bool = ...,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[OutOptions],
+    **kw: Unpack[_OutKw],
 ) -> Any: ...
 @overload
-def safe_inv(A: Data, *, return_mask: _No = ..., **kw: Unpack[FillOptions]) -> Data: ...
+def safe_inv(A: Data, *, return_mask: _No = ..., **kw: Unpack[_FillKw]) -> Data: ...
 @overload
-def safe_inv(A: Data, *, return_mask: _Yes, **kw: Unpack[FillOptions]) -> tuple[Data, Data]: ...
+def safe_inv(A: Data, *, return_mask: _Yes, **kw: Unpack[_FillKw]) -> tuple[Data, Data]: ...
 @overload
-def safe_inv(A: Values, *, return_mask: bool = ..., **kw: Unpack[FillOptions]) -> Any: ...
+def safe_inv(A: Values, *, return_mask: bool = ..., **kw: Unpack[_FillKw]) -> Any: ...
 @overload
-def safe_solve(
-    A: Data, B: Values, *, return_mask: _No = ..., **kw: Unpack[SolveOptions]
-) -> Data: ...
+def safe_solve(A: Data, B: Values, *, return_mask: _No = ..., **kw: Unpack[_SolveKw]) -> Data: ...
 @overload
 def safe_solve(
-    A: Data, B: Values, *, return_mask: _Yes, **kw: Unpack[SolveOptions]
+    A: Data, B: Values, *, return_mask: _Yes, **kw: Unpack[_SolveKw]
 ) -> tuple[Data, Data]: ...
 @overload
-def safe_solve(
-    A: Values, B: Values, *, return_mask: bool = ..., **kw: Unpack[SolveOptions]
-) -> Any: ...
+def safe_solve(A: Values, B: Values, *, return_mask: bool = ..., **kw: Unpack[_SolveKw]) -> Any: ...
 @overload
 def safe_cholesky(
-    x: Data, upper: bool = ..., *, return_mask: _No = ..., **kw: Unpack[CholeskyOptions]
+    x: Data, upper: bool = ..., *, return_mask: _No = ..., **kw: Unpack[_CholeskyKw]
 ) -> Data: ...
 @overload
 def safe_cholesky(
-    x: Data, upper: bool = ..., *, return_mask: _Yes, **kw: Unpack[CholeskyOptions]
+    x: Data, upper: bool = ..., *, return_mask: _Yes, **kw: Unpack[_CholeskyKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_cholesky(
@@ -358,31 +413,31 @@ def safe_cholesky(
     *,
     return_mask: bool = ...,
     input: Values = ...,
-    **kw: Unpack[CholeskyOptions],
+    **kw: Unpack[_CholeskyKw],
 ) -> Any: ...
 @overload
 def safe_svd(
-    A: Data, full_matrices: bool = ..., *, return_mask: _No = ..., **kw: Unpack[SvdOptions]
+    A: Data, full_matrices: bool = ..., *, return_mask: _No = ..., **kw: Unpack[_SvdKw]
 ) -> SVD[Data]: ...
 @overload
 def safe_svd(
-    A: Data, full_matrices: bool = ..., *, return_mask: _Yes, **kw: Unpack[SvdOptions]
+    A: Data, full_matrices: bool = ..., *, return_mask: _Yes, **kw: Unpack[_SvdKw]
 ) -> tuple[SVD[Data], Data]: ...
 @overload
 def safe_svd(
-    A: Values, full_matrices: bool = ..., *, return_mask: bool = ..., **kw: Unpack[SvdOptions]
+    A: Values, full_matrices: bool = ..., *, return_mask: bool = ..., **kw: Unpack[_SvdKw]
 ) -> Any: ...
 @overload
 def safe_eigh(
-    A: Data, UPLO: Triangle = ..., *, return_mask: _No = ..., **kw: Unpack[OutOptions]
+    A: Data, UPLO: Triangle = ..., *, return_mask: _No = ..., **kw: Unpack[_OutKw]
 ) -> Eigh[Data]: ...
 @overload
 def safe_eigh(
-    A: Data, UPLO: Triangle = ..., *, return_mask: _Yes, **kw: Unpack[OutOptions]
+    A: Data, UPLO: Triangle = ..., *, return_mask: _Yes, **kw: Unpack[_OutKw]
 ) -> tuple[Eigh[Data], Data]: ...
 @overload
 def safe_eigh(
-    A: Values, UPLO: Triangle = ..., *, return_mask: bool = ..., **kw: Unpack[OutOptions]
+    A: Values, UPLO: Triangle = ..., *, return_mask: bool = ..., **kw: Unpack[_OutKw]
 ) -> Any: ...
 @overload
 def safe_project(
@@ -391,7 +446,7 @@ def safe_project(
     princpt: Values | None = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[ProjectOptions],
+    **kw: Unpack[_ProjectKw],
 ) -> Data: ...
 @overload
 def safe_project(
@@ -400,7 +455,7 @@ def safe_project(
     princpt: Values | None = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[ProjectOptions],
+    **kw: Unpack[_ProjectKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_project(
@@ -409,7 +464,7 @@ def safe_project(
     princpt: Values | None = ...,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[ProjectOptions],
+    **kw: Unpack[_ProjectKw],
 ) -> Any: ...
 @overload
 def safe_unproject(
@@ -419,7 +474,7 @@ def safe_unproject(
     princpt: Values | None = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[CameraOptions],
+    **kw: Unpack[_CameraKw],
 ) -> Data: ...
 @overload
 def safe_unproject(
@@ -429,7 +484,7 @@ def safe_unproject(
     princpt: Values | None = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[CameraOptions],
+    **kw: Unpack[_CameraKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_unproject(
@@ -439,43 +494,43 @@ def safe_unproject(
     princpt: Values | None = ...,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[CameraOptions],
+    **kw: Unpack[_CameraKw],
 ) -> Any: ...
 @overload
 def safe_axis_angle_to_matrix(
-    axis_angle: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
+    axis_angle: Data, *, return_mask: _No = ..., **kw: Unpack[_MathKw]
 ) -> Data: ...
 @overload
 def safe_axis_angle_to_matrix(
-    axis_angle: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
+    axis_angle: Data, *, return_mask: _Yes, **kw: Unpack[_MathKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_axis_angle_to_matrix(
-    axis_angle: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
+    axis_angle: Values, *, return_mask: bool = ..., **kw: Unpack[_MathKw]
 ) -> Any: ...
 @overload
 def safe_quaternion_to_matrix(
-    quaternions: Data, *, return_mask: _No = ..., **kw: Unpack[MathOptions]
+    quaternions: Data, *, return_mask: _No = ..., **kw: Unpack[_MathKw]
 ) -> Data: ...
 @overload
 def safe_quaternion_to_matrix(
-    quaternions: Data, *, return_mask: _Yes, **kw: Unpack[MathOptions]
+    quaternions: Data, *, return_mask: _Yes, **kw: Unpack[_MathKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_quaternion_to_matrix(
-    quaternions: Values, *, return_mask: bool = ..., **kw: Unpack[MathOptions]
+    quaternions: Values, *, return_mask: bool = ..., **kw: Unpack[_MathKw]
 ) -> Any: ...
 @overload
 def safe_rotation_angle(
-    a: Data, b: Values | None = ..., *, return_mask: _No = ..., **kw: Unpack[MathOptions]
+    a: Data, b: Values | None = ..., *, return_mask: _No = ..., **kw: Unpack[_MathKw]
 ) -> Data: ...
 @overload
 def safe_rotation_angle(
-    a: Data, b: Values | None = ..., *, return_mask: _Yes, **kw: Unpack[MathOptions]
+    a: Data, b: Values | None = ..., *, return_mask: _Yes, **kw: Unpack[_MathKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_rotation_angle(
-    a: Values, b: Values | None = ..., *, return_mask: bool = ..., **kw: Unpack[MathOptions]
+    a: Values, b: Values | None = ..., *, return_mask: bool = ..., **kw: Unpack[_MathKw]
 ) -> Any: ...
 @overload
 def safe_grid_sample(
@@ -486,7 +541,7 @@ def safe_grid_sample(
     align_corners: bool | None = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> Data: ...
 @overload
 def safe_grid_sample(
@@ -497,7 +552,7 @@ def safe_grid_sample(
     align_corners: bool | None = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_grid_sample(
@@ -508,43 +563,43 @@ def safe_grid_sample(
     align_corners: bool | None = ...,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[MathOptions],
+    **kw: Unpack[_MathKw],
 ) -> Any: ...
 @overload
 def safe_index_select(
-    input: Data, dim: int, index: Values, *, return_mask: _No = ..., **kw: Unpack[SelectOptions]
+    input: Data, dim: int, index: Values, *, return_mask: _No = ..., **kw: Unpack[_SelectKw]
 ) -> Data: ...
 @overload
 def safe_index_select(
-    input: Data, dim: int, index: Values, *, return_mask: _Yes, **kw: Unpack[SelectOptions]
+    input: Data, dim: int, index: Values, *, return_mask: _Yes, **kw: Unpack[_SelectKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_index_select(
-    input: Values, dim: int, index: Values, *, return_mask: bool = ..., **kw: Unpack[SelectOptions]
+    input: Values, dim: int, index: Values, *, return_mask: bool = ..., **kw: Unpack[_SelectKw]
 ) -> Any: ...
 @overload
 def safe_gather(
-    input: Data, dim: int, index: Values, *, return_mask: _No = ..., **kw: Unpack[GatherOptions]
+    input: Data, dim: int, index: Values, *, return_mask: _No = ..., **kw: Unpack[_GatherKw]
 ) -> Data: ...
 @overload
 def safe_gather(
-    input: Data, dim: int, index: Values, *, return_mask: _Yes, **kw: Unpack[GatherOptions]
+    input: Data, dim: int, index: Values, *, return_mask: _Yes, **kw: Unpack[_GatherKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_gather(
-    input: Values, dim: int, index: Values, *, return_mask: bool = ..., **kw: Unpack[GatherOptions]
+    input: Values, dim: int, index: Values, *, return_mask: bool = ..., **kw: Unpack[_GatherKw]
 ) -> Any: ...
 @overload
 def safe_index(
-    input: Data, *indices: Values, return_mask: _No = ..., **kw: Unpack[ReadOptions]
+    input: Data, *indices: Values, return_mask: _No = ..., **kw: Unpack[_ReadKw]
 ) -> Data: ...
 @overload
 def safe_index(
-    input: Data, *indices: Values, return_mask: _Yes, **kw: Unpack[ReadOptions]
+    input: Data, *indices: Values, return_mask: _Yes, **kw: Unpack[_ReadKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_index(
-    input: Values, *indices: Values, return_mask: bool = ..., **kw: Unpack[ReadOptions]
+    input: Values, *indices: Values, return_mask: bool = ..., **kw: Unpack[_ReadKw]
 ) -> Any: ...
 @overload
 def safe_index_add_(
@@ -554,7 +609,7 @@ def safe_index_add_(
     source: Values,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[AddOptions],
+    **kw: Unpack[_AddKw],
 ) -> Data: ...
 @overload
 def safe_index_add_(
@@ -564,7 +619,7 @@ def safe_index_add_(
     source: Values,
     *,
     return_mask: _Yes,
-    **kw: Unpack[AddOptions],
+    **kw: Unpack[_AddKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_index_add_(
@@ -574,7 +629,7 @@ def safe_index_add_(
     source: Values,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[AddOptions],
+    **kw: Unpack[_AddKw],
 ) -> Any: ...
 @overload
 def safe_scatter_(
@@ -585,7 +640,7 @@ def safe_scatter_(
     reduce: Reduction | None = ...,
     *,
     return_mask: _No = ...,
-    **kw: Unpack[ScatterOptions],
+    **kw: Unpack[_ScatterKw],
 ) -> Data: ...
 @overload
 def safe_scatter_(
@@ -596,7 +651,7 @@ def safe_scatter_(
     reduce: Reduction | None = ...,
     *,
     return_mask: _Yes,
-    **kw: Unpack[ScatterOptions],
+    **kw: Unpack[_ScatterKw],
 ) -> tuple[Data, Data]: ...
 @overload
 def safe_scatter_(
@@ -607,19 +662,19 @@ def safe_scatter_(
     reduce: Reduction | None = ...,
     *,
     return_mask: bool = ...,
-    **kw: Unpack[ScatterOptions],
+    **kw: Unpack[_ScatterKw],
 ) -> Any: ...
 @overload
 def to_index(
-    x: Data, size: Values | None = ..., *, return_mask: _No = ..., **kw: Unpack[ToIndexOptions]
+    x: Data, size: Values | None = ..., *, return_mask: _No = ..., **kw: Unpack[_ToIndexKw]
 ) -> Data: ...
 @overload
 def to_index(
-    x: Data, size: Values | None = ..., *, return_mask: _Yes, **kw: Unpack[ToIndexOptions]
+    x: Data, size: Values | None = ..., *, return_mask: _Yes, **kw: Unpack[_ToIndexKw]
 ) -> tuple[Data, Data]: ...
 @overload
 def to_index(
-    x: Values, size: Values | None = ..., *, return_mask: bool = ..., **kw: Unpack[ToIndexOptions]
+    x: Values, size: Values | None = ..., *, return_mask: bool = ..., **kw: Unpack[_ToIndexKw]
 ) -> Any: ...
 
 class CoordinateMap(coordinates.CoordinateMap):

@@ -75,6 +75,12 @@ def overloads_of(name):
     return [x.args for x in ast.walk(home) if isinstance(x, ast.FunctionDef) and x.name == key]
 
 
+def keys_of(typed_dict):
+    node = CLASSES[typed_dict]
+    inherited = [keys_of(base.id) for base in node.bases if base.id != "TypedDict"]
+    return {each.target.id for each in node.body}.union(*inherited)
+
+
 @pytest.mark.parametrize("name", [*MASKED, "lookup", "gather"])
 def test_the_overloads_take_the_functions_arguments(name):
     function = NAMES.get(name) or getattr(numguard.CoordinateMap, name)
@@ -88,7 +94,7 @@ def test_the_overloads_take_the_functions_arguments(name):
             own
         )
         if args.kwarg:
-            taken |= set(getattr(types, args.kwarg.annotation.slice.id).__annotations__)
+            taken |= keys_of(args.kwarg.annotation.slice.id)
         # `spelled` takes torch's own names for the same arguments.
         assert taken >= set(real) - {"spelled"} if "spelled" in real else taken == set(real)
     required = [key for key in positional if real[key].default is real[key].empty]
