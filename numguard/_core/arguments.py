@@ -15,11 +15,7 @@ from numguard._core.arrays import from_array, require_writable
 from numguard._core.messages import dtype_name
 from numguard._torch import for_ops as internals
 
-# The dtypes that math ops work in, each with its largest value.
-FLOATS = {
-    dtype: torch.finfo(dtype).max
-    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-}
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # that math ops work in
 ARRAYS = (np.ndarray, np.generic)
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -137,7 +133,7 @@ def as_eps(op: str, eps: float) -> float:
 
 
 def as_finite_fill(op: str, fill: float, dtype: torch.dtype) -> float:
-    if not abs(float(fill)) <= FLOATS[dtype]:
+    if not abs(float(fill)) <= torch.finfo(dtype).max:
         raise ValueError(f"{op}: fill={fill} is not finite in {dtype_name(dtype)}")
     return float(fill)
 
@@ -162,10 +158,15 @@ def as_element(op: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
+def as_choice(op: str, argument: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{op}: {argument} must be one of {listed}, not {value!r}")
+    return value
+
+
 def as_overflow(op: str, overflow: str) -> str:
-    if overflow not in ("fill", "saturate"):
-        raise ValueError(f"{op}: overflow must be 'fill' or 'saturate', not {overflow!r}")
-    return overflow
+    return as_choice(op, "overflow", overflow, ("fill", "saturate"))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -187,6 +188,23 @@ def require_same_device(op: str, **tensors: Tensor) -> None:
             raise ValueError(
                 f"{op}: {first_name} is on {first.device}, but {name} is on {tensor.device}"
             )
+
+
+def require_shape(
+    op: str, argument: str, tensor: Tensor, endings: Sequence[tuple[int, ...]], hint: str = ""
+) -> None:
+    shape = tuple(tensor.shape)
+    if not any(shape[-len(ending) :] == ending for ending in endings):
+        forms = " or ".join(f"(..., {', '.join(map(str, ending))})" for ending in endings)
+        raise ValueError(f"{op}: {argument} must have shape {forms}, not {shape}.{hint}")
+
+
+def require_broadcast(op: str, names: Sequence[str], first: Tensor, last: Tensor) -> None:
+    if broadcast(first.shape, last.shape) is None:
+        raise ValueError(
+            f"{op}: {names[0]} has shape {tuple(first.shape)} and {names[-1]} has "
+            f"{tuple(last.shape)}, which do not broadcast"
+        )
 
 
 def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:

@@ -8,6 +8,7 @@ import torch
 
 from numguard import ledger
 from numguard._core import deferred, gateway
+from numguard._core.arguments import as_choice
 from numguard.errors import NumguardError
 from numguard.ledger import Counts, Policy
 from numguard.reasons import REASONS
@@ -16,10 +17,7 @@ Explain = Callable[[], NumguardError]
 
 
 def choose(op: str, on_bad: str, name: str | None, modes: tuple[str, ...]) -> Policy:
-    if on_bad not in modes:
-        raise ValueError(
-            f"{op}: on_bad must be one of {', '.join(map(repr, modes))}, not {on_bad!r}"
-        )
+    as_choice(op, "on_bad", on_bad, modes)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{op}: name must be a string, not {type(name).__name__}")
     return Policy(op, name or op, "raise" if ledger.is_strict() else on_bad)

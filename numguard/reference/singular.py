@@ -8,14 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from numguard._core.arguments import FLOATS
 from numguard.reasons import DOMAIN, NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
 from numguard.reference.outcome import Outcome, Settings, first_reason, fits
 
 # The log of each dtype's smallest subnormal.
-LOG_FLOOR = {
-    dtype: math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
-    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-}
+LOG_FLOOR = {each: math.log(torch.finfo(each).tiny * torch.finfo(each).eps) for each in FLOATS}
 
 
 def _unary(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from numguard import ledger
-from numguard._core import deferred, gateway, registration
+from numguard._core import arguments, deferred, gateway, registration
 from numguard._core.arrays import dense_values, require_writable
 from numguard._core.policy import choose, require_no_capture
 from numguard._core.router import Call, Inputs, Op
@@ -101,7 +101,7 @@ def check_finite_(
         if inv_scale is not None or isinstance(leaf, (Tensor, np.ndarray)) or not np.isfinite(leaf):
             require_writable(leaf, path)
         if effects.policy.mode == "fill":
-            writes.require_representable(effects.fill, tensor.dtype)
+            arguments.as_finite_fill(_OP, effects.fill, tensor.dtype)
     return (
         _CHECK.route(Call((effects, paths, originals), effects.policy), values)
         if kept

@@ -7,20 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from numguard._core.arrays import ForeignArray
-from numguard._core.messages import dtype_name
 
 # Pairs are compared without looking at each element, but there are too many in a large group.
 _MOST_PAIRED = 8
-
-
-def require_representable(fill: float, dtype: torch.dtype) -> None:
-    if not abs(fill) <= torch.finfo(dtype).max:
-        raise ValueError(f"fill={fill} is not finite in {dtype_name(dtype)}")
 
 
 def require_distinct_elements(tensor: Tensor, name: object) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from numguard._core import arguments
+from numguard._core.arguments import require_shape
 from numguard.reference.camera import CENTRE, DISTORTION, FOCAL, MATRIX, POSE, batch_of
 from numguard.reference.lenses import WIDTHS
 
@@ -28,10 +29,8 @@ def read(op: str, given: Sequence[Any], model: str, dtype: torch.dtype) -> list[
     if centre is not None:
         if camera is None:
             raise ValueError(f"{op}: princpt needs a focal length, as the second argument")
-        _require_shape(
-            op, "the focal length", camera if camera.ndim else camera[None], ((1,), (2,))
-        )
-        _require_shape(op, "princpt", centre, ((2,),))
+        require_shape(op, "the focal length", camera if camera.ndim else camera[None], ((1,), (2,)))
+        require_shape(op, "princpt", centre, ((2,),))
         if centre.ndim > 1 and camera.shape == (2,) and centre.shape[0] == 2:
             raise ValueError(
                 f"{op}: a focal length of shape (2,) beside two cameras is ambiguous. Pass (1, 2) "
@@ -40,12 +39,12 @@ def read(op: str, given: Sequence[Any], model: str, dtype: torch.dtype) -> list[
     elif camera is not None:
         if lens is not None or model != "pinhole":
             hint = " With a lens it holds intrinsics; pass extrinsics as pose."
-            _require_shape(op, "camera", camera, ((3, 3), (4, 4)), hint)
-        _require_shape(
+            require_shape(op, "camera", camera, ((3, 3), (4, 4)), hint)
+        require_shape(
             op, "camera", camera, ((3, 3), (3, 4), (4, 4)), " A focal length needs princpt too."
         )
     if pose is not None:
-        _require_shape(op, "pose", pose, ((3, 4), (4, 4)))
+        require_shape(op, "pose", pose, ((3, 4), (4, 4)))
     widths = [(width,) for width in WIDTHS[model] if width]
     if lens is None and 0 not in WIDTHS[model]:
         raise ValueError(f"{op}: model={model!r} needs distortion, of shape (..., {widths[0][0]})")
@@ -55,7 +54,7 @@ def read(op: str, given: Sequence[Any], model: str, dtype: torch.dtype) -> list[
         if lens.ndim == 2 and lens.shape[1] == 1 and (1,) not in widths:
             lens = lens[:, 0]  # OpenCV's column
         lens = lens if lens.ndim else lens[None]
-        _require_shape(op, "distortion", lens, widths, f" The model is {model!r}.")
+        require_shape(op, "distortion", lens, widths, f" The model is {model!r}.")
     return [camera, centre, pose, lens]
 
 
@@ -95,13 +94,3 @@ def _tensor(op: str, argument: str, value: Any, dtype: torch.dtype) -> Tensor:
     tensor = arguments.as_tensor(op, argument, value)
     arguments.require_real(op, argument, tensor)
     return tensor if tensor.is_floating_point() else tensor.to(dtype)
-
-
-def _require_shape(
-    op: str, argument: str, tensor: Tensor, endings: Sequence[tuple[int, ...]], hint: str = ""
-) -> None:
-    if tuple(tensor.shape)[-len(endings[0]) :] not in endings:
-        forms = " or ".join(f"(..., {', '.join(map(str, ending))})" for ending in endings)
-        raise ValueError(
-            f"{op}: {argument} must have shape {forms}, not {tuple(tensor.shape)}.{hint}"
-        )

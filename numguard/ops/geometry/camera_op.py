@@ -45,10 +45,7 @@ class CameraOp(MathOp):
 
     def floats(self, value: Any, width: int, numpy: bool) -> Tensor:
         x = arguments.as_floats(self.name, f"{self.unit}s", value, numpy)
-        if x.ndim == 0 or x.shape[-1] != width:
-            raise ValueError(
-                f"{self.name}: {self.unit}s must have shape (..., {width}), not {tuple(x.shape)}"
-            )
+        arguments.require_shape(self.name, f"{self.unit}s", x, [(width,)])
         return x
 
     def tidy_camera(
@@ -56,10 +53,7 @@ class CameraOp(MathOp):
     ) -> tuple[Options, list[Any]]:
         model, eps, near, fill, keep_depth, max_angle, size = options
         op = self.name
-        if not isinstance(model, str) or model not in WIDTHS:
-            raise ValueError(
-                f"{op}: model must be one of {', '.join(map(repr, WIDTHS))}, not {model!r}"
-            )
+        arguments.as_choice(op, "model", model, tuple(WIDTHS))
         if near is not None and not (near := float(near)) < math.inf:
             raise ValueError(f"{op}: near must be a finite number or None, not {near}")
         if max_angle is not None:

@@ -54,10 +54,8 @@ class _GridSample(MathOp):
                 f"{_OP}: input {tuple(image.shape)} and grid {tuple(grid.shape)} must be "
                 "(N, C, H, W) and (N, h, w, 2), or (N, C, D, H, W) and (N, d, h, w, 3)"
             )
-        if mode not in _MODES or padding not in _PADDINGS:
-            raise ValueError(
-                f"{_OP}: mode must be one of {_MODES}, and padding_mode one of {_PADDINGS}"
-            )
+        arguments.as_choice(_OP, "mode", mode, _MODES)
+        arguments.as_choice(_OP, "padding_mode", padding, _PADDINGS)
         return (mode, padding, bool(corners)), inputs
 
     def allocate(self, call: Call, inputs: Inputs) -> Result:

@@ -45,17 +45,9 @@ class _Rotation(MathOp):
                 given = self._identity_like(first)
             x = named[argument] = arguments.as_floats(self.name, argument, given, numpy)
             forms = self.forms if first is None else [self._form(first)]
-            if not any(tuple(x.shape[-len(form) :]) == form for form in forms):
-                allowed = " or ".join(f"(..., {', '.join(map(str, form))})" for form in forms)
-                raise ValueError(
-                    f"{self.name}: {argument} must have shape {allowed}, not {tuple(x.shape)}"
-                )
+            arguments.require_shape(self.name, argument, x, forms)
         first, last = named[self.shown[0]], named[self.shown[-1]]
-        if arguments.broadcast(first.shape, last.shape) is None:
-            raise ValueError(
-                f"{self.name}: {self.shown[0]} has shape {tuple(first.shape)} and {self.shown[-1]} "
-                f"has {tuple(last.shape)}, which do not broadcast"
-            )
+        arguments.require_broadcast(self.name, self.shown, first, last)
         arguments.require_same_device(self.name, **named)
         dtype = torch.promote_types(first.dtype, last.dtype)
         return options, [x.to(dtype) for x in named.values()]

@@ -282,8 +282,7 @@ def safe_scatter_(
             return result
     call = Operands(SCATTER, *given, input, [index], src)
     table = call.table
-    if reduce not in _REDUCTIONS:
-        raise ValueError(f"{call.name}: reduce must be one of {_REDUCTIONS}, not {reduce!r}")
+    arguments.as_choice(call.name, "reduce", reduce, _REDUCTIONS)
     if (table.is_complex() and reduce in ("amax", "amin")) or (
         table.dtype is torch.bool and is_mean
     ):

@@ -166,11 +166,7 @@ class CoordinateMap:
         if isinstance(value, (list, tuple)):
             query = arguments.to_device(query, self._coords.device)
         arguments.require_same_device(op, map=self._coords, query=query)
-        if query.ndim == 0 or query.shape[-1] != self._coords.shape[1]:
-            raise ValueError(
-                f"{op}: query must have shape (..., {self._coords.shape[1]}), not "
-                f"{tuple(query.shape)}"
-            )
+        arguments.require_shape(op, "query", query, [(self._coords.shape[1],)])
         return query
 
     def _rows(self, query: Tensor, policy: Policy) -> Tensor:

@@ -100,9 +100,6 @@ def safe_div(
         result = _DIV.native(on_bad, return_mask, name, None, eps, fill, overflow, a, b)
         if result is not None:
             return result
-    if rounding_mode not in (None, "trunc", "floor"):
-        raise ValueError(
-            f"safe_div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}"
-        )
+    arguments.as_choice("safe_div", "rounding_mode", rounding_mode, (None, *_ROUNDED))
     op = _DIV if rounding_mode is None else _ROUNDED[rounding_mode]
     return op.run(out, on_bad, return_mask, name, None, eps, fill, overflow, a, b)

@@ -62,11 +62,7 @@ class ElementwiseOp(MathOp):
         for argument, tensor in named.items():
             arguments.require_real(self.name, argument, tensor)
         first, last = named[self.shown[0]], named[self.shown[-1]]
-        if arguments.broadcast(first.shape, last.shape) is None:
-            raise ValueError(
-                f"{self.name}: {self.shown[0]} has shape {tuple(first.shape)} and {self.shown[1]} "
-                f"has {tuple(last.shape)}, which do not broadcast"
-            )
+        arguments.require_broadcast(self.name, self.shown, first, last)
         if not (_is_host_number(first) or _is_host_number(last)):
             arguments.require_same_device(self.name, **named)
         return list(named.values())
