@@ -66,22 +66,6 @@ class Op:
         self.name = name
         gateway.register(self)
 
-    def route(self, call: Call, inputs: Inputs) -> Any:
-        if internals.is_transformed():
-            return self.transformed(call, inputs)
-        if internals.is_observed():
-            return self.observed(call, inputs)
-        return self.eagerly(call, inputs)
-
-    def transformed(self, call: Call, inputs: Inputs) -> Any:
-        return self.observed(call, inputs)
-
-    def observed(self, call: Call, inputs: Inputs) -> Any:
-        raise NotImplementedError
-
-    def eagerly(self, call: Call, inputs: Inputs) -> Any:
-        raise NotImplementedError
-
     def policy(self, on_bad: str, name: Any) -> Policy:
         """From what an entry was given."""
         return Policy(self.name, "" if name is ... else name or self.name, on_bad)
@@ -171,6 +155,16 @@ class TensorOp(Op):
         """From the user's own arguments."""
         call.options, inputs = self.tidy(call.options, inputs)
         return self.route(call, inputs)
+
+    def route(self, call: Call, inputs: Inputs) -> Result:
+        if internals.is_transformed():
+            return self.transformed(call, inputs)
+        if internals.is_observed():
+            return self.observed(call, inputs)
+        return self.eagerly(call, inputs)
+
+    def transformed(self, call: Call, inputs: Inputs) -> Result:
+        return self.observed(call, inputs)
 
     def eagerly(self, call: Call, inputs: Inputs) -> Result:
         result = self.native(*call.for_entry(inputs))

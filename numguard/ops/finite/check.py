@@ -16,7 +16,7 @@ from numguard import ledger
 from numguard._core import arguments, deferred, gateway, registration
 from numguard._core.arrays import dense_values, require_writable
 from numguard._core.policy import choose, require_no_capture
-from numguard._core.router import Call, Inputs, Op
+from numguard._core.router import Op
 from numguard._torch import for_ops as internals
 from numguard._torch.versions import increment_version, public_op
 from numguard._trees import Walk
@@ -102,11 +102,11 @@ def check_finite_(
             require_writable(leaf, path)
         if effects.policy.mode == "fill":
             arguments.as_finite_fill(_OP, effects.fill, tensor.dtype)
-    return (
-        _CHECK.route(Call((effects, paths, originals), effects.policy), values)
-        if kept
-        else FiniteReport(0, [])
-    )
+    if not kept:
+        return FiniteReport(0, [])
+    if internals.is_plain_eager():
+        return _check_eagerly(values, originals, paths, effects)
+    return _check_observed(values, paths, effects)
 
 
 @public_op
@@ -131,7 +131,7 @@ def all_finite(tensors: Any) -> Tensor:
     values = [dense_values(leaf).detach() for leaf in Walk(tensors).leaves]
     if not values:
         return torch.ones((), dtype=torch.bool)
-    return _ALL_FINITE.route(Call((), _LOOK_ONLY.policy), values)
+    return _all_finite(values) if internals.is_plain_eager() else _all_finite_op(values)
 
 
 def is_clean(tensor: Tensor) -> bool:
@@ -144,55 +144,12 @@ def is_clean(tensor: Tensor) -> bool:
 
 
 class _Check(Op):
-    """Its inputs are dense tensors, and its options their `Effects`, paths and originals."""
-
     family, modes = "check_finite", ("raise", "warn", "report", "fill", "defer")
 
     def choose(self, on_bad: str, name: str | None) -> Policy:
         policy = choose(_OP, on_bad, name, self.modes)
         # The others repair nothing, so strict() leaves them alone.
         return policy if on_bad == "fill" else policy._replace(mode=on_bad)
-
-    def eagerly(self, call: Call, inputs: Inputs) -> FiniteReport:
-        (effects, paths, originals), values, policy = call.options, list(inputs), call.policy
-        for device in scan.by_device(values) if policy.waits else ():
-            require_no_capture(policy, device)
-        # A repeat is replaced by nothing, so that it is scaled, counted and reported once.
-        for place in writes.find_repeats(values, paths) if effects.writes else ():
-            values[place] = torch.empty(0, device=values[place].device)
-        before = [x.clone() if policy.mode == "fill" and is_sparse(x) else x for x in originals]
-        parts = scan.scan(
-            self, values, effects, list(map(str, paths)) if policy.mode == "defer" else None
-        )
-        changed = [*(originals if effects.writes else ()), effects.found_inf]
-        increment_version([x for x in changed if isinstance(x, Tensor)])
-        report = naming.report_of(parts, before, paths)
-        _conclude(policy, report, sum(part.known for part in parts))
-        return report
-
-    def observed(self, call: Call, inputs: Inputs) -> FiniteReport:
-        """torch's own in-place ops, around one op that only reads."""
-        effects, paths, _ = call.options
-        distinct = [
-            x
-            for k, x in enumerate(inputs)
-            if effects.writes and not any(x is y for y in inputs[:k])
-        ]
-        if effects.inv_scale is not None:
-            # All are read before any is written, so that two views of one tensor scale it once.
-            products = [reference.scaled(x, effects.inv_scale) for x in distinct]
-            for tensor, product in zip(distinct, products, strict=True):
-                tensor.copy_(product)
-        names = [path.__str__() for path in paths]
-        rows = _check_op(call.policy, [x.detach() for x in inputs], _SEPARATOR.join(names))
-        if effects.found_inf is not None:
-            scan.raise_flag(effects.found_inf, (rows[:, 3] != 0).any())
-        for tensor in distinct if call.policy.mode == "fill" else ():
-            reference.fill_(tensor, effects.fill)
-        parts = [Part(range(len(inputs)), Rows(rows), 0)]
-        return FiniteReport(
-            len(inputs), naming.Reader(parts, [(x.shape, x.dtype) for x in inputs], names)
-        )
 
     def deferred_error(self, label: str, *kept: Any) -> NonFiniteError:
         *_, ticket, findings = kept
@@ -204,11 +161,48 @@ class _Check(Op):
 class _AllFinite(Op):
     family, modes = "all_finite", ("report",)
 
-    def eagerly(self, call: Call, inputs: Inputs) -> Tensor:
-        return _all_finite(inputs)
 
-    def observed(self, call: Call, inputs: Inputs) -> Tensor:
-        return _all_finite_op(inputs)
+def _check_eagerly(
+    values: list[Tensor], originals: Sequence[Any], paths: Sequence[Any], effects: Effects
+) -> FiniteReport:
+    """`values` are the dense tensors in which `originals` keep their numbers."""
+    policy = effects.policy
+    for device in scan.by_device(values) if policy.waits else ():
+        require_no_capture(policy, device)
+    # A repeat is replaced by nothing, so that it is scaled, counted and reported once.
+    for place in writes.find_repeats(values, paths) if effects.writes else ():
+        values[place] = torch.empty(0, device=values[place].device)
+    before = [x.clone() if policy.mode == "fill" and is_sparse(x) else x for x in originals]
+    parts = scan.scan(
+        _CHECK, values, effects, list(map(str, paths)) if policy.mode == "defer" else None
+    )
+    changed = [*(originals if effects.writes else ()), effects.found_inf]
+    increment_version([x for x in changed if isinstance(x, Tensor)])
+    report = naming.report_of(parts, before, paths)
+    _conclude(policy, report, sum(part.known for part in parts))
+    return report
+
+
+def _check_observed(values: list[Tensor], paths: Sequence[Any], effects: Effects) -> FiniteReport:
+    """torch's own in-place ops, around one op that only reads."""
+    distinct = [
+        x for k, x in enumerate(values) if effects.writes and not any(x is y for y in values[:k])
+    ]
+    if effects.inv_scale is not None:
+        # All are read before any is written, so that two views of one tensor scale it once.
+        products = [reference.scaled(x, effects.inv_scale) for x in distinct]
+        for tensor, product in zip(distinct, products, strict=True):
+            tensor.copy_(product)
+    names = [path.__str__() for path in paths]
+    rows = _check_op(effects.policy, [x.detach() for x in values], _SEPARATOR.join(names))
+    if effects.found_inf is not None:
+        scan.raise_flag(effects.found_inf, (rows[:, 3] != 0).any())
+    for tensor in distinct if effects.policy.mode == "fill" else ():
+        reference.fill_(tensor, effects.fill)
+    parts = [Part(range(len(values)), Rows(rows), 0)]
+    return FiniteReport(
+        len(values), naming.Reader(parts, [(x.shape, x.dtype) for x in values], names)
+    )
 
 
 def _require_flag(flag: Any, argument: str) -> None:

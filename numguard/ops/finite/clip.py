@@ -13,7 +13,7 @@ from numguard import ledger
 from numguard._core import gateway, registration
 from numguard._core.arrays import dense_values
 from numguard._core.policy import require_no_capture
-from numguard._core.router import Call, Inputs, Op
+from numguard._core.router import Op
 from numguard._torch import for_ops as internals
 from numguard._torch.versions import increment_version, public_op
 from numguard.errors import NonFiniteNormError
@@ -68,34 +68,31 @@ def clip_grad_norm_(
     if not gradients:
         return torch.zeros(())
     with torch.no_grad():
-        return _CLIP.route(Call((max_norm, order), policy), gradients)
+        return _clip(gradients, max_norm, order, policy)
 
 
 class _Clip(Op):
     family, modes = "clip", ("report",)
 
-    def observed(self, call: Call, inputs: Inputs, eager: bool = False) -> Tensor:
-        max_norm, order = call.options
-        norm = _norm(list(inputs), order, call.policy)
-        finite = norm.isfinite()
-        factor = torch.where(finite, (max_norm / (norm + _TORCH_EPSILON)).clamp(max=1), 1.0)
-        values = [dense_values(each) for each in inputs]
-        is_wide = any(each.dtype in (torch.float64, torch.complex128) for each in inputs)
-        if is_wide:  # a norm past float64's range has saturated, so measure in a larger unit too
-            shrunk = _norm([x * _SHRINK for x in inputs], order, Policy(_OP, _OP, "report"))
-            is_saturated = norm == torch.finfo(norm.dtype).max
-            factor = torch.where(is_saturated, (max_norm / shrunk * _SHRINK).clamp(max=1), factor)
-        if eager and gateway.call("scale", values, factor):
-            increment_version(inputs)
-        else:
-            for place, tensor in enumerate(values):
-                if not any(inputs[place] is earlier for earlier in inputs[:place]):
-                    reference.scale_(tensor, factor)
-        dtype = torch.float64 if is_wide else torch.float32
-        return torch.where(finite, norm.clamp(max=torch.finfo(dtype).max), norm).to(dtype)
 
-    def eagerly(self, call: Call, inputs: Inputs) -> Tensor:
-        return self.observed(call, inputs, eager=True)
+def _clip(gradients: list[Tensor], max_norm: float, order: float, policy: Policy) -> Tensor:
+    norm = _norm(gradients, order, policy)
+    finite = norm.isfinite()
+    factor = torch.where(finite, (max_norm / (norm + _TORCH_EPSILON)).clamp(max=1), 1.0)
+    values = [dense_values(each) for each in gradients]
+    is_wide = any(each.dtype in (torch.float64, torch.complex128) for each in gradients)
+    if is_wide:  # a norm past float64's range has saturated, so measure in a larger unit too
+        shrunk = _norm([x * _SHRINK for x in gradients], order, Policy(_OP, _OP, "report"))
+        is_saturated = norm == torch.finfo(norm.dtype).max
+        factor = torch.where(is_saturated, (max_norm / shrunk * _SHRINK).clamp(max=1), factor)
+    if internals.is_plain_eager() and gateway.call("scale", values, factor):
+        increment_version(gradients)
+    else:
+        for place, tensor in enumerate(values):
+            if not any(gradients[place] is earlier for earlier in gradients[:place]):
+                reference.scale_(tensor, factor)
+    dtype = torch.float64 if is_wide else torch.float32
+    return torch.where(finite, norm.clamp(max=torch.finfo(dtype).max), norm).to(dtype)
 
 
 def local_norm(gradients: Iterable[Tensor]) -> Tensor:
