@@ -74,7 +74,7 @@ class MathOp(TensorOp):
 
     def without_kernels(self, call: Call, inputs: Inputs) -> Result:
         value, genuine, codes, context = self.reference(call, inputs)
-        shown = [dense_values(each.detach()) for each in context]
+        shown = [dense_values(each.detach()) for each in context or self.context(call, inputs)[1]]
         _settle_op(call.policy, dense_values(codes), shown, self.number)
         return value, genuine
 

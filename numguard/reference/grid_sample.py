@@ -42,5 +42,4 @@ def grid_sample(image: Tensor, grid: Tensor, mode: str, padding: str, corners: b
     nonfinite = touched | ~placed[:, None]
     genuine = ~nonfinite & fits(value.detach(), dtype)
     codes = first_reason(~genuine, OVERFLOW, (nonfinite, NONFINITE_INPUT))
-    context = (grid[:, None].expand(*codes.shape, grid.shape[-1]),)
-    return Outcome(torch.where(genuine, value, 0.0).to(dtype), genuine, codes, context)
+    return Outcome(torch.where(genuine, value, 0.0).to(dtype), genuine, codes)

@@ -48,7 +48,7 @@ def norm(x: Tensor, settings: RowSettings) -> Outcome:
     genuine = smooth | (finite & ~nonzero)
     event = ~smooth if settings.wanted else ~genuine
     codes = first_reason(event, DOMAIN, (~finite, NONFINITE_INPUT), (nonzero, OVERFLOW))
-    return Outcome(torch.where(smooth, value, other).to(x.dtype), genuine, codes, ())
+    return Outcome(torch.where(smooth, value, other).to(x.dtype), genuine, codes)
 
 
 def normalize(x: Tensor, settings: RowSettings) -> Outcome:
@@ -66,4 +66,4 @@ def normalize(x: Tensor, settings: RowSettings) -> Outcome:
     codes = first_reason(
         ~genuine, ZERO_DENOMINATOR, (~finite, NONFINITE_INPUT), (nonzero, OVERFLOW)
     )
-    return Outcome(value, genuine, codes, ())
+    return Outcome(value, genuine, codes)

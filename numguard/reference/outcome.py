@@ -17,7 +17,8 @@ class Outcome(NamedTuple):
     value: Tensor
     genuine: Tensor
     codes: Tensor  # of each element, vector or point: see numguard.reasons
-    context: tuple[Tensor, ...]  # what an error shows; each has the dimensions of `codes` first
+    # What an error shows, if not the op's own `context`. Each has the dimensions of `codes` first.
+    context: tuple[Tensor, ...] = ()
 
 
 class Settings(NamedTuple):

@@ -68,7 +68,7 @@ def rotation_angle(a: Tensor, b: Tensor, wanted: int) -> Outcome:
 def _outcome(value: Tensor, genuine: Tensor, if_finite: int, *rows: Tensor) -> Outcome:
     finite = rows[0].isfinite().all(-1) & rows[-1].isfinite().all(-1)
     codes = first_reason(~genuine, if_finite, (~finite, NONFINITE_INPUT))
-    return Outcome(value, genuine, codes, ())
+    return Outcome(value, genuine, codes)
 
 
 def _unit(q: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,4 +23,4 @@ def softmax(x: Tensor, settings: RowSettings) -> Outcome:
             shares.to(arithmetic_type(x.dtype)) / shares.sum(dim, keepdim=True).clamp(min=1)
         ).to(x.dtype)
     value = torch.where(genuine, torch.where(genuine, x, 0.0).softmax(dim), other)
-    return Outcome(value, genuine, codes, ())
+    return Outcome(value, genuine, codes)

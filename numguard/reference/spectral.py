@@ -197,4 +197,4 @@ def _divisors(values: Tensor, sign: int) -> tuple[Tensor, Tensor]:
 def _packed(parts: Parts, finite: Tensor, genuine: Tensor, tied: Tensor, wanted: int) -> Outcome:
     event = ~genuine | tied if wanted else ~genuine
     codes = first_reason(event, OVERFLOW, (~finite, NONFINITE_INPUT), (genuine, DOMAIN))
-    return Outcome(torch.where(genuine[..., None], parts.packed(), 0.0), genuine, codes, ())
+    return Outcome(torch.where(genuine[..., None], parts.packed(), 0.0), genuine, codes)

@@ -22,7 +22,7 @@ def logsumexp(x: Tensor, settings: RowSettings) -> Outcome:
     largest = torch.full_like(peak, torch.finfo(x.dtype).max)
     other = torch.where(masked, -largest, torch.where(regular, largest, 0.0))
     codes = first_reason(~genuine, NONFINITE_INPUT, (masked, DOMAIN), (regular, OVERFLOW))
-    return Outcome(torch.where(genuine, plain, other).to(x.dtype), genuine, codes, ())
+    return Outcome(torch.where(genuine, plain, other).to(x.dtype), genuine, codes)
 
 
 def var(x: Tensor, settings: RowSettings) -> Outcome:
@@ -39,7 +39,7 @@ def _spread(x: Tensor, settings: RowSettings, takes_root: bool) -> Outcome:
     if freedom <= 0 or x.shape[dim] == 0:
         never = torch.zeros_like(finite)
         codes = first_reason(~never, ZERO_DENOMINATOR, (~finite, NONFINITE_INPUT))
-        return Outcome(torch.where(never, x, 0.0).sum(dim, keepdim=True), never, codes, ())
+        return Outcome(torch.where(never, x, 0.0).sum(dim, keepdim=True), never, codes)
 
     # A power of two keeps the squares in range, and rounds nothing.
     wide = torch.where(finite, wide, 0.0)
@@ -74,4 +74,4 @@ def _spread(x: Tensor, settings: RowSettings, takes_root: bool) -> Outcome:
         (~finite, NONFINITE_INPUT),
         (genuine, DOMAIN),
     )
-    return Outcome(torch.where(genuine, value, other).to(x.dtype), genuine, codes, ())
+    return Outcome(torch.where(genuine, value, other).to(x.dtype), genuine, codes)

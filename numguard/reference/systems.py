@@ -17,7 +17,7 @@ def inv(matrices: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
         _all(matrices.isfinite()), (info != 0) | _is_lost(matrices, plain), plain, dtype
     )
     value = torch.linalg.inv_ex(_or_identity(matrices, genuine))[0]
-    return Outcome(torch.where(genuine[..., None, None], value, fill), genuine, codes, ())
+    return Outcome(torch.where(genuine[..., None, None], value, fill), genuine, codes)
 
 
 def solve(matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
@@ -28,7 +28,7 @@ def solve(matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float) -> O
     genuine, codes = _judge(finite, singular, plain, dtype)
     keep = genuine[..., None, None]
     value = _solved(_or_identity(matrices, genuine), torch.where(keep, right, 0.0))[0]
-    return Outcome(torch.where(keep, value, fill), genuine, codes, ())
+    return Outcome(torch.where(keep, value, fill), genuine, codes)
 
 
 def _solved(matrices: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

@@ -125,5 +125,4 @@ def unproject(
         None if state is None else torch.where(keep, state, 0.0),
     )[0]
     mask = view.mask(valid, wide[..., 0], wide[..., 1], depth)
-    shown = (pixels,) if depth is None else (pixels, depth)
-    return Outcome(torch.where(keep, value, view.fill).to(dtype), mask, codes, shown)
+    return Outcome(torch.where(keep, value, view.fill).to(dtype), mask, codes)

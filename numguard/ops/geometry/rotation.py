@@ -71,8 +71,7 @@ class _Rotation(MathOp):
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
         dtype = inputs[0].dtype
         found = self._reference(*[x.to(arithmetic_type(dtype)) for x in inputs], call.wanted)
-        shown = tuple(self.context(call, inputs)[1])
-        return Outcome(found.value.to(dtype), found.genuine, found.codes, shown)
+        return found._replace(value=found.value.to(dtype))
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
         x, dims = inputs[place], len(self._form(inputs[place]))

@@ -56,7 +56,7 @@ class _Cholesky(MatrixOp):
         (x,), (fill, upper, max_jitter) = wide, call.options
         if x.numel() == 0:
             value, sound = reference.attempt(x, upper)
-            return Outcome(value, sound, torch.zeros_like(sound, dtype=torch.uint8), ())
+            return Outcome(value, sound, torch.zeros_like(sound, dtype=torch.uint8))
         jitter = _least_jitter(x.detach(), upper, max_jitter, torch.finfo(dtype).eps)
         return reference.cholesky(x, jitter, upper, fill)
 

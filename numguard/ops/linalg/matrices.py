@@ -60,8 +60,7 @@ class MatrixOp(MathOp):
         dtype = inputs[0].dtype
         with without_autocast(inputs[0].device.type):
             found = self.factored(call, dtype, *[x.to(arithmetic_type(dtype)) for x in inputs])
-        context = found.context or tuple(self.context(call, inputs)[1])
-        return Outcome(found.value.to(dtype), found.genuine, found.codes, context)
+        return found._replace(value=found.value.to(dtype))
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
         rows = marks.any(-1, keepdim=True)  # a decomposition has one

@@ -92,7 +92,7 @@ class RowOp(MathOp):
         if not keepdim:
             value = value.squeeze(dim) if self.reduces else value
             genuine = genuine.squeeze(dim)
-        return Outcome(value, genuine, codes.squeeze(dim), tuple(self.context(call, inputs)[1]))
+        return Outcome(value, genuine, codes.squeeze(dim))
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
         dim = call.options[0]
