@@ -10,7 +10,7 @@ from torch import Tensor
 
 from numguard._core import arguments, gateway, registration
 from numguard._core.math_op import MathOp
-from numguard._core.router import Call, Inputs, Options
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard.ops.geometry import camera as cameras
 from numguard.ops.geometry.camera import PARTS
 from numguard.reference import distortion
@@ -68,6 +68,11 @@ class CameraOp(MathOp):
     def shape(self, inputs: Inputs) -> tuple[int, ...]:
         """Of the result, but for its last dimension."""
         return cameras.line_up(self.name, f"{self.unit}s", self.first(inputs), inputs[1:5])
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        shape, keep_depth = self.shape(inputs), call.options[4]
+        value = inputs[0].new_empty(*shape, 3 if keep_depth else 2)
+        return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
     def lined_up(self, call: Call, inputs: Inputs) -> tuple[Tensor, Camera, View, int]:
         """The first input over all cameras, what the reference needs, and the lens's place."""

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from numguard._core import arguments, messages
 from numguard._core.messages import Fault
-from numguard._core.router import Call, Inputs, Options, Result
+from numguard._core.router import Call, Inputs, Options
 from numguard._text import plural
 from numguard._torch.versions import public_op
 from numguard.errors import NonFiniteError, NumguardError
@@ -93,11 +91,6 @@ class _Project(CameraOp):
         points = self.floats(inputs[0], 3, arguments.wants_numpy(*inputs))
         options, parts = self.tidy_camera(options, inputs, points.dtype)
         return options, [points, *parts]
-
-    def allocate(self, call: Call, inputs: Inputs) -> Result:
-        shape = self.shape(inputs)
-        value = inputs[0].new_empty(*shape, 3 if call.options[4] else 2)
-        return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
         points, camera, view, place = self.lined_up(call, inputs)

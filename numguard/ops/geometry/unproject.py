@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from numguard._core import arguments, registration
-from numguard._core.router import Call, Inputs, Options, Result
+from numguard._core.router import Call, Inputs, Options
 from numguard._torch.versions import public_op
 from numguard.ops.geometry.camera_op import CAMERA_SCHEMA, CameraOp, fold_limits
 from numguard.reference import distortion as distortions
@@ -118,11 +118,6 @@ class _Unproject(CameraOp):
             return pixels
         shape = arguments.broadcast(_for_each_pixel(pixels, depth).shape, pixels.shape[:-1])
         return pixels.expand(*(shape or ()), 2)
-
-    def allocate(self, call: Call, inputs: Inputs) -> Result:
-        shape = self.shape(inputs)
-        value = inputs[0].new_empty(*shape, 3)
-        return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
     def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
         shape, pixels, depth = self.shape(inputs), inputs[0], inputs[_DEPTH]

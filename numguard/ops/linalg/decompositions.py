@@ -97,11 +97,12 @@ class _Decomposition(MatrixOp):
 
     def allocate(self, call: Call, inputs: Inputs) -> Result:
         *batch, rows, columns = inputs[0].shape
-        size = self.packed_size(rows, columns, call.options[1])
-        return self.with_mask(call, inputs, inputs[0].new_empty(*batch, size))
-
-    def packed_size(self, rows: int, columns: int, full: bool) -> int:
-        raise NotImplementedError
+        rank, full = min(rows, columns), call.options[1]
+        if self.result is SVD:
+            vectors = rows * rows + columns * columns if full else rank * (rows + columns)
+        else:
+            vectors = rows * rows
+        return self.with_mask(call, inputs, inputs[0].new_empty(*batch, rank + vectors))
 
 
 def _is_differentiated(row: Tensor) -> bool:
@@ -119,19 +120,12 @@ class _Svd(_Decomposition):
     options_schema = "float fill, bool full_matrices, str? driver"
     is_square, result = False, SVD
 
-    def packed_size(self, rows: int, columns: int, full: bool) -> int:
-        rank = min(rows, columns)
-        return rank + (rows * rows + columns * columns if full else rank * (rows + columns))
-
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
         return reference.svd(wide[0], dtype, call.options[1], call.options[2], call.wanted)
 
 
 class _Eigh(_Decomposition):
     result = Eigh
-
-    def packed_size(self, rows: int, columns: int, full: bool) -> int:
-        return rows + rows * rows
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
         return reference.eigh(wide[0], dtype, call.options[1], call.wanted)
