@@ -14,16 +14,12 @@ from numguard.reference import norm as reference
 from numguard.typing import Dims, MaybeMasked, OnBad, Values
 
 _NORM = RowOp(
-    "safe_norm",
-    "vector",
     reference.norm,
+    "vector",
     f"The norm overflows, or is 0, where it has no gradient. {HOW_TO_REPAIR}",
 )
 _NORMALIZE = RowOp(
-    "safe_normalize",
-    "vector",
-    reference.normalize,
-    f"A zero vector has no direction. {HOW_TO_REPAIR}",
+    reference.normalize, "vector", f"A zero vector has no direction. {HOW_TO_REPAIR}"
 )
 
 

@@ -20,13 +20,13 @@ class RowOp(MathOp):
     options_schema = "int dim, bool keepdim, float order, float eps, str overflow"
 
     def __init__(
-        self, name: str, unit: str, reference: Callable[..., Outcome], hint: str,
-        autocasts: bool = True,
-    ) -> None:  # fmt: skip
-        self.rule, self._reference = name.removeprefix("safe_"), reference
+        self, reference: Callable[..., Outcome], unit: str, hint: str, autocasts: bool = True
+    ) -> None:
+        """The op and its native rule are named after the reference."""
+        self.rule, self._reference = reference.__name__, reference
         self.unit, self.hint, self.autocasts = unit, hint, autocasts
         self.reduces = self.rule not in ("normalize", "softmax")
-        super().__init__(name)
+        super().__init__(f"safe_{self.rule}")
 
     def run_as(self, dtype: torch.dtype, out: Any, *given: Any) -> Any:
         """`run` for an op that has a `dtype` argument, which autocast does not overrule."""

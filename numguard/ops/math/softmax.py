@@ -13,9 +13,8 @@ from numguard.reference import softmax as reference
 from numguard.typing import MaybeMasked, OnBad, Overflow, Values
 
 _SOFTMAX = RowOp(
-    "safe_softmax",
-    "row",
     reference.softmax,
+    "row",
     'Every entry of the row is masked. If that is expected, on_bad="fill" gives it zeros.',
 )
 

@@ -12,22 +12,19 @@ from numguard.reference import statistics as reference
 from numguard.typing import Dims, MaybeMasked, OnBad, Values
 
 _LOGSUMEXP = RowOp(
-    "safe_logsumexp",
-    "row",
     reference.logsumexp,
+    "row",
     f"Every entry of the row is -inf, or the result overflows. {HOW_TO_REPAIR}",
 )
 _VAR = RowOp(
-    "safe_var",
-    "row",
     reference.var,
+    "row",
     f"There are no more samples than the correction, or the variance overflows. {HOW_TO_REPAIR}",
     autocasts=False,
 )
 _STD = RowOp(
-    "safe_std",
-    "row",
     reference.std,
+    "row",
     "There are no more samples than the correction, or the result overflows, or the samples are "
     f"all equal, where it has no gradient. {HOW_TO_REPAIR}",
     autocasts=False,
