@@ -146,6 +146,16 @@ def check(
     return CHECK.route(Call((listed, wrap, padding), policy, with_mask), [own, *indices])[1]
 
 
+def as_sizes(op: str, size: Any, argument: str, tensor: Tensor) -> Tensor:
+    """A size for each element of `tensor`, which is the op's `argument`."""
+    sizes, shape = arguments.as_integers(op, "size", size), tuple(tensor.shape)
+    if arguments.broadcast(shape, sizes.shape) != shape:
+        raise ValueError(
+            f"{op}: size {tuple(sizes.shape)} does not broadcast to {argument} {shape}"
+        )
+    return sizes
+
+
 @public_op
 def check_index(
     index: Index,
@@ -179,12 +189,7 @@ def check_index(
     policy, tensor = choose(op, on_bad, name, modes), arguments.as_integers(op, "index", index)
     sizes: Any
     if isinstance(size, (Tensor, list, tuple)) or getattr(size, "ndim", 0) > 0:
-        sizes = arguments.as_integers(op, "size", size).long()
-        if arguments.broadcast(tensor.shape, sizes.shape) != tuple(tensor.shape):
-            raise ValueError(
-                f"{op}: size {tuple(sizes.shape)} does not broadcast to index {tuple(tensor.shape)}"
-            )
-        sizes = arguments.to_device(sizes, tensor.device)
+        sizes = arguments.to_device(as_sizes(op, size, "index", tensor).long(), tensor.device)
     else:
         sizes = (arguments.as_int(op, "size", size),)
     padding = None if ignore_index is None else arguments.as_int(op, "ignore_index", ignore_index)

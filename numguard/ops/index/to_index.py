@@ -34,15 +34,10 @@ class _ToIndex(ElementwiseOp):
             raise ValueError(f'{_OP}: on_bad="clip" needs a size')
         if abs(fill) > 2**53:
             raise ValueError(f"{_OP}: fill must lie within 2**53 of zero, not {fill}")
-        limit = (
-            arguments.number_tensor(math.inf)
-            if size is None
-            else arguments.as_integers(_OP, "size", size)
-        )
-        if arguments.broadcast(x.shape, limit.shape) != tuple(x.shape):
-            raise ValueError(
-                f"{_OP}: size {tuple(limit.shape)} does not broadcast to x {tuple(x.shape)}"
-            )
+        if size is None:
+            limit = arguments.number_tensor(math.inf)
+        else:
+            limit = bounds.as_sizes(_OP, size, "x", x)
         sizes = [] if size is None else list(size) if isinstance(size, (list, tuple)) else [size]
         known = all(isinstance(each, int) for each in sizes)
         if clips and known and 0 in sizes:  # nothing to clip to
