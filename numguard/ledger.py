@@ -181,5 +181,4 @@ def _start_afresh_in_child() -> None:
         state.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh_in_child)
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -53,15 +53,11 @@ def in_mode_handler() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.ZeroTensor)
 
 
-def as_outside_a_mode() -> contextlib.AbstractContextManager[None]:
-    """For a kernel written in Python, which may use `torch.func` and lazy views."""
-    return switched_on(LAZY_KEYS + _TRANSFORM_KEYS)
-
-
 @contextlib.contextmanager
-def switched_on(keys: tuple[str, ...]) -> Iterator[None]:
+def as_outside_a_mode() -> Iterator[None]:
+    """For a kernel written in Python, which may use `torch.func` and lazy views."""
     with contextlib.ExitStack() as stack:
-        for key in keys:
+        for key in LAZY_KEYS + _TRANSFORM_KEYS:
             guard = torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False)
             stack.enter_context(guard)
         yield

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from numguard.reasons import DOMAIN, NONFINITE_INPUT, ZERO_DENOMINATOR
 from numguard.reference.outcome import Outcome, first_reason
+from numguard.reference.spectral import diagonal
 
 BEYOND_REPAIR = -1.0  # in place of a jitter
 
@@ -15,7 +16,7 @@ def attempt(matrices: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
     """torch's factors, and which of them are sound."""
     factors, info = torch.linalg.cholesky_ex(matrices, upper=upper)
     # An infinity can pass for a positive pivot. Any bad entry ends up on the diagonal.
-    return factors, (info == 0) & _diagonal(factors.detach()).isfinite().all(-1)
+    return factors, (info == 0) & diagonal(factors.detach()).isfinite().all(-1)
 
 
 def least_jitter(matrices: Tensor, upper: bool, max_jitter: float) -> Tensor:
@@ -24,7 +25,7 @@ def least_jitter(matrices: Tensor, upper: bool, max_jitter: float) -> Tensor:
     jitter = matrices.new_zeros(failing.shape)
     if not failing.any():
         return jitter
-    most = _diagonal(matrices).amax(-1) * max_jitter
+    most = diagonal(matrices).amax(-1) * max_jitter
     jitter[failing] = _bisect(matrices[failing], upper, most[failing])
     # A batch of another size may take another algorithm, which rounds a marginal pivot otherwise.
     while (short := (jitter > 0) & ~attempt(_shifted(matrices, jitter), upper)[1]).any():
@@ -50,14 +51,14 @@ def cholesky(matrices: Tensor, jitter: Tensor, upper: bool, fill: float) -> Outc
     codes = first_reason(
         jitter != 0, ZERO_DENOMINATOR, (~largest.isfinite(), NONFINITE_INPUT), (filled, DOMAIN)
     )
-    return Outcome(value, jitter == 0, codes, (_diagonal(given), largest, jitter))
+    return Outcome(value, jitter == 0, codes, (diagonal(given), largest, jitter))
 
 
 def _bisect(matrices: Tensor, upper: bool, most: Tensor) -> Tensor:
     """The last of `most`, `most / 2`, `most / 4`, ... that works."""
-    diagonal, limits = _diagonal(matrices), torch.finfo(matrices.dtype)
+    entries, limits = diagonal(matrices), torch.finfo(matrices.dtype)
     # Less than this is lost in rounding on every positive entry of the diagonal.
-    smallest = torch.where(diagonal > 0, diagonal, limits.max).amin(-1)
+    smallest = torch.where(entries > 0, entries, limits.max).amin(-1)
     least = (smallest * limits.eps / 2).clamp(min=limits.tiny)
 
     def halved(times: Tensor) -> Tensor:
@@ -78,7 +79,3 @@ def _shifted(matrices: Tensor, jitter: Tensor) -> Tensor:
     # Subtracting 0 keeps every bit of an entry, where adding it would lose the sign of a zero.
     amounts = torch.where(jitter > 0, -jitter, 0)[..., None].expand(matrices.shape[:-1])
     return matrices - torch.diag_embed(amounts)
-
-
-def _diagonal(matrices: Tensor) -> Tensor:
-    return matrices.diagonal(dim1=-2, dim2=-1)

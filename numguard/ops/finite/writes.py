@@ -17,11 +17,24 @@ _MOST_PAIRED = 8
 
 
 def require_distinct_elements(tensor: Tensor, name: object) -> None:
-    if not _Memory.strides_are_distinct(tensor):
-        raise ValueError(
-            f"several elements of {name} share one place in memory, as after expand(), so it "
-            "cannot be changed in place. Pass a clone."
-        )
+    if tensor.numel() == 0 or (type(tensor) is not ForeignArray and tensor.is_contiguous()):
+        return
+    reach = tensor.element_size()
+    for stride, size in _steps(tensor):
+        if stride < reach:
+            raise ValueError(
+                f"several elements of {name} share one place in memory, as after expand(), so it "
+                "cannot be changed in place. Pass a clone."
+            )
+        reach += stride * (size - 1)
+
+
+def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    if isinstance(tensor, ForeignArray):
+        strides = [abs(stride) for stride in tensor.array.strides]
+    else:
+        strides = [stride * tensor.element_size() for stride in tensor.stride()]
+    return sorted(step for step in zip(strides, tensor.shape, strict=True) if step[1] > 1)
 
 
 def find_repeats(tensors: Sequence[Tensor], names: Sequence[object]) -> set[int]:
@@ -73,25 +86,6 @@ class _Memory(NamedTuple):
     dtype: str
     steps: tuple[tuple[int, int], ...]  # (stride in bytes, size), innermost first
 
-    @staticmethod
-    def _steps(tensor: Tensor) -> list[tuple[int, int]]:
-        if isinstance(tensor, ForeignArray):
-            strides = [abs(stride) for stride in tensor.array.strides]
-        else:
-            strides = [stride * tensor.element_size() for stride in tensor.stride()]
-        return sorted(step for step in zip(strides, tensor.shape, strict=True) if step[1] > 1)
-
-    @classmethod
-    def strides_are_distinct(cls, tensor: Tensor) -> bool:
-        if type(tensor) is not ForeignArray and tensor.is_contiguous():
-            return True
-        reach = tensor.element_size()
-        for stride, size in cls._steps(tensor):
-            if stride < reach:
-                return tensor.numel() == 0
-            reach += stride * (size - 1)
-        return True
-
     @classmethod
     def of(cls, tensor: Tensor) -> _Memory:
         if isinstance(tensor, ForeignArray):
@@ -100,7 +94,7 @@ class _Memory(NamedTuple):
         else:
             start = tensor.data_ptr()
         steps = [(1, tensor.element_size())]
-        for stride, size in cls._steps(tensor):
+        for stride, size in _steps(tensor):
             inner_stride, inner_size = steps[-1]
             if stride == inner_stride * inner_size:
                 steps[-1] = inner_stride, inner_size * size
