@@ -10,7 +10,7 @@ from torch import Tensor
 
 from numguard._core import arguments, gateway, registration
 from numguard._core.math_op import MathOp
-from numguard._core.router import Call, Inputs, Options
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard.ops.geometry import camera as cameras
 from numguard.ops.geometry.camera import PARTS
 from numguard.reference import distortion
@@ -45,10 +45,7 @@ class CameraOp(MathOp):
 
     def floats(self, value: Any, width: int, numpy: bool) -> Tensor:
         x = arguments.as_floats(self.name, f"{self.unit}s", value, numpy)
-        if x.ndim == 0 or x.shape[-1] != width:
-            raise ValueError(
-                f"{self.name}: {self.unit}s must have shape (..., {width}), not {tuple(x.shape)}"
-            )
+        arguments.require_shape(self.name, f"{self.unit}s", x, [(width,)])
         return x
 
     def tidy_camera(
@@ -56,10 +53,7 @@ class CameraOp(MathOp):
     ) -> tuple[Options, list[Any]]:
         model, eps, near, fill, keep_depth, max_angle, size = options
         op = self.name
-        if not isinstance(model, str) or model not in WIDTHS:
-            raise ValueError(
-                f"{op}: model must be one of {', '.join(map(repr, WIDTHS))}, not {model!r}"
-            )
+        arguments.as_choice(op, "model", model, tuple(WIDTHS))
         if near is not None and not (near := float(near)) < math.inf:
             raise ValueError(f"{op}: near must be a finite number or None, not {near}")
         if max_angle is not None:
@@ -74,6 +68,11 @@ class CameraOp(MathOp):
     def shape(self, inputs: Inputs) -> tuple[int, ...]:
         """Of the result, but for its last dimension."""
         return cameras.line_up(self.name, f"{self.unit}s", self.first(inputs), inputs[1:5])
+
+    def allocate(self, call: Call, inputs: Inputs) -> Result:
+        shape, keep_depth = self.shape(inputs), call.options[4]
+        value = inputs[0].new_empty(*shape, 3 if keep_depth else 2)
+        return value, value.new_empty(shape, dtype=torch.bool) if call.with_mask else None
 
     def lined_up(self, call: Call, inputs: Inputs) -> tuple[Tensor, Camera, View, int]:
         """The first input over all cameras, what the reference needs, and the lens's place."""
