@@ -33,11 +33,11 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 @contextlib.contextmanager
-def reading() -> Iterator[None]:
+def reading(complaint: str = "its records do not fit together") -> Iterator[None]:
     """Turns what a file can make a reader raise into an `UnreadableError`."""
     try:
         yield
     except RecursionError as error:
         raise NestedTooDeeplyError from error
     except MALFORMED as error:
-        raise UnreadableError("damaged: its records do not fit together") from error
+        raise UnreadableError(f"damaged: {complaint}") from error

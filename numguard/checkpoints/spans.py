@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from numguard._text import counted
 from numguard.checkpoints.errors import UnreadableError
 
 # Below this size, copying is cheaper than setting up a mapping.
@@ -28,9 +29,8 @@ class Span:
         if start < 0 or size < 0:
             raise UnreadableError("damaged: it gives a negative size or offset")
         if start + size > self.size:
-            raise UnreadableError(
-                f"cut off or damaged: {start + size:,} bytes are needed where {self.size:,} exist"
-            )
+            needed = counted(start + size, "byte")
+            raise UnreadableError(f"cut off or damaged: it needs {needed}, and has {self.size:,}")
         return Span(self.fetch, self.start + start, size)
 
     def after(self, start: int) -> Span:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from numguard._text import listing
+from numguard._text import counted, listing
 from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import UnreadableError, reading
 from numguard.checkpoints.readers import formats, torch_files
@@ -93,16 +93,16 @@ def _joined(name: str, size: Any, chunks: dict[Corner, Any]) -> Any:
     if size is None:
         return chunks[()]
     shape = checked_sizes(size)
-    stored = sum(math.prod(chunk.shape) for chunk in chunks.values())
-    if stored != math.prod(shape):
+    stored, wanted = sum(math.prod(chunk.shape) for chunk in chunks.values()), math.prod(shape)
+    if stored != wanted:
         raise UnreadableError(
-            f"the shards hold {stored:,} of the {math.prod(shape):,} values of {name}"
+            f"the shards hold {stored:,} of the {counted(wanted, 'value')} of {name}"
         )
     parts = list(chunks.values())
-    if len(parts) == 1 or not all(isinstance(part, StoredTensor) for part in parts):
-        return parts[0] if len(parts) == 1 else Node(list(enumerate(parts)), shape)
-    if not parts:
-        return Node(shape=shape)
+    if len(parts) == 1:
+        return parts[0]
+    if not parts or not all(isinstance(part, StoredTensor) for part in parts):
+        return Node(list(enumerate(parts)), shape)
     span = replace(parts[0].span, size=sum(part.span.size for part in parts))
     return ChunkedTensor(span, parts[0].element, shape, (), chunks=tuple(chunks.items()))
 

@@ -41,12 +41,9 @@ class Content(NamedTuple):
     checksums: Sequence[Checksum] = ()
 
 
+@reading()
 def read_checkpoint(file: BinaryIO) -> Content:
-    with reading():
-        return _read(file, file_span(file))
-
-
-def _read(file: BinaryIO, whole: Span) -> Content:
+    whole = file_span(file)
     head = whole.head(_HEAD_BYTES)
     if head.startswith(numpy_files.NPY_MAGIC):
         return Content("npy", numpy_files.read_npy(whole))
@@ -56,12 +53,12 @@ def _read(file: BinaryIO, whole: Span) -> Content:
     if head.startswith(b"PK\x03\x04"):
         return read_zip(whole)
     if torch_files.is_legacy(head):
-        return Content("torch-legacy", _one_or_all(_read_pickles(whole)))
+        return Content("torch-legacy", _read_pickles(whole))
     if head.startswith(_PICKLE_STARTS):
-        roots = _read_pickles(whole)
-        if all(shape_of(place.value) is None for place in walk(roots)):
+        root = _read_pickles(whole)
+        if all(shape_of(place.value) is None for place in walk(root)):
             raise ForeignFileError("not a checkpoint: a pickle with no tensor or array in it")
-        return Content("pickle", _one_or_all(roots))
+        return Content("pickle", root)
     if ply_files.is_ply(head):
         return Content("ply", ply_files.read_ply(file, whole))
     if head[257:262] == b"ustar":
@@ -81,8 +78,8 @@ def read_zip(whole: Span) -> Content:
     )
 
 
-def _read_pickles(span: Span) -> list[Any]:
-    """All that `pickle.dump` and the legacy `torch.save` wrote into one open file, in turn."""
+def _read_pickles(span: Span) -> Any:
+    """The object; or a list, where `pickle.dump` or the legacy `torch.save` wrote several."""
     roots: list[Any] = []
     while head := span.head(_HEAD_BYTES):
         if torch_files.is_legacy(head):
@@ -93,10 +90,6 @@ def _read_pickles(span: Span) -> list[Any]:
         else:
             return [*roots, Node.of_trailing(span.size)]
         roots.append(root)
-    return roots
-
-
-def _one_or_all(roots: list[Any]) -> Any:
     return roots[0] if len(roots) == 1 else roots
 
 

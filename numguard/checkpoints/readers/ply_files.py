@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from numguard._text import counted
 from numguard.checkpoints.errors import MALFORMED, UnreadableError
 from numguard.checkpoints.readers.numpy_objects import dense_array
 from numguard.checkpoints.spans import Span, SpanFile, memory_span
@@ -95,4 +96,5 @@ def _require_no_more_rows(body: Span, promised: int) -> None:
     lines = io.TextIOWrapper(io.BufferedReader(SpanFile(body)), "latin-1")
     found = sum(not line.isspace() for line in lines)
     if found > promised:
-        raise UnreadableError(f"damaged: it has {found:,} rows, and its header says {promised:,}")
+        rows = counted(found, "row")
+        raise UnreadableError(f"damaged: it has {rows}, and its header says {promised:,}")

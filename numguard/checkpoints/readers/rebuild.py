@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from numguard.checkpoints.errors import MALFORMED, MAX_DEPTH, NestedTooDeeplyError, UnreadableError
+from numguard.checkpoints.errors import MAX_DEPTH, NestedTooDeeplyError, UnreadableError, reading
 from numguard.checkpoints.readers.opcodes import DICT, Instance, Reference, Symbol
 from numguard.checkpoints.tree import INLINE, Node
 from numguard.optimizer_state.shapes import shape_of
@@ -63,7 +63,8 @@ class Rebuilder:
         args = self.rebuild(call.args, depth)
         state = self.rebuild(call.state, depth)
         if name in self._builders:
-            return self._build(name, args, state)
+            with reading(f"{name} is given arguments that do not fit"):
+                return self._builders[name](args, state)
 
         node.kind = name if name and name not in _PLAIN_DATA else None
         if name in _DICTS and args and isinstance(args[0], list):
@@ -95,12 +96,6 @@ class Rebuilder:
             if is_as_long and sum(map(operator.ne, known, name)) == 1:
                 raise UnreadableError(f"damaged, or too new: it calls {name} in place of {known}")
         self._plausible.add(name)
-
-    def _build(self, name: str, args: list[Any], state: Any) -> Any:
-        try:
-            return self._builders[name](args, state)
-        except MALFORMED as error:
-            raise UnreadableError(f"damaged: {name} is given arguments that do not fit") from error
 
 
 def _is_dict(raw: Any) -> bool:

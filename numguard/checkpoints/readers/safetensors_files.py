@@ -12,7 +12,7 @@ from typing import Any
 
 from numguard._text import plural
 from numguard._torch.versions import dtype_named
-from numguard.checkpoints.errors import MALFORMED, UnreadableError
+from numguard.checkpoints.errors import UnreadableError, reading
 from numguard.checkpoints.spans import Span
 from numguard.checkpoints.stored import Element, StoredTensor, checked_sizes, dense_strides
 from numguard.checkpoints.tree import Node
@@ -46,14 +46,12 @@ def is_safetensors(head: bytes) -> bool:
 def read_safetensors(span: Span) -> Node:
     header = span.part(8, span.integer(0, 8))
     data = span.after(8 + header.size)
-    try:
+    with reading("its safetensors header makes no sense"):
         entries = json.loads(header.read().decode())
         metadata = entries.pop("__metadata__", None)
         if metadata is not None and not all(type(each) is str for each in metadata.values()):
             raise UnreadableError("damaged: its metadata holds something other than text")
         tensors = [(name, _tensor(name, entry, data)) for name, entry in entries.items()]
-    except MALFORMED as error:
-        raise UnreadableError("damaged: its safetensors header makes no sense") from error
     _require_tiling(entries, data.size)
     return Node(tensors)
 
