@@ -13,14 +13,13 @@ from typing import Any
 from numguard._text import listing
 from numguard._trees import NamePatterns
 from numguard.checkpoints import optimizers, values
-from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, UnreadableError
 from numguard.checkpoints.findings import FileReport, Finding
-from numguard.checkpoints.packed import packed_objects
 from numguard.checkpoints.readers import distributed
 from numguard.checkpoints.readers.formats import Content, read_checkpoint
 from numguard.checkpoints.run_facts import RunFacts, read_facts
-from numguard.checkpoints.stored import PIECE_BYTES, StoredTensor
+from numguard.checkpoints.spans import PIECE_BYTES, Checksum
+from numguard.checkpoints.stored import StoredTensor
 from numguard.checkpoints.tree import Node, Place, walk
 from numguard.ops.finite.report import BadTensor
 
@@ -77,7 +76,7 @@ def examine(path: str, ignore: NamePatterns, progress: Progress | None) -> Exami
             counts = _scan(places, checksums, report, progress)
             add_findings(report, _findings(places, counts, examined), ignore)
             examined.facts = read_facts(root)
-            packed = list(packed_objects(places, report.bytes_scanned))
+            packed = list(values.packed_objects(places, report.bytes_scanned))
             report.notes += packed
             unread = [place.name for place in places if _is_unread(place.value)]
             unread += [note.name for note in packed]
@@ -123,18 +122,15 @@ def _is_unread(value: Any) -> bool:
 
 def add_findings(report: FileReport, findings: Iterable[Finding], ignore: NamePatterns) -> None:
     for finding in findings:
+        # An optimizer's name would excuse a NaN in its state too, so the kind can be named.
+        is_ignored_kind = finding.kind == "optimizer_mismatch" and finding.kind in ignore
         if finding.kind not in ("nonfinite", "optimizer_mismatch"):
             report.notes.append(finding)
-        elif finding.name in ignore or _is_ignored_kind(finding, ignore):
+        elif finding.name in ignore or is_ignored_kind:
             message = f"{finding.message}; ignored as asked"
             report.notes.append(replace(finding, kind="ignored", message=message))
         else:
             report.faults.append(finding)
-
-
-def _is_ignored_kind(finding: Finding, ignore: NamePatterns) -> bool:
-    """An optimizer's name would excuse a NaN in its state too."""
-    return finding.kind == "optimizer_mismatch" and finding.kind in ignore
 
 
 def _scan(
@@ -181,7 +177,10 @@ def _findings(
             yield from _judge(place, counts[value], owners)
     findings, examined.outline = optimizers.check_optimizers(saved_optimizers, places)
     yield from findings
-    yield from _placeholder_note(places)
+    kinds = {each.value.kind for each in places if isinstance(each.value, Node)}
+    # Torch's own classes go last, where the list may be cut.
+    if named := sorted(filter(None, kinds), key=lambda kind: ("torch." in kind, kind)):
+        yield Finding("placeholders", "", f"read as plain data, never run: {listing(named)}")
 
 
 def _judge(place: Place, bad: BadTensor | None, owners: dict[int, str | None]) -> Iterator[Finding]:
@@ -208,11 +207,3 @@ def _excuse(value: StoredTensor | float, bad: BadTensor) -> tuple[str, str] | No
     if values.is_mask(value, bad):
         return "mask", "a mask: only 0 and -inf"
     return None
-
-
-def _placeholder_note(places: list[Place]) -> Iterator[Finding]:
-    nodes = (place.value for place in places if isinstance(place.value, Node))
-    # Torch's own classes go last, where the list may be cut.
-    kinds = sorted({node.kind for node in nodes if node.kind}, key=lambda x: ("torch." in x, x))
-    if kinds:
-        yield Finding("placeholders", "", f"read as plain data, never run: {listing(kinds)}")

@@ -12,11 +12,10 @@ from typing import Any
 from numguard._trees import NamePatterns
 from numguard.checkpoints import file_names, newest, optimizers, runs, shards, trainers
 from numguard.checkpoints.file_check import Examined, add_findings, examine
+from numguard.checkpoints.file_names import OPTIMIZER_WORDS, read_name
 from numguard.checkpoints.findings import EXIT_CODES, FileReport
 from numguard.checkpoints.folders import Target, files_under, read_json
 from numguard.checkpoints.runs import Checkpoint
-from numguard.checkpoints.save_names import OPTIMIZER_WORDS, read_name
-from numguard.checkpoints.settings_files import SettingsCheck
 from numguard.checkpoints.unfinished import mark_unfinished
 
 FolderProgress = Callable[[str, int, int], None]
@@ -100,7 +99,7 @@ class FolderCheck:
         self.targets = list(files_under(self._top))
         self._groups = runs.group(self._top, self.targets)
         mark_unfinished(self._groups)
-        self._settings = SettingsCheck()
+        self._settings = trainers.SettingsCheck()
         promising = [each for each in self._groups if any(map(_may_be_weights, each.targets))]
         self.is_run = len(promising) > 1
         self._have_saves_below = {
@@ -193,7 +192,9 @@ class FolderCheck:
             for name, state in file.outline.lone_optimizers.items():
                 alone = (name, optimizers.NO_WEIGHTS)
                 report.notes = [each for each in report.notes if (each.name, each.message) != alone]
-                add_findings(report, optimizers.check_apart(name, state, models), self._ignore)
+                add_findings(
+                    report, optimizers.judge(name, state, models, apart=True), self._ignore
+                )
 
     def _sign_of_weights(self, checkpoint: Checkpoint) -> str | None:
         """The name of a file that is only ever saved beside weights."""

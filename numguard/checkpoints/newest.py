@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from numguard.checkpoints.file_names import Position
 from numguard.checkpoints.runs import Checkpoint, grouped
-from numguard.checkpoints.save_names import Position
 
 # What can decide, from the surest to the least sure.
 GROUNDS = ("named_step", "stored_step", "named_number", "time", "name_order", "optimizer_state")
@@ -16,7 +16,7 @@ GROUNDS = ("named_step", "stored_step", "named_number", "time", "name_order", "o
 # Each round pits the winners of the last against each other, so that a weak ground never
 # overrules a strong one by way of a third checkpoint.
 _ROUNDS: tuple[Callable[[Checkpoint], Hashable], ...] = (
-    lambda each: (each.series, _units(each.name.position) or bool(each.stored_position)),
+    lambda each: (each.series, tuple(dict(each.name.position)) or bool(each.stored_position)),
     lambda each: each.series,
     lambda each: each.series[0],
     lambda _: None,
@@ -76,10 +76,6 @@ def _are_of_one_run(one: Checkpoint, other: Checkpoint) -> bool:
     is_plain = any(each.series[1] == () and not each.name.position for each in (one, other))
     has_label = all(each.series[1] is not None for each in (one, other))
     return one.series == other.series or (one.home == other.home and is_plain and has_label)
-
-
-def _units(position: Position) -> tuple[str, ...]:
-    return tuple(unit for unit, _ in position)
 
 
 def _in_common(one: Position, other: Position) -> tuple[list[float], list[float]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,20 +50,16 @@ def find_optimizers(places: list[Place]) -> list[SavedOptimizer]:
         # An object and the dict of its attributes show the same fields.
         if isinstance(state, Node) and isinstance(groups, list) and id(state) not in found:
             entries = {key: _as_entry(entry) for key, entry in state.fields().items()}
-            state_dict = fields | {"state": entries, "param_groups": list(map(_as_dict, groups))}
+            state_dict = fields | {"state": entries, "param_groups": list(map(fields_of, groups))}
             if is_optimizer_state(state_dict):
                 found[id(state)] = _with_own_parameters(SavedOptimizer(place, state_dict), state)
     return list(found.values())
 
 
-def _as_dict(value: Any) -> Any:
-    return value.fields() if isinstance(value, Node) else value
-
-
 def _as_entry(value: Any) -> Any:
     """A parameter's state. bitsandbytes saves its tensors in a dict within it."""
-    entry = _as_dict(value)
-    return fields_of(entry.get(_QUANTIZED)) | entry if isinstance(entry, dict) else entry
+    entry = fields_of(value)
+    return fields_of(entry.get(_QUANTIZED)) | entry if isinstance(value, Node) else value
 
 
 def _with_own_parameters(optimizer: SavedOptimizer, state: Node) -> SavedOptimizer:
@@ -107,10 +102,7 @@ def check_optimizers(
     outline, findings = outline_of(optimizers, places), []
     for optimizer in optimizers:
         name, state = optimizer.place.name, optimizer.state_dict
-        if optimizer.parameters is not None:
-            found = list(_judged(name, compare_with_weights, state, optimizer.parameters))
-        else:
-            found = list(_judged(name, _best_fit, state, outline.models))
+        found = judge(name, state, outline.models, own=optimizer.parameters)
         if [finding.message for finding in found] == [NO_WEIGHTS]:
             entries = {key: _shapes_only(entry) for key, entry in state["state"].items()}
             outline.lone_optimizers[name] = state | {"state": entries}
@@ -118,20 +110,22 @@ def check_optimizers(
     return findings, outline
 
 
-def check_apart(name: str, state: dict[str, Any], models: dict[str, Weights]) -> list[Finding]:
-    """For an optimizer whose weights are in other files."""
-    return list(_judged(name, _best_fit, state, models, True))
-
-
-def _judged(name: str, compare: Callable[..., WeightsFit], *arguments: Any) -> Iterator[Finding]:
+def judge(
+    name: str,
+    state: dict[str, Any],
+    models: dict[str, Weights],
+    own: Weights | None = None,
+    apart: bool = False,
+) -> list[Finding]:
+    """Against its `own` parameters, or else `models`, which are `apart` if in other files."""
     try:
-        fit = compare(*arguments)
+        fit = _best_fit(state, models, apart) if own is None else compare_with_weights(state, own)
     except OptimizerStateError as error:
         fit = WeightsFit(notes=[f"cannot be verified: {error}"])
     except MALFORMED:
         fit = WeightsFit(notes=["cannot be verified: its param_groups are not torch's"])
-    yield from (Finding("optimizer_mismatch", name, fault) for fault in fit.faults)
-    yield from (Finding("optimizer_unverified", name, note) for note in fit.notes)
+    faults = [Finding("optimizer_mismatch", name, fault) for fault in fit.faults]
+    return faults + [Finding("optimizer_unverified", name, note) for note in fit.notes]
 
 
 def _shapes_only(entry: Any) -> Any:
@@ -174,7 +168,7 @@ def _is_wrapper_state(around: list[Place], wrappers: set[Place | None]) -> bool:
     return isinstance(table.value, Node) and bool(is_named_so)
 
 
-def _best_fit(state: dict[str, Any], models: dict[str, Weights], apart: bool = False) -> WeightsFit:
+def _best_fit(state: dict[str, Any], models: dict[str, Weights], apart: bool) -> WeightsFit:
     """A file does not say which of its models an optimizer trains, and it may train several."""
     saved = [each for each in read_saved_parameters(state) if each.entry]
     everything = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from numguard.checkpoints.save_names import Position
+from numguard.checkpoints.file_names import Position
 from numguard.checkpoints.stored import StoredTensor
 from numguard.checkpoints.tree import fields_of
 
@@ -18,19 +18,12 @@ _POSITION_KEYS = {
 
 
 @dataclass(frozen=True)
-class TrainerArguments:
-    """From the `training_args.bin` of transformers' `Trainer`."""
-
-    saves_only_model: bool
-    # How many of them write into one folder, or 0 if that is not known.
-    processes: int
-
-
-@dataclass(frozen=True)
 class RunFacts:
     position: Position = ()
     is_lightning_export: bool = False
-    trainer: TrainerArguments | None = None
+    # From the `training_args.bin` of transformers' `Trainer`; None for any other file.
+    saves_only_model: bool | None = None
+    processes: int = 0  # how many of them write into one folder, if that is known
     # How many ranks DeepSpeed split the optimizer's state over, and the model.
     partitions: int = 0
     model_ranks: int = 0
@@ -39,14 +32,15 @@ class RunFacts:
 def read_facts(root: Any) -> RunFacts:
     fields = fields_of(root)
     partitions = fields_of(fields.get("optimizer_state_dict")).get("partition_count")
+    counts = partitions if isinstance(partitions, list) else [partitions]
+    processes = fields_of(fields.get("distributed_state")).get("num_processes")
     has_lightning_weights = {"pytorch-lightning_version", "state_dict"} <= fields.keys()
     return RunFacts(
         position=position_in(fields) or position_in(fields_of(fields.get("meta"))),
         is_lightning_export=has_lightning_weights and "optimizer_states" not in fields,
-        trainer=_trainer_arguments(fields),
-        partitions=max(map(_count, partitions), default=0)
-        if isinstance(partitions, list)
-        else _count(partitions),
+        saves_only_model=fields["save_only_model"] is True if "save_only_model" in fields else None,
+        processes=0 if fields.get("save_on_each_node") is True else _count(processes),
+        partitions=max(map(_count, counts), default=0),
         model_ranks=_count(fields.get("mp_world_size")),
     )
 
@@ -68,11 +62,3 @@ def _number(value: Any) -> float | None:
 
 def _count(value: Any) -> int:
     return value if type(value) is int else 0
-
-
-def _trainer_arguments(fields: Mapping[Any, Any]) -> TrainerArguments | None:
-    if "save_only_model" not in fields:
-        return None
-    processes = _count(fields_of(fields.get("distributed_state")).get("num_processes"))
-    is_split = fields.get("save_on_each_node") is True
-    return TrainerArguments(fields["save_only_model"] is True, 0 if is_split else processes)

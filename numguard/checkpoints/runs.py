@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from numguard.checkpoints import file_names
 from numguard.checkpoints.file_check import glance
+from numguard.checkpoints.file_names import Position, SaveName, read_name
 from numguard.checkpoints.findings import EXIT_CODES, FileReport
 from numguard.checkpoints.folders import Target
-from numguard.checkpoints.save_names import Position, SaveName, read_name
 
 Item = TypeVar("Item")
 Label = tuple[str, ...]
@@ -99,7 +99,8 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any,
 def group(top: str, targets: Sequence[Target]) -> list[Checkpoint]:
     """In the order of their first files."""
     # accelerate numbers the models of one save, so its numbers are no steps.
-    accelerated = {os.path.dirname(each.path) for each in targets if _is_accelerates(each.name)}
+    seeds = (each.path for each in targets if each.name.startswith("random_states_"))
+    accelerated = set(map(os.path.dirname, seeds))
 
     def place(target: Target) -> tuple[str, bool]:
         if folder := _step_folder(top, target):
@@ -114,10 +115,6 @@ def group(top: str, targets: Sequence[Target]) -> list[Checkpoint]:
     order = {target: number for number, target in enumerate(targets)}
     checkpoints = [each for saves in found.values() for each in _joined_folders(saves)]
     return sorted(checkpoints, key=lambda each: min(map(order.__getitem__, each.targets)))
-
-
-def _is_accelerates(name: str) -> bool:
-    return name.startswith("random_states_")
 
 
 def _whole(folder: str, targets: list[Target]) -> Checkpoint:
@@ -198,13 +195,10 @@ def _saves_in(folder: str, targets: list[Target]) -> list[Checkpoint]:
     one_run: dict[Label, Label] = {}  # the parts of a save, under the label of the first
     for moment, members in by_moment.items():
         for files in _told_apart(members, moments):
-            names = [
-                read_name(each.name) for each in list(filter(is_main_file, files)) or files[:1]
-            ]
-            one_run |= {
-                each.label: names[0].label for each in names[1:] if each.label != names[0].label
-            }
-            saves.append(Checkpoint(folder, moment == ("", ""), names[0], files))
+            mains = list(filter(is_main_file, files)) or files[:1]
+            first, *others = (read_name(each.name) for each in mains)
+            one_run |= {each.label: first.label for each in others if each.label != first.label}
+            saves.append(Checkpoint(folder, moment == ("", ""), first, files))
     holders = sum(any(map(is_main_file, each.targets)) for each in saves)
     for save in saves:
         save.name = replace(save.name, label=one_run.get(save.name.label, save.name.label))

@@ -12,9 +12,8 @@ import torch
 
 from numguard._core.messages import dtype_name
 from numguard.checkpoints.errors import UnreadableError
-from numguard.checkpoints.spans import Span
+from numguard.checkpoints.spans import PIECE_BYTES, Span
 
-PIECE_BYTES = 32 << 20
 _MAX_DIMENSIONS = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
 
 _NUMPY_FLOATS = {

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from numguard.checkpoints import file_names
+from numguard.checkpoints.file_names import read_name
 from numguard.checkpoints.runs import Checkpoint, grouped
-from numguard.checkpoints.save_names import read_name
 
 Role = tuple[tuple[str, ...], ...]
 
@@ -107,7 +107,8 @@ def _compare(run: dict[Checkpoint, list[_Member]]) -> None:
 
 def _short_sets(members: list[_Member], whole_sets: dict[str, list[_Member]]) -> Iterator[str]:
     """For files that differ only in a number. `whole_sets` learns from each save in turn."""
-    for pattern, files in grouped(filter(_is_one_of_a_set, members), _pattern).items():
+    sets = grouped(filter(_is_one_of_a_set, members), lambda each: re.sub(r"\d+", "*", each.name))
+    for pattern, files in sets.items():
         if _lacks_some(files, whole := whole_sets.get(pattern, [])):
             yield f"{len(whole) - len(files)} of the {len(whole)} files {pattern}"
         else:
@@ -133,10 +134,6 @@ def _is_one_of_a_set(member: _Member) -> bool:
     """Shards that say how many they are have a check of their own. Fewer ranks save fewer seeds."""
     is_random = "rng" in read_name(os.path.basename(member.name)).parts
     return not (is_random or file_names.SHARD.search(member.name))
-
-
-def _pattern(member: _Member) -> str:
-    return re.sub(r"\d+", "*", member.name)
 
 
 def _lacks_some(files: list[_Member], whole: list[_Member]) -> bool:

@@ -1,19 +1,27 @@
-"""Counts the NaNs and infinities of a stored tensor, one piece at a time."""
+"""Counts the NaNs and infinities of stored values, and finds those that no scan can read."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from numguard.checkpoints.findings import Finding
 from numguard.checkpoints.stored import StoredTensor
+from numguard.checkpoints.tree import Node, Place
 from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import BadTensor
 from numguard.reference import finite
 
 # A few bytes of strides can describe a view with more elements than any scan could visit.
 _MOST_OVERLAP_BYTES = 1 << 30
+
+# Dates, digests and seeds are shorter.
+_FEWEST_BYTES = 256
+_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1f\xf8-\xff]")
+_TOKENIZER = re.compile(r"token|sentencepiece", re.IGNORECASE)
 
 
 def bytes_to_scan(tensor: StoredTensor) -> int:
@@ -29,12 +37,11 @@ def count_bad(tensor: StoredTensor, advance: Callable[[int], None]) -> BadTensor
     if not bytes_to_scan(tensor):
         return None
     distinct = tensor.without_repeats()
-    found = []
+    found, firsts = [], []
     for corner, piece in distinct.pieces():
         for bad in check_finite_(piece.load(), on_bad="report").bad:
-            found.append(
-                replace(bad, first_index=tuple(map(operator.add, corner, bad.first_index)))
-            )
+            found.append(bad)
+            firsts.append(tuple(map(operator.add, corner, bad.first_index)))
         advance(piece.nbytes)
     if not found:
         return None
@@ -44,7 +51,7 @@ def count_bad(tensor: StoredTensor, advance: Callable[[int], None]) -> BadTensor
         nan=repeats * sum(bad.nan for bad in found),
         posinf=repeats * sum(bad.posinf for bad in found),
         neginf=repeats * sum(bad.neginf for bad in found),
-        first_index=min(bad.first_index for bad in found),
+        first_index=min(firsts),
         shape=tensor.shape,
         dtype=tensor.element.name,
     )
@@ -63,3 +70,29 @@ def is_mask(tensor: StoredTensor, bad: BadTensor) -> bool:
     if bad.nan or bad.posinf or bad.dtype.startswith("complex"):
         return False
     return bool(finite.is_mask(piece.load() for _, piece in tensor.without_repeats().pieces()))
+
+
+def packed_objects(places: list[Place], scanned: int) -> Iterator[Finding]:
+    """Those whose own bytes outweigh what was `scanned`, so that the weights may be among them."""
+    sizes: dict[Place, int] = {}
+    for place in places:
+        if size := sum(len(each) for each in _items(place.value) if _is_packed(each)):
+            owners = (each for each in place.lineage() if getattr(each.value, "kind", None))
+            owner = next(owners, None)
+            if owner is not None and not _TOKENIZER.search(owner.value.kind):
+                sizes[owner] = sizes.get(owner, 0) + size
+    if sum(sizes.values()) > scanned:
+        for owner, size in sizes.items():
+            message = f"not checked: {owner.value.kind} packs {size:,} bytes in a way of its own"
+            yield Finding("unchecked", owner.name, message)
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, Node):
+        return [value for _, value in container.children]
+    return container if isinstance(container, list) else []
+
+
+def _is_packed(value: Any) -> bool:
+    is_long = isinstance(value, (bytes, bytearray)) and len(value) >= _FEWEST_BYTES
+    return is_long and _NOT_TEXT.search(value) is not None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from numguard.checkpoints import check_file, checksums, file_check, stored
+from numguard.checkpoints import check_file, file_check, spans, stored
 from tests.checkpoints.samples import faults, rewrite_zip, spoiled
 
 ARRAYS = {"w": np.arange(1.0, 9.0), "ids": np.arange(4), "none": np.ones(0)}
@@ -90,7 +90,7 @@ def test_an_archive_whose_data_was_never_written(save):
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("spot", [0, 333, 999])
 def test_every_byte_is_summed_however_the_tensors_view_it(save, monkeypatch, compression, spot):
-    for module in stored, checksums:
+    for module in stored, spans:
         monkeypatch.setattr(module, "PIECE_BYTES", 256)
     flat = torch.arange(1000.0)
     path = save([flat[600:700], flat[100:300].view(10, 20).t(), flat[250:650:2]])

@@ -7,9 +7,8 @@ import struct
 import zipfile
 from typing import IO
 
-from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import MALFORMED, UnreadableError
-from numguard.checkpoints.spans import Span, SpanFile
+from numguard.checkpoints.spans import Checksum, Span, SpanFile
 
 _LOCAL_HEADER_BYTES = 30
 _INDEX_ENTRY_BYTES = 46

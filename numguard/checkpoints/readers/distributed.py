@@ -15,11 +15,10 @@ from dataclasses import replace
 from typing import Any
 
 from numguard._text import counted, listing
-from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import UnreadableError, reading
 from numguard.checkpoints.readers import formats, torch_files
 from numguard.checkpoints.readers.opcodes import parse_pickle
-from numguard.checkpoints.spans import Span, path_span
+from numguard.checkpoints.spans import Checksum, Span, path_span
 from numguard.checkpoints.stored import ChunkedTensor, StoredTensor, checked_sizes
 from numguard.checkpoints.tree import Node, fields_of
 

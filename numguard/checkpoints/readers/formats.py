@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from numguard.checkpoints.checksums import Checksum
 from numguard.checkpoints.errors import ForeignFileError, MissingContentError, reading
 from numguard.checkpoints.readers import numpy_files, ply_files, safetensors_files, torch_files
 from numguard.checkpoints.readers.archives import zip_members
 from numguard.checkpoints.readers.opcodes import parse_pickle
-from numguard.checkpoints.spans import Span, file_span
+from numguard.checkpoints.spans import Checksum, Span, file_span
 from numguard.checkpoints.tree import Node, walk
 from numguard.optimizer_state.shapes import shape_of
 
