@@ -1,10 +1,13 @@
-"""Reports as lines of text. Whatever came from a file is escaped before it is shown."""
+"""Reports and progress as text. Whatever came from a file is escaped before it is shown."""
 
 from __future__ import annotations
 
 import os
+import shutil
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TextIO
 
 from numguard._text import counted, listing, table
 from numguard.checkpoints import file_names
@@ -22,11 +25,14 @@ _GROUNDS = {
     "name_order": "the order of the names, as the times of writing are equal",
 }
 
+_SECONDS_BETWEEN_REDRAWS = 0.5
+_SECONDS_BETWEEN_LOG_LINES = 5.0
 
-def printable(text: str, limit: int = _LONGEST_TEXT) -> str:
+
+def printable(text: str) -> str:
     """One line that cannot move the cursor, recolour a terminal or reverse the text around it."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]}...{text[len(text) - limit // 2 :]}"
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}...{text[-_LONGEST_TEXT // 2 :]}"
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -39,11 +45,10 @@ def size_text(size: float) -> str:
 
 
 def error_line(report: FileReport) -> str:
-    return f"{printable(report.path)}: unreadable: {printable(report.error or '')}"
-
-
-def unread_line(report: FileReport) -> str:
-    return f"{printable(report.path)}: not all values were read; --ignore excuses them by name"
+    """Why it is unreadable, skipped or incomplete."""
+    if report.error is None:
+        return f"{printable(report.path)}: not all values were read; --ignore excuses them by name"
+    return f"{printable(report.path)}: {report.status}: {printable(report.error)}"
 
 
 def report_lines(report: FileReport, most: int | None) -> Iterator[str]:
@@ -90,7 +95,7 @@ def passed_over_lines(reports: Sequence[FileReport]) -> Iterator[str]:
     """Names the skipped files that a user could take to have been checked."""
     for report in (each for each in reports if each.skipped):
         if report.format == "shard-index":
-            yield f"{printable(report.path)}: skipped: {printable(report.error or '')}"
+            yield error_line(report)
         elif file_names.is_other_weights(os.path.basename(report.path)):
             yield f"{printable(report.path)}: skipped: numguard does not read this format"
 
@@ -130,3 +135,33 @@ def summary_line(reports: Sequence[FileReport]) -> str:
     line = f"{counted(len(reports) - counts['skipped'], 'file')}: {', '.join(parts)}"
     skipped = counts["skipped"]
     return f"{line}; {skipped:,} skipped as not checkpoints" if skipped else line
+
+
+class Progress:
+    """For a long scan: one line that is redrawn on a terminal, or now and then a line in a log."""
+
+    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        self._stream = stream
+        self._clock = clock
+        self._redraws = stream.isatty()
+        self._pause = _SECONDS_BETWEEN_REDRAWS if self._redraws else _SECONDS_BETWEEN_LOG_LINES
+        self._due = clock() + self._pause
+        self._drawn = 0
+
+    def update(self, path: str, number: int, files: int, done: int, total: int) -> None:
+        if self._clock() < self._due:
+            return
+        self._due = self._clock() + self._pause
+        line = f"[{number}/{files}] {done / total:.0%} of {size_text(total)}: {printable(path)}"
+        if self._redraws:
+            # A line that wraps could not be overwritten.
+            line = line[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line.ljust(self._drawn)}", end="", file=self._stream, flush=True)
+            self._drawn = len(line)
+        else:
+            print(line, file=self._stream, flush=True)
+
+    def clear(self) -> None:
+        if self._drawn:
+            print(f"\r{' ' * self._drawn}\r", end="", file=self._stream, flush=True)
+            self._drawn = 0

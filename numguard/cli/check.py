@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from numguard._trees import NamePatterns
-from numguard.checkpoints import FileReport, FolderReport, check_file, text
+from numguard.checkpoints import FileReport, check_file, text
 from numguard.checkpoints.findings import EXIT_CODES
 from numguard.checkpoints.folder_check import FolderCheck
-from numguard.checkpoints.progress import Progress
 from numguard.checkpoints.runs import Checkpoint
+from numguard.checkpoints.text import Progress
 
 SUMMARY = "scan checkpoints for NaN, infinities and optimizer state that does not fit"
 
@@ -24,14 +24,14 @@ _MOST_LINES = 30
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     command = _Command(options)
     for path in dict.fromkeys(options.paths):
         command.check(path)
     reports = command.reports
     exit_code = max(EXIT_CODES[report.status] for report in reports)
     if options.json:
-        files = [report.to_json() for report in reports]
-        document = {"exit_code": exit_code, "files": files}
+        document = {"exit_code": exit_code, "files": [each.to_json() for each in reports]}
         if command.folders:
             document["folders"] = [each.report.to_json() for each in command.folders.values()]
         _print([json.dumps(document, indent=2)], sys.stdout)
@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
     _print(text.passed_over_lines(reports), sys.stdout)
     if len(reports) > 1 and any(report.error is None for report in reports):
         _print([text.summary_line(reports)], sys.stdout)
-    runs: list[FolderReport] = [each.report for each in command.folders.values() if each.is_run]
-    _print((line for run in runs for line in text.newest_lines(run)), sys.stdout)
+    for run in (each.report for each in command.folders.values() if each.is_run):
+        _print(text.newest_lines(run), sys.stdout)
     return exit_code
 
 
@@ -121,19 +121,16 @@ class _Command:
         self._progress.clear()
         if self._options.json or report.status == "skipped":
             return
-        if report.status == "unreadable":
+        if report.error is None:
+            most = None if self._options.all else _MOST_LINES
+            _print(text.report_lines(report, most), sys.stdout)
+        if report.status in ("unreadable", "incomplete"):
             _print([text.error_line(report)], sys.stderr)
-            return
-        _print(text.report_lines(report, None if self._options.all else _MOST_LINES), sys.stdout)
-        if report.status == "incomplete":
-            _print([text.unread_line(report)], sys.stderr)
 
 
 def _print(lines: Iterable[str], stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    whole = "".join(f"{line}\n" for line in lines)
     try:
-        stream.write(whole.encode(encoding, "backslashreplace").decode(encoding))
+        stream.writelines(f"{line}\n" for line in lines)
         stream.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough; the exit code must still be the verdict.

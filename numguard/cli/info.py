@@ -11,6 +11,7 @@ import torch
 
 import numguard
 from numguard._core import gateway, rebuilding
+from numguard._text import table
 
 SUMMARY = "show versions, and which kernels this machine uses"
 
@@ -39,13 +40,11 @@ def main(argv: list[str]) -> int:
             usable = gateway.kernels is not None and gateway.kernels.open(index)
         major, minor = torch.cuda.get_device_capability(index)
         path = "numguard's kernels" if usable else "plain torch"
-        rows[f"GPU {index}"] = (
-            f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}), uses {path}"
-        )
+        name = torch.cuda.get_device_name(index)
+        rows[f"GPU {index}"] = f"{name} (sm_{major}{minor}), uses {path}"
     if not torch.cuda.device_count():
         rows["GPU"] = "none that torch can see"
-    for name, value in rows.items():
-        print(f"{name:14}{value}")
+    print(*table(list(rows.items()), gap="  "), sep="\n")
     if gateway.kernels is not None and gateway.kernels.problems:
         for index, problem in gateway.kernels.problems.items():
             print(f"\nnumguard uses plain torch on GPU {index}: {problem}")

@@ -43,13 +43,12 @@ def main(argv: list[str]) -> int:
         return 2
     folder = Path(tempfile.mkdtemp(prefix="numguard-run-"))
     settings = given.keep_going, tuple(given.ignore), given.start, given.outputs
-    run = _Run(
-        Options(folder, os.getpid(), *settings, given.memory_limit * 2**20, given.fast), json_path
-    )
+    options = Options(folder, os.getpid(), *settings, given.memory_limit * 2**20, given.fast)
+    run = _Run(options, json_path)
     # After the script's threads and its own exit handlers, so that the closing line is the last.
     atexit.register(run.conclude)
     signal.signal(STOP_SIGNAL, run.stop_if_a_child_has)
-    first = children.begin(run.options)
+    first = children.begin(options)
     run.status = program.exit_status(lambda: first.run(script))
     if os.getpid() != first.pid:  # a child of `os.fork`, which has a trace of its own
         children.current.run(lambda: None)
@@ -66,9 +65,8 @@ class _Run:
         self.status: int | None = None  # once the script has ended
 
     def stop_if_a_child_has(self, *_: object) -> None:
-        if os.getpid() != self.options.first_pid or not self._is_stopped():
+        if os.getpid() != self.options.first_pid or not self._end_children_if_stopped():
             return
-        self._end_children()
         if self.status is None and not children.current.is_stopping:
             children.current.is_stopping = True
             raise Stop
@@ -76,8 +74,7 @@ class _Run:
     def conclude(self) -> None:
         if os.getpid() != self.options.first_pid:
             return
-        if self._is_stopped():
-            self._end_children()
+        self._end_children_if_stopped()
         for child in multiprocessing.active_children() if self.status is not None else ():
             if not child.daemon:
                 child.join()
@@ -105,15 +102,14 @@ class _Run:
             atexit._run_exitfuncs()
             os._exit(status)  # an exit handler has no other way to change the status
 
-    def _is_stopped(self) -> bool:
-        outcomes = outcomes_of_children(self.options.folder)
-        return children.current.is_stopping or any(each.stops_the_run for each in outcomes)
-
-    def _end_children(self) -> None:
+    def _end_children_if_stopped(self) -> bool:
         """A daemon is left to its owner: a pool hangs if a worker dies holding its lock."""
-        for child in multiprocessing.active_children():
+        outcomes = outcomes_of_children(self.options.folder)
+        is_stopped = children.current.is_stopping or any(each.stops_the_run for each in outcomes)
+        for child in multiprocessing.active_children() if is_stopped else ():
             if not child.daemon:
                 child.terminate()
+        return is_stopped
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from numguard.checkpoints.progress import Progress
+from numguard.checkpoints.text import Progress
 from numguard.cli import check as check_command
 from tests.checkpoints.samples import INF, NAN, spoiled
 

@@ -28,9 +28,8 @@ class Gan(nn.Module):
 
 
 def run() -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        gan = Gan()
+    torch.manual_seed(0)
+    gan = Gan()
     optimizer = torch.optim.Adam(gan.generator.parameters())
     print("A GAN's generator is trained on images that were detached by mistake.")
 

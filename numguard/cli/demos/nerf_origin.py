@@ -33,9 +33,8 @@ class TinyNerf(nn.Module):
 
 
 def run() -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model, points, colours = TinyNerf(), torch.rand(64, 16, 3) + 0.5, torch.rand(64, 3)
+    torch.manual_seed(0)
+    model, points, colours = TinyNerf(), torch.rand(64, 16, 3) + 0.5, torch.rand(64, 3)
     points[41, 7, 2] = 0.0
     print("One of 1,024 samples lies in the source camera's plane: ray 41, sample 7, depth 0.")
 

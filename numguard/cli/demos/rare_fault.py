@@ -41,9 +41,8 @@ def run() -> None:
 
 
 def _build() -> tuple[nn.Module, torch.optim.Optimizer]:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = nn.Linear(3, 3)
+    torch.manual_seed(0)
+    model = nn.Linear(3, 3)
     return model, torch.optim.Adam(model.parameters(), 0.01)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,31 +43,27 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 
 def run() -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        original, plain, repaired = Renderer(OLD_ORDER), Renderer(NEW_ORDER), Renderer(NEW_ORDER)
+    torch.manual_seed(0)
+    original, plain, repaired = Renderer(OLD_ORDER), Renderer(NEW_ORDER), Renderer(NEW_ORDER)
     optimizer = torch.optim.Adam(original.parameters())
     train(original, optimizer)
-    saved: dict[str, Any] = {"model": original.state_dict(), "optimizer": optimizer.state_dict()}
-    saved = copy.deepcopy(saved)
+    weights, state = copy.deepcopy((original.state_dict(), optimizer.state_dict()))
     train(original, optimizer)
     print("A checkpoint is saved with plain torch; then two lines of __init__ change places.")
 
     print("\noptimizer.load_state_dict(state):")
-    plain.load_state_dict(saved["model"])
+    plain.load_state_dict(weights)
     optimizer = torch.optim.Adam(plain.parameters())
-    optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))
+    optimizer.load_state_dict(copy.deepcopy(state))
     try:
         train(plain, optimizer)
     except RuntimeError as error:
         print(f"  loads without complaint, then step() fails:\n  RuntimeError: {error}")
 
     print("\nnumguard.load_optimizer_state(model, optimizer, state, saved_names=weights):")
-    repaired.load_state_dict(saved["model"])
+    repaired.load_state_dict(weights)
     optimizer = torch.optim.Adam(repaired.parameters())
-    report = load_optimizer_state(
-        repaired, optimizer, saved["optimizer"], saved_names=saved["model"]
-    )
+    report = load_optimizer_state(repaired, optimizer, state, saved_names=weights)
     train(repaired, optimizer)
     gap = max(
         (weight - original.get_parameter(name)).abs().max().item()

@@ -13,12 +13,16 @@ from collections.abc import Callable
 
 from numguard.tracing.record.stacks import is_tracers
 
+# What the interpreter itself calls. `run_module` would take `__main__` away again before threads
+# and exit handlers have finished with it.
+_run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+
 
 def script(path: str, arguments: list[str]) -> Callable[[], None]:
     filename = os.path.abspath(path)
     if pkgutil.get_importer(filename) is not None:  # a folder or zip file with a __main__.py
         _become_main([path, *arguments], filename, always_on_path=True)
-        return lambda: _run_as_main("__main__", set_argv=False)
+        return lambda: _run_as_main("__main__", alter_argv=False)
     with open(path, "rb") as file:
         source = file.read()
     namespace = _become_main([path, *arguments], os.path.dirname(os.path.realpath(path)))
@@ -30,13 +34,7 @@ def script(path: str, arguments: list[str]) -> Callable[[], None]:
 
 def module(name: str, arguments: list[str]) -> Callable[[], None]:
     _become_main(["-m", *arguments], os.getcwd())
-    return lambda: _run_as_main(name, set_argv=True)
-
-
-def _run_as_main(name: str, *, set_argv: bool) -> None:
-    # What the interpreter itself calls. `run_module` would take `__main__` away again before
-    # threads and exit handlers have finished with it.
-    runpy._run_module_as_main(name, set_argv)  # type: ignore[attr-defined]
+    return lambda: _run_as_main(name, alter_argv=True)
 
 
 def _become_main(
