@@ -94,8 +94,8 @@ def match_by_shape(saved: Sequence[SavedParameter], slots: Sequence[Slot]) -> Ma
     """Match without names: in place if that fits, else in the only order that the shapes allow."""
     if len(saved) != len(slots):
         raise OptimizerStateError(
-            f"the saved state has {len(saved)} parameters and no names, but the optimizer has "
-            f"{len(slots)}: {listing([slot.name for slot in slots])}.\n{_ASK_FOR_NAMES}."
+            f"the saved state has {counted(len(saved), 'parameter')} and no names, but the "
+            f"optimizer has {len(slots)}: {listing([x.name for x in slots])}.\n{_ASK_FOR_NAMES}."
         )
     rule = _rule(saved, slots)
     same_groups = [parameter.group for parameter in saved] == [slot.group for slot in slots]
@@ -147,15 +147,11 @@ def _candidates(
     """For each saved parameter that has state, the slots that it fits."""
     fitting: dict[object, set[int]] = {}
     candidates = {}
-    for index, parameter in enumerate(saved):
-        if parameter.entry:
-            demands = rule.demands(parameter.entry)
-            if demands not in fitting:
-                fitting[demands] = {
-                    position
-                    for position, slot in enumerate(slots)
-                    if not rule.misfit(parameter.entry, slot.shape)
-                }
+    for index, entry in enumerate(parameter.entry for parameter in saved):
+        if entry:
+            if (demands := rule.demands(entry)) not in fitting:
+                misfits = (rule.misfit(entry, slot.shape) for slot in slots)
+                fitting[demands] = {at for at, misfit in enumerate(misfits) if not misfit}
             candidates[index] = fitting[demands]
     return candidates
 
@@ -245,8 +241,8 @@ def _name_by_key_order(
         keys = [key for position, key in first_key.items() if slots[position].group == group]
         if len(keys) != len(members):
             problems.append(
-                f"saved group {group} has {len(members)} parameters, but the state_dict holds "
-                f"{len(keys)} of that group's members: {listing(keys) or 'none'}"
+                f"saved group {group} has {counted(len(members), 'parameter')}, but the state_dict "
+                f"holds {len(keys)} of that group's members: {listing(keys) or 'none'}"
             )
             continue
         for parameter, key in zip(members, keys, strict=True):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from numguard._text import counted, plural
 from numguard.errors import IndexOutOfBoundsError, OptimizerStateError
 from numguard.optimizer_state.parameters import parameters_of, require_optimizer
-from numguard.optimizer_state.shapes import FACTORED_DIMS, factored_shape
+from numguard.optimizer_state.shapes import FACTORED_DIMS
 
 
 def remap_optimizer_rows(
@@ -47,12 +48,16 @@ def remap_optimizer_rows(
     with torch.no_grad():
         remapped = {}
         for key, value in entry.items():
-            if _has_rows(key, value, new):
-                if old is not new and len(value) != len(old):
-                    raise _unfit(key, value, old)
+            has_rows = _has_rows(key, value, new)
+            is_shaped = isinstance(value, Tensor) and value.ndim and key not in FACTORED_DIMS
+            if has_rows and (old is new or len(value) == len(old)):
                 value = _take_rows(value, index, _fresh_value(key, group, new))
-            elif isinstance(value, Tensor) and value.ndim and key not in FACTORED_DIMS:
-                raise _unfit(key, value, old)
+            elif has_rows or is_shaped:
+                raise OptimizerStateError(
+                    f"the state {key} has shape {tuple(value.shape)}, not one row for each row of "
+                    f"the parameter's {tuple(old.shape)}, so it cannot be remapped. Delete "
+                    "optimizer.state[old] first to start the whole parameter afresh."
+                )
             remapped[key] = value
 
     group["params"][:] = [new if each is old else each for each in group["params"]]
@@ -96,16 +101,16 @@ def _row_index(rows: Any, count: int, size: int | None) -> Tensor:
         )
     if index.shape != (count,):
         raise ValueError(
-            f"rows must have one entry for each of the {count} rows of new, but has shape "
-            f"{tuple(index.shape)}"
+            f"rows must have one entry for each of the {counted(count, 'row')} of new, but has "
+            f"shape {tuple(index.shape)}"
         )
     index = index.long()
-    bad = [] if size is None else ((index < -1) | (index >= size)).nonzero()[:, 0].tolist()
-    if bad:
+    if size is not None and (bad := ((index < -1) | (index >= size)).nonzero()[:, 0].tolist()):
         value = int(index[bad[0]])
         raise IndexOutOfBoundsError(
-            f"rows[{bad[0]}] is {value}, but old has {size} rows ({len(bad)} of {count} entries "
-            "are out of range). Mark a row that has no source with -1.",
+            f"rows[{bad[0]}] is {value}, but old has {counted(size, 'row')} ({len(bad)} of "
+            f"{counted(count, 'entry')} {plural(len(bad), 'is')} out of range). Mark a row that "
+            "has no source with -1.",
             value=value,
             position=(bad[0],),
             size=size,
@@ -118,9 +123,8 @@ def _has_rows(key: str, value: Any, parameter: Tensor) -> bool:
     if not isinstance(value, Tensor) or value.ndim != parameter.ndim:
         return False
     if key in FACTORED_DIMS:
-        # A matrix's column variance has averaged the rows away.
-        averaged = parameter.ndim + FACTORED_DIMS[key] == 0
-        return not averaged and factored_shape(key, tuple(parameter.shape)) is not None
+        # Vectors are not factored, and a matrix's column variance has averaged the rows away.
+        return parameter.ndim >= 2 and parameter.ndim + FACTORED_DIMS[key] != 0
     return value.shape[1:] == parameter.shape[1:]
 
 
@@ -142,11 +146,3 @@ def _take_rows(value: Tensor, index: Tensor, fresh: Any) -> Tensor:
     taken[:] = fresh
     taken[kept] = value[index[kept]]
     return taken
-
-
-def _unfit(key: str, value: Tensor, old: Tensor) -> OptimizerStateError:
-    return OptimizerStateError(
-        f"the state {key} has shape {tuple(value.shape)}, not one row for each row of the "
-        f"parameter's {tuple(old.shape)}, so it cannot be remapped. Delete optimizer.state[old] "
-        "first to start the whole parameter afresh."
-    )

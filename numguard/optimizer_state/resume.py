@@ -12,16 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from numguard._text import indented, listing
+from numguard._text import counted, indented, listing
 from numguard._torch.for_ops import is_dtensor
 from numguard._trees import without_wrappers
 from numguard.errors import OptimizerStateError
 from numguard.optimizer_state import loaded_rates
-from numguard.optimizer_state.group_options import (
-    differing_options,
-    options_of,
-    require_same_algorithm,
-)
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.matching import Match, SavedNames, Slot, match_parameters
 from numguard.optimizer_state.parameters import HeldParameter, held_parameters, parameters_of
@@ -30,8 +25,11 @@ from numguard.optimizer_state.saved import (
     FORMAT_VERSION,
     NAMES_KEY,
     SavedParameter,
+    differing_options,
     is_flattened,
+    options_of,
     read_saved_parameters,
+    require_same_algorithm,
 )
 from numguard.typing import OnMismatch
 
@@ -223,7 +221,8 @@ def _require_same_layout(
     if displaced:
         cause = f"these are new, gone or in another place: {listing(displaced)}"
     elif direction is not None and direction.numel() != length:
-        cause = f"it spans {direction.numel()} elements, and the parameters have {length}"
+        spanned = counted(direction.numel(), "element")
+        cause = f"it spans {spanned}, and the parameters have {length:,}"
     else:
         match.unmatched.clear()
         return
@@ -281,16 +280,14 @@ def _install(
     ]
     # Some optimizers keep state of their own under a string, beside that of their parameters.
     listed = {key for group in state["param_groups"] for key in group["params"]}
-    packed = {
+    packed: dict[Any, Any] = {
         key: copy.deepcopy(value)
         for key, value in state["state"].items()
         if isinstance(key, str) and key not in listed
     }
     for parameter, entry in entries.items():
         if entry:
-            packed[keys[parameter]] = {  # type: ignore[index]
-                key: _copy_for(parameter, value) for key, value in entry.items()
-            }
+            packed[keys[parameter]] = {key: _copy_for(parameter, x) for key, x in entry.items()}
     known = "state", "param_groups", FORMAT_KEY, NAMES_KEY
     extras = {key: state[key] for key in state if key not in known}
 

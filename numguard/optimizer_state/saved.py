@@ -6,12 +6,33 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numguard._text import counted
+import torch
+from torch import optim
+
+from numguard._text import counted, listing
 from numguard.errors import NumguardError, OptimizerStateError
 
 FORMAT_KEY = "numguard_format"
 FORMAT_VERSION = 1
 NAMES_KEY = "numguard_names"
+
+Group = Mapping[str, Any]
+
+_MEMBERSHIP = frozenset({"params", "param_names"})
+# How a step is computed on this machine, not what it computes.
+_IMPLEMENTATION = frozenset({"foreach", "fused", "capturable", "differentiable"})
+# Switches that older versions of torch did not write.
+_ADDED_LATER = frozenset({"maximize", "decoupled_weight_decay", "amsgrad"})
+_ADAM_STATE = ("exp_avg", "exp_avg_sq")
+# These optimizers have the same options as one another, so only their state tells them apart.
+_REQUIRED_STATE: dict[type, tuple[str, ...]] = {
+    optim.Adam: _ADAM_STATE,
+    optim.AdamW: _ADAM_STATE,
+    optim.RAdam: _ADAM_STATE,
+    optim.SparseAdam: _ADAM_STATE,
+    optim.NAdam: (*_ADAM_STATE, "mu_product"),
+    optim.Adamax: ("exp_avg", "exp_inf"),
+}
 
 
 def require_known_format(state: Mapping[str, Any], error: type[NumguardError | ValueError]) -> None:
@@ -95,8 +116,9 @@ def read_saved_parameters(state: Mapping[str, Any]) -> list[SavedParameter]:
         names = group.get("param_names", [None] * len(keys))
         if len(names) != len(keys):
             raise OptimizerStateError(
-                f"saved group {index} has {len(keys)} parameters but {len(names)} param_names, "
-                "so the names cannot be trusted. Delete them from the state to load without."
+                f"saved group {index} has {counted(len(keys), 'parameter')} but "
+                f"{counted(len(names), 'name')} in param_names, so the names cannot be trusted. "
+                "Delete them from the state to load without."
             )
         for key, name in zip(keys, names, strict=True):
             # torch.distributed.checkpoint keys the state by name, where torch counts.
@@ -118,3 +140,40 @@ def read_saved_parameters(state: Mapping[str, Any]) -> list[SavedParameter]:
 def is_flattened(saved: Sequence[SavedParameter]) -> bool:
     """Whether the state is LBFGS's: one entry, of vectors that span all the parameters."""
     return any("func_evals" in parameter.entry for parameter in saved)
+
+
+def require_same_algorithm(
+    optimizer: optim.Optimizer, saved_groups: Sequence[Group], saved: Sequence[SavedParameter]
+) -> None:
+    """Refuse state that another kind of optimizer wrote, which torch notices only at `step()`."""
+    required = _REQUIRED_STATE.get(type(optimizer), ())
+    lacking = {key for old in saved if old.entry for key in required if key not in old.entry}
+    ours = set(optimizer.defaults) - _IMPLEMENTATION - _ADDED_LATER
+    for group in saved_groups:
+        foreign = set(options_of(group)) - ours - _ADDED_LATER
+        # With no foreign option in sight, the optimizer has merely gained one since the save.
+        if foreign - {"initial_lr"}:
+            lacking |= ours - set(group)
+    if lacking:
+        raise OptimizerStateError(
+            f"the saved state is not that of {type(optimizer).__name__}: it has no "
+            f"{listing(sorted(lacking))}. Build the kind of optimizer that saved it."
+        )
+
+
+def options_of(group: Group) -> dict[str, Any]:
+    return {key: group[key] for key in group if key not in _MEMBERSHIP | _IMPLEMENTATION}
+
+
+def differing_options(groups: Sequence[Group]) -> list[str]:
+    """The options on which `groups` do not all agree."""
+    options = [options_of(group) for group in groups]
+    keys = sorted({key for each in options for key in each})
+    values = {key: [_plain(each.get(key)) for each in options] for key in keys}
+    return [key for key, found in values.items() if any(each != found[0] for each in found)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, torch.Tensor) else value

@@ -50,15 +50,6 @@ def shape_of(value: Any) -> Shape | None:
     return tuple(shape) if isinstance(shape, tuple) else None
 
 
-def factored_shape(key: str, shape: Shape) -> Shape | None:
-    """The shape of Adafactor's `key` for a parameter of `shape`; vectors are not factored."""
-    if len(shape) < 2:
-        return None
-    factored = list(shape)
-    factored[FACTORED_DIMS[key]] = 1
-    return tuple(factored)
-
-
 @dataclass(frozen=True)
 class _Demand:
     """State asks for a parameter of `shape`, but could be derived from any that it `allows`."""

@@ -37,19 +37,15 @@ def compare_with_weights(
         return WeightsFit(notes=["LBFGS keeps flattened state, which names no weight"])
     if not any(parameter.entry for parameter in saved):
         return WeightsFit()
-    if saved[0].name is not None:
-        match = match_by_name(saved, slots)
-        # If no name matches they may be relative to a submodule, and shapes are all there is.
-        if match.sources:
-            misfits = [
-                f"{slots[position].name}: {reason}"
-                for position, reason in match.unmatched.items()
-                if position in match.sources
-            ]
-            if apart and match.dropped and not misfits:
-                return _compare_shapes(saved, [slot.shape for slot in slots], apart)
-            strays = [f"{old.label}: has state, but no weight" for old in match.dropped]
-            return WeightsFit(faults=misfits if apart else misfits + strays)
+    # If no name matches they may be relative to a submodule, and shapes are all there is.
+    if saved[0].name is not None and (match := match_by_name(saved, slots)).sources:
+        unmatched = match.unmatched.items()
+        misfits = [f"{slots[at].name}: {reason}" for at, reason in unmatched if at in match.sources]
+        strays = [f"{old.label}: has state, but no weight" for old in match.dropped]
+        if not apart:
+            return WeightsFit(faults=misfits + strays)
+        if misfits or not strays:
+            return WeightsFit(faults=misfits)
     return _compare_shapes(saved, [slot.shape for slot in slots], apart)
 
 
@@ -60,31 +56,23 @@ def _compare_shapes(
     shaped = [parameter for parameter in saved if rule.demands(parameter.entry)]
     unclaimed = Counter(shapes)
     faults = []
-    for parameter in shaped:
-        fitting = (
-            shape
-            for shape, count in unclaimed.items()
-            if count and not rule.misfit(parameter.entry, shape)
-        )
-        if (shape := next(fitting, None)) is not None:
+    for old in shaped:
+        left = (shape for shape, count in unclaimed.items() if count)
+        shape = next((shape for shape in left if not rule.misfit(old.entry, shape)), None)
+        key, found = rule.demands(old.entry)[0]
+        if shape is not None:
             unclaimed[shape] -= 1
-        else:
-            key, found = rule.demands(parameter.entry)[0]
-            if not (apart and _take_slices(found, unclaimed)):
-                faults.append(
-                    f"{parameter.label}: {key} has shape {found}, and no weight is left for it"
-                )
+        elif not (apart and _take_slices(found, unclaimed)):
+            faults.append(f"{old.label}: {key} has shape {found}, and no weight is left for it")
     if faults:
         return WeightsFit(faults=faults)
     for group in () if apart else sorted({parameter.group for parameter in shaped}):
         remaining = iter(shapes)
-        for parameter in shaped:
-            if parameter.group == group and all(
-                rule.misfit(parameter.entry, shape) for shape in remaining
-            ):
+        for old in (each for each in shaped if each.group == group):
+            if all(rule.misfit(old.entry, shape) for shape in remaining):
                 # No fault: an optimizer may be given its parameters in any order.
                 note = (
-                    f"the state has no names, and from {parameter.label} on its shapes are not in "
+                    f"the state has no names, and from {old.label} on its shapes are not in "
                     "the weights' order; it fits only an optimizer that lists them the same way"
                 )
                 return WeightsFit(notes=[note])
