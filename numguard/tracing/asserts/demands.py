@@ -1,4 +1,7 @@
-"""What an op can demand of an operand's values, and the search for the first that fails."""
+"""What an op can demand of an operand's values, and the search for the first that fails.
+
+A hint states what was seen, and puts a guess behind "if".
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,10 @@ from numguard.ops.index.bounds import CHECK
 LONG = (torch.int64,)
 INT_OR_LONG = (torch.int64, torch.int32)
 _UNITS = ("element", "row", "class", "place")
+_IF_CAST = (
+    "A NaN or inf that is cast to an integer can become this number. If these were floats, cast "
+    "them with numguard.to_index, which refuses such a value."
+)
 
 
 class Violation(NamedTuple):
@@ -80,10 +87,15 @@ class Bounds:
         amounts = {plural(2, unit): f"{self.size} {plural(self.size, unit)}" for unit in _UNITS}
         bound = bound.format(size=self.size, dim=self.dim, **amounts)
         text = f"{noun} {value}{_at(position)} is out of bounds for {bound}{_share(count, bad)}"
-        advice = hint(self, value, self.tensor[self._counted()])
+        limits = torch.iinfo(tensor.dtype)
+        was_cast = value == -(2**31) or (limits.bits >= 32 and value in (limits.min, limits.max))
+        advice = _IF_CAST if was_cast else hint(self, value, self.tensor[self._counted()])
         return Violation(
             self.argument, tensor, value, position, self.size, count, text, advice, self.torch_type
         )
+
+    def counts_from_one(self, indices: Tensor) -> bool:
+        return int(indices.min()) >= 1 and int(indices.max()) == self.size
 
     def _counted(self) -> Tensor:
         counted = self.read() if self.read else torch.ones_like(self.tensor, dtype=torch.bool)

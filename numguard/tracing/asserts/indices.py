@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from numguard._core.arguments import broadcast
-from numguard.tracing.asserts.advice import ELEMENT, INDEX, ROW, UNPOOLED
+from numguard._text import counted
 from numguard.tracing.asserts.demands import (
     INT_OR_LONG,
     LONG,
     Bounds,
     Condition,
     Demands,
+    Wording,
     are_alike,
     is_index_for,
 )
@@ -25,6 +26,45 @@ _MASKS = (torch.bool, torch.uint8)
 # torch 2.11's kernel takes a negative index as it is, and writes before the table.
 _RENORM_WRAPS_ON_CUDA = not torch.__version__.startswith("2.11.")
 _Indices = Sequence[Tensor | None]
+
+
+def _for_index(bounds: Bounds, value: int, indices: Tensor) -> str:
+    if bounds.size == 0:
+        return "There is nothing to index: find out why the tensor is empty."
+    if -bounds.size <= value < 0:
+        return (
+            f"This op does not count from the end. If that was meant, pass index % {bounds.size}; "
+            f"if {value} marks padding or a failed lookup, leave those entries out."
+        )
+    span = f"The indices run from {int(indices.min())} to {int(indices.max())}."
+    if bounds.counts_from_one(indices):
+        return f"{span} If they count from 1, subtract 1."
+    return f"{span} Check that they were made for this tensor, and not for a larger one."
+
+
+def _for_row(bounds: Bounds, value: int, ids: Tensor) -> str:
+    if value < 0:
+        return (
+            f"An embedding takes no negative index, even as padding. If {value} marks padding, "
+            f"put a real row in its place: ids.masked_fill(ids == {value}, 0)."
+        )
+    return (
+        f"These ids need a table of {counted(int(ids.max()) + 1, 'row')}. If they are tokens, "
+        "resize the table to the tokenizer's length, added tokens included; if they are positions, "
+        "shorten the sequence."
+    )
+
+
+def _for_unpooling(bounds: Bounds, value: int, indices: Tensor) -> str:
+    if value < 0:
+        return ""
+    return "If the indices come from pooling, pass the size of its input as output_size."
+
+
+INDEX = Wording("index", "dimension {dim} with size {size}", _for_index)
+ELEMENT = Wording("index", "a tensor of {elements}", _for_index)
+ROW = Wording("index", "a table of {rows}", _for_row)
+UNPOOLED = Wording("index", "an output of {places}", _for_unpooling)
 
 
 def _along(
@@ -157,14 +197,10 @@ def put(table: Tensor, index: Tensor, source: Tensor, *_: Any, **__: Any) -> Dem
     return take(table, index) if fits else ()
 
 
-def index(table: Tensor, indices: _Indices, **_: Any) -> Demands:
-    return index_put(table, indices, None)
-
-
 def index_put(
     table: Tensor,
     indices: _Indices,
-    values: Tensor | None,
+    values: Tensor | None = None,  # None for a read
     accumulate: bool = False,
     *_: Any,
     **__: Any,
@@ -253,8 +289,8 @@ RULES: dict[str, Callable[..., Demands]] = {
     "embedding": embedding,
     "embedding_renorm": embedding_renorm,
     "gather": gather,
-    "index": index,
-    "_unsafe_index": index,
+    "index": index_put,
+    "_unsafe_index": index_put,
     "index_add": index_add,
     "index_copy": index_copy,
     "index_fill": index_fill,

@@ -8,16 +8,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numguard._text import counted
 from numguard._torch.for_ops import base_of
-from numguard.tracing.asserts.advice import CLASS, LABEL, LABEL_LIST, TRANSCRIPT
 from numguard.tracing.asserts.demands import (
     INT_OR_LONG,
     LONG,
     Bounds,
     Condition,
     Demands,
+    Wording,
     is_index_for,
 )
+
+_COMMON_VOID_LABELS = (255, 65535)
+
+
+def _for_class(bounds: Bounds, value: int, labels: Tensor) -> str:
+    if value < 0:
+        return (
+            f"This op has no ignore_index. If {value} marks entries without a label, leave them "
+            "out first."
+        )
+    needed = f"These labels need {counted(int(labels.max()) + 1, 'class')}."
+    if bounds.counts_from_one(labels):
+        return f"{needed} If they count from 1, subtract 1."
+    return needed
+
+
+def _for_label(bounds: Bounds, value: int, labels: Tensor) -> str:
+    if value < 0 or value in _COMMON_VOID_LABELS:
+        guess = f"ignore_index is {bounds.ignored}. If {value} marks entries without a label"
+        if labels.numel() == bounds.tensor.numel():
+            return f"{guess}, pass ignore_index={value}."
+        return f"{guess} too, pass target.masked_fill(target == {value}, {bounds.ignored})."
+    return (
+        f"{_for_class(bounds, value, labels)} The loss takes the number of classes from dimension "
+        f"{bounds.dim} of its input."
+    )
+
+
+def _for_label_list(bounds: Bounds, value: int, labels: Tensor) -> str:
+    if value < 0:
+        return "A row lists its classes, and is padded with -1."
+    return _for_class(bounds, value, labels)
+
+
+def _for_transcript(bounds: Bounds, value: int, labels: Tensor) -> str:
+    if value < 0:
+        return f"If {value} is padding, target_lengths must not count it."
+    return f"These labels need {counted(int(labels.max()) + 1, 'class')}, the blank included."
+
+
+CLASS = Wording("label", "{classes}", _for_class)
+LABEL = Wording("label", "{classes}", _for_label)
+LABEL_LIST = Wording("label", "{classes}", _for_label_list)
+TRANSCRIPT = Wording("label", "{classes}", _for_transcript)
 
 
 def one_hot(labels: Tensor, classes: int = -1) -> Demands:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from numguard._torch.for_ops import base_of
 from numguard._torch.versions import NARROW_REPEATS, dtype_named
-from numguard.tracing.asserts.advice import INDEX, ROW
 from numguard.tracing.asserts.demands import (
     INT_OR_LONG,
     Bounds,
@@ -18,6 +17,7 @@ from numguard.tracing.asserts.demands import (
     Demands,
     is_index_for,
 )
+from numguard.tracing.asserts.indices import INDEX, ROW
 
 _MAX_MODE = 2
 _IF_LENGTHS = "Offsets are running totals. If these are lengths, add them up with cumsum."

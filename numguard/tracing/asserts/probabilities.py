@@ -10,14 +10,44 @@ import torch
 from torch import Tensor
 
 from numguard._core.arguments import broadcast
-from numguard.tracing.asserts import advice
 from numguard.tracing.asserts.demands import Condition, Demands, are_alike
 
-_NO_PROBABILITY = "{value}{at} is outside the range from 0 to 1"
+_ROUNDING = 0.01  # more than one step of bfloat16 at 1
+Hint = Callable[[float, Tensor], str]
 
 
-def _is_probability(values: Tensor) -> Tensor:
-    return values.clamp(0, 1) == values
+def _probabilities(argument: str, noun: str, values: Tensor, hint: Hint) -> Condition:
+    text = noun + " {value}{at} is outside the range from 0 to 1"
+    return Condition(argument, values, lambda x: x.clamp(0, 1) == x, text, hint)
+
+
+def _unless_rounded(guess: str) -> Hint:
+    def hint(value: float, values: Tensor) -> str:
+        if math.isnan(value):
+            return ""
+        if values.min() >= -_ROUNDING and values.max() <= 1 + _ROUNDING:
+            return f"All are within {_ROUNDING} of the range. If that is rounding, use clamp(0, 1)."
+        return guess
+
+    return hint
+
+
+def _for_binary_target(value: float, targets: Tensor) -> str:
+    if targets.min() >= 0 and targets.max() == 255:
+        return "If this is an image from 0 to 255, divide it by 255."
+    if (targets.abs() == 1).all():
+        return "The targets are -1 and 1: pass (target + 1) / 2."
+    return _unless_rounded("")(value, targets)
+
+
+def _for_weight(value: float, weights: Tensor) -> str:
+    if value < 0:
+        return "If these are logits or log-probabilities, pass their softmax."
+    return "If these come from exp, use softmax, which cannot overflow." if value > 0 else ""
+
+
+def _for_rate(value: float, rates: Tensor) -> str:
+    return "If these are log-rates, pass their exp." if value < 0 else ""
 
 
 def binary_cross_entropy(predicted: Tensor, target: Tensor, *_: Any, **__: Any) -> Demands:
@@ -26,13 +56,10 @@ def binary_cross_entropy(predicted: Tensor, target: Tensor, *_: Any, **__: Any) 
         return ()
     if sizes[0] != sizes[1]:
         return ()
+    hint = _unless_rounded("If these are logits, use binary_cross_entropy_with_logits.")
     return (
-        Condition(
-            "input", predicted, _is_probability, f"input {_NO_PROBABILITY}", advice.for_prediction
-        ),
-        Condition(
-            "target", target, _is_probability, f"target {_NO_PROBABILITY}", advice.for_binary_target
-        ),
+        _probabilities("input", "input", predicted, hint),
+        _probabilities("target", "target", target, _for_binary_target),
     )
 
 
@@ -45,8 +72,8 @@ def bernoulli_into(result: Tensor, chances: Tensor, argument: str = "p", **_: An
         return ()
     if broadcast(result.shape, chances.shape) != tuple(result.shape):
         return ()
-    text = f"probability {_NO_PROBABILITY}"
-    condition = Condition(argument, chances, _is_probability, text, advice.for_chance)
+    hint = _unless_rounded("If these are logits, pass their sigmoid.")
+    condition = _probabilities(argument, "probability", chances, hint)
     if not result.is_cpu and result.dtype is not torch.float64:
         condition.measure = Tensor.float  # CUDA rounds them first
     return (condition,)
@@ -63,7 +90,7 @@ def multinomial(weights: Tensor, samples: int, replacement: bool = False, **_: A
             weights,
             lambda x: (x >= 0) & (x < math.inf),
             "probability {value}{at} is negative or not finite",
-            advice.for_weight,
+            _for_weight,
         ),
         Condition(
             "input",
@@ -80,7 +107,7 @@ def poisson(rates: Tensor, *_: Any, **__: Any) -> Demands:
     if not rates.is_floating_point():
         return ()
     text = "rate {value}{at} is negative or NaN"
-    return (Condition("input", rates, lambda x: x >= 0, text, advice.for_rate),)
+    return (Condition("input", rates, lambda x: x >= 0, text, _for_rate),)
 
 
 def assert_async(claim: Tensor, message: str = "") -> Demands:

@@ -8,15 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from numguard.tracing.hints import (
-    callers,
-    causes,
-    elementwise,
-    geometry,
-    linalg,
-    reductions,
-    too_large,
-)
+from numguard.tracing.hints import callers, causes, elementwise, linalg, reductions, too_large
 from numguard.tracing.hints.circumstances import Circumstances
 from numguard.tracing.hints.refusals import hint_for_failure
 from numguard.tracing.hints.rules import Rule
@@ -31,7 +23,6 @@ DISCARDED = (
 RULES = (
     *callers.RULES,
     *causes.RULES,
-    *geometry.RULES,
     *elementwise.RULES,
     *reductions.RULES,
     *linalg.RULES,
@@ -47,8 +38,7 @@ FALLBACK = Rule(
 )
 
 
-def hint_for(circumstances: Circumstances) -> str:
-    seen = circumstances
+def hint_for(seen: Circumstances) -> str:
     if seen.by_hand and seen.kernel is not None:
         # The user wrote this derivative, so its kernel can be replaced as a forward op can.
         seen = dataclasses.replace(seen, op=seen.kernel, phase="forward")

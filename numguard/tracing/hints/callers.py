@@ -1,4 +1,7 @@
-"""Hints for an op inside an optimizer, a loss or a distribution, which is what must change."""
+"""Hints for an op inside an optimizer, a loss, a distribution or a formula of 3D geometry.
+
+That caller is what must change, and it is known by its name.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,11 @@ from numguard.tracing.hints.rules import (
 
 _UPDATE = re.compile(r"(\w+\.)?_(single_tensor|multi_tensor|fused)_\w+")
 _LOGS_AND_QUOTIENTS = "log log1p xlogy special_xlog1py lgamma digamma div reciprocal"
+_ROTATION = re.compile(
+    r"rotat|rodrigues|axis_?angle|angle_?axis|quat|so3|rotvec|rotmat|geodesic", re.I
+)
+_UNPROJECTION = re.compile(r"(un|back_?)project|undistort", re.I)
+_FRAGILE = "sqrt rsqrt pow div true_divide reciprocal acos asin atan2 norm"
 
 
 def _in_update(seen: Circumstances) -> bool:
@@ -35,6 +43,11 @@ def _empty_quotient_in(seen: Circumstances, word: str) -> bool:
 
 def _in_density(seen: Circumstances) -> bool:
     return any(caller.endswith((".log_prob", ".entropy")) for caller in seen.callers)
+
+
+def _is_singular_in(seen: Circumstances, names: re.Pattern[str]) -> bool:
+    # The nearest few, so that a helper counts and a distant caller does not.
+    return singular(seen) and any(map(names.search, seen.functions[:2]))
 
 
 RULES = (
@@ -151,5 +164,23 @@ RULES = (
         "A value is on or past the edge of this distribution's support, or a parameter has rounded "
         "to the end of its range. Clamp the value to just inside the support, and put a floor "
         "under scales and concentrations.",
+    ),
+    Rule(
+        "rotation",
+        _FRAGILE,
+        lambda seen: _is_singular_in(seen, _ROTATION),
+        "If this converts or compares rotations, its formula fails at the identity or at half a "
+        "turn. Guarding this one op would give a finite gradient that is wrong. Replace the whole "
+        "formula with numguard.safe_axis_angle_to_matrix, numguard.safe_matrix_to_axis_angle, "
+        "numguard.safe_quaternion_to_matrix, numguard.safe_matrix_to_quaternion or "
+        "numguard.safe_rotation_angle.",
+    ),
+    Rule(
+        "unprojection",
+        _FRAGILE,
+        lambda seen: _is_singular_in(seen, _UNPROJECTION),
+        "If this takes pixels to rays or points, its formula fails on the optical axis or where no "
+        "ray reaches a pixel. Use numguard.safe_unproject with return_mask=True, which is exact on "
+        "the axis, and leave out the pixels whose mask is false.",
     ),
 )

@@ -59,9 +59,9 @@ class Circumstances:
             elif isinstance(value, Tensor) and value.numel() and value.dtype in FLOATS:
                 yield value.abs().max().item()
 
-    def is_inside(self, *functions: str) -> bool:
+    def is_inside(self, function: str) -> bool:
         """Whether one of torch's functions, such as `functional.normalize`, ran the op."""
-        return any(caller in functions for caller in self.callers)
+        return function in self.callers
 
 
 def without_kernel(step: Step, site: Site, cause: Cause, dtype: torch.dtype) -> Circumstances:

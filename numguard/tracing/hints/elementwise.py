@@ -5,16 +5,24 @@ from __future__ import annotations
 from numguard.tracing.hints.circumstances import Circumstances
 from numguard.tracing.hints.rules import (
     Rule,
-    at_an_edge,
     backward,
     divides_by_little,
     divides_by_zero,
     forward,
-    outside_domain,
     singular,
 )
 
 _QUOTIENTS = "div true_divide reciprocal addcdiv"
+
+
+def _outside_domain(seen: Circumstances) -> bool:
+    """For an op that cannot overflow, and whose derivative divides by 0 only where it fails too."""
+    return forward(seen) or divides_by_zero(seen)
+
+
+def _at_an_edge(seen: Circumstances) -> bool:
+    """For an op that cannot overflow, and whose derivative takes the root of what is left."""
+    return forward(seen) or (backward(seen) and seen.kernel in ("rsqrt", "sqrt"))
 
 
 def _may_be_projection(seen: Circumstances) -> bool:
@@ -42,6 +50,11 @@ def _is_at_a_pole(seen: Circumstances) -> bool:
 
 def _takes_log_of_zero(seen: Circumstances) -> bool:
     return backward(seen) and seen.kernel in ("log", "log1p", "xlogy", "special_xlog1py")
+
+
+def _logarithm_fails(seen: Circumstances, pole: float) -> bool:
+    is_outside = forward(seen) and seen.number("other") <= pole
+    return is_outside or divides_by_zero(seen) or _takes_log_of_zero(seen)
 
 
 RULES = (
@@ -116,42 +129,34 @@ RULES = (
     Rule(
         "log",
         "log",
-        outside_domain,
+        _outside_domain,
         "The operand is 0 or negative. If it comes from softmax or sigmoid, use log_softmax or "
         "logsigmoid, which stay exact. Otherwise use numguard.safe_log.",
     ),
     Rule(
         "log to a base",
         "log2 log10",
-        outside_domain,
+        _outside_domain,
         "The operand is 0 or negative. Use numguard.safe_log(x) / math.log(base).",
     ),
     Rule(
         "log1p",
         "log1p",
-        outside_domain,
+        _outside_domain,
         "The operand is -1 or less. For log(1 - sigmoid(x)) use logsigmoid(-x), and for "
         "log(1 - exp(x)) use log(-expm1(x)). Otherwise use numguard.safe_log(1 + x).",
     ),
     Rule(
         "xlogy",
         "xlogy",
-        lambda seen: (
-            (forward(seen) and seen.number("other") <= 0)
-            or divides_by_zero(seen)
-            or _takes_log_of_zero(seen)
-        ),
+        lambda seen: _logarithm_fails(seen, pole=0),
         "xlogy(x, y) and its gradient need a positive y; x = 0 saves only the value. Use "
         "x * numguard.safe_log(y).",
     ),
     Rule(
         "xlog1py",
         "special_xlog1py",
-        lambda seen: (
-            (forward(seen) and seen.number("other") <= -1)
-            or divides_by_zero(seen)
-            or _takes_log_of_zero(seen)
-        ),
+        lambda seen: _logarithm_fails(seen, pole=-1),
         "xlog1py(x, y) and its gradient need y above -1. Use x * numguard.safe_log(1 + y).",
     ),
     Rule(
@@ -180,7 +185,7 @@ RULES = (
     Rule(
         "acos or asin",
         "acos asin",
-        at_an_edge,
+        _at_an_edge,
         "The operand is at or beyond 1 in size. Use numguard.safe_{op}, which takes the value at "
         "that end. Before torch 2.14, a clamp to [-1, 1] leaves the gradient infinite. For the "
         "angle between two rotations, use numguard.safe_rotation_angle.",
@@ -188,7 +193,7 @@ RULES = (
     Rule(
         "acosh",
         "acosh",
-        at_an_edge,
+        _at_an_edge,
         "acosh needs an operand of at least 1, and its gradient one above 1. Use "
         "x.clamp(min=1 + torch.finfo(x.dtype).eps).",
     ),

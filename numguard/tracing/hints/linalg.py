@@ -13,10 +13,6 @@ SINGULAR_MATRIX = (
     "numguard.safe_solve with return_mask=True. For the least-squares answer of least norm, use "
     "torch.linalg.pinv. If it is a covariance or a Hessian, add a small multiple of the identity."
 )
-FULL_RANK_ONLY = (
-    "The matrix does not have full rank, and the gradient of {op} divides by its pivots. Remove "
-    "the dependent columns, or add a small multiple of the identity."
-)
 SOLVERS = (
     "linalg_inv_ex linalg_solve_ex linalg_lu_solve linalg_ldl_solve linalg_solve_triangular "
     "triangular_solve cholesky_solve cholesky_inverse linalg_lstsq"
@@ -66,7 +62,8 @@ RULES = (
         "rank-deficient factors",
         "linalg_qr linalg_lu linalg_lu_factor_ex",
         lambda seen: backward(seen) and singular(seen) and seen.kernel == "linalg_solve_triangular",
-        FULL_RANK_ONLY,
+        "The matrix does not have full rank, and the gradient of {op} divides by its pivots. "
+        "Remove the dependent columns, or add a small multiple of the identity.",
     ),
     Rule(
         "root of a singular matrix",

@@ -76,13 +76,3 @@ def divides_by_zero(seen: Circumstances) -> bool:
 
 def divides_by_little(seen: Circumstances) -> bool:
     return computed(seen) and any(abs(each) > 0 for each in divisors(seen))
-
-
-def outside_domain(seen: Circumstances) -> bool:
-    """For an op that cannot overflow, and whose derivative divides by 0 only where it fails too."""
-    return forward(seen) or divides_by_zero(seen)
-
-
-def at_an_edge(seen: Circumstances) -> bool:
-    """For an op that cannot overflow, and whose derivative takes the root of what is left."""
-    return forward(seen) or (backward(seen) and seen.kernel in ("rsqrt", "sqrt"))
