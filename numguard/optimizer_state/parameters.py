@@ -45,21 +45,17 @@ def require_optimizer(optimizer: object) -> None:
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
 
 
-def require_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be an nn.Module, not {type(model).__name__}. Several modules, or loose "
-            "parameters, can be gathered in an nn.ModuleDict or an nn.ParameterDict."
-        )
-
-
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def held_parameters(model: nn.Module, optimizer: Optimizer) -> list[HeldParameter]:
     """The optimizer's parameters in its own order."""
-    require_model(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be an nn.Module, not {type(model).__name__}. Several modules, or loose "
+            "parameters, can be gathered in an nn.ModuleDict or an nn.ParameterDict."
+        )
     require_optimizer(optimizer)
     aliases: dict[int, tuple[str, ...]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -100,9 +100,9 @@ def _row_index(rows: Any, count: int, size: int | None) -> Tensor:
             f"rows must hold integers, not {index.dtype}; for a mask, pass mask.nonzero()[:, 0]"
         )
     if index.shape != (count,):
+        rows_of_new = "the one row" if count == 1 else f"each of the {count} rows"
         raise ValueError(
-            f"rows must have one entry for each of the {counted(count, 'row')} of new, but has "
-            f"shape {tuple(index.shape)}"
+            f"rows must have one entry for {rows_of_new} of new, but has shape {tuple(index.shape)}"
         )
     index = index.long()
     if size is not None and (bad := ((index < -1) | (index >= size)).nonzero()[:, 0].tolist()):

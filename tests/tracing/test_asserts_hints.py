@@ -111,3 +111,9 @@ def test_following_a_hint_works(words):
     bad, advised = ADVICE[words]
     assert words in checked(bad).violation.hint
     assert checked(advised).violation is None
+
+
+def test_one_of_anything_is_counted_in_the_singular():
+    assert "a table of 1 row." in checked(embed, tensor([0]), 0).violation.hint
+    scattered = checked(ones(1).masked_scatter, tensor([True]), ones(0))
+    assert scattered.violation.text == "the source is empty, but the mask selects 1"

@@ -175,3 +175,12 @@ def test_parameters_and_state_that_cannot_be_remapped():
     with pytest.raises(OptimizerStateError, match="preconditioner"):
         remap_optimizer_rows(optimizer, a, new, [0, 1, 2])
     assert optimizer.param_groups[0]["params"][0] is a
+
+
+def test_one_row_is_counted_in_the_singular():
+    old, new = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.Adam([old])
+    with pytest.raises(ValueError, match="for the one row of new"):
+        remap_optimizer_rows(optimizer, old, new, [0, 0])
+    with pytest.raises(IndexError, match=r"old has 1 row \(1 of 1 entry is out of range\)"):
+        remap_optimizer_rows(optimizer, old, new, [1])

@@ -22,6 +22,7 @@ from numguard.tracing.asserts.demands import (
     is_index_for,
 )
 
+_NO_SOURCE = "the source is empty, but the mask selects {value}"
 _MASKS = (torch.bool, torch.uint8)
 # torch 2.11's kernel takes a negative index as it is, and writes before the table.
 _RENORM_WRAPS_ON_CUDA = not torch.__version__.startswith("2.11.")
@@ -266,7 +267,7 @@ def masked_scatter(table: Tensor, mask: Tensor, source: Tensor, **_: Any) -> Dem
             "mask",
             mask,
             lambda selected: selected <= size,
-            "the mask selects {value} elements, but the source has {size}",
+            "the mask selects {value} elements, but the source has {size}" if size else _NO_SOURCE,
             "The source needs one element for each that is selected, after broadcasting.",
             size,
             measure=lambda mask: mask.expand(shape).sum(),
