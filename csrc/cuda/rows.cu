@@ -14,11 +14,22 @@ namespace {
 constexpr int kThreadBits = 8, kWarpBits = 5;
 constexpr int64_t kFullGrid = 1024;
 constexpr int kMostJoins = 4;
-constexpr int kHeldNumbers = 16;  // of each thread
+constexpr int kHeldNumbers = 16;         // of each thread
+constexpr int kCachedBytes = 32 * 1024;  // a row up to this size stays in the cache between passes
+
+template <class T, class Rule>
+constexpr bool kIsCommon = sizeof(T) < 8 && !std::is_same_v<Rule, Sum> &&
+                           !std::is_same_v<Rule, OtherNorm<Rule::kBackward>>;
+
+// A softmax over a vocabulary reads long rows of an odd length three times. So it takes them in
+// packets wherever they begin, and walks them both ways. Other rules lose by the registers.
+template <class T, class Rule>
+constexpr bool kIsTuned = sizeof(T) < 8 && std::is_same_v<Rule, Softmax<false>>;
 
 struct Layout {
   int low_bit, width_bits;  // the bits of a thread's index that number it within its group
   bool held, packed;
+  bool shifts;  // whether rows may begin inside a packet
   int pass;
   Extent splits;
   int64_t span;  // the elements of one split
@@ -29,7 +40,8 @@ template <class T, class Rule, bool kHeld>
 struct Row {
   using C = Widened<T>;
   static constexpr int N = Packet<T>::kSize;
-  static constexpr int kPackets = kHeld ? kHeldNumbers / N : sizeof(T) == 2 ? 1 : 2;
+  static constexpr bool kTuned = !kHeld && kIsTuned<T, Rule>;
+  static constexpr int kPackets = kHeld ? kHeldNumbers / N : sizeof(T) == 2 && !kTuned ? 1 : 2;
   using V = Lanes<C, N>;
   const RowJob& job;
   const Layout& layout;
@@ -42,10 +54,8 @@ struct Row {
   NG_DEVICE Row(const RowJob& job, const Layout& layout, Tally& tally)
       : job(job), layout(layout), tally(tally), end(job.length) {
     int64_t block = block_index();
-    if (!kHeld) {
+    if (!kHeld)
       block = layout.splits.quotient(block), split = block_index() - block * layout.splits.size;
-      begin = split * layout.span, end = smaller(end, begin + layout.span);
-    }
     const int thread = thread_index(), row_bits = kThreadBits - layout.width_bits;
     lane = thread >> layout.low_bit & ((1 << layout.width_bits) - 1);
     index = (block << row_bits) +
@@ -53,7 +63,14 @@ struct Row {
     // A group past the last row repeats it, since it must still take part in every vote.
     is_real = index < job.rows.count;
     job.rows.locate(tally.position = smaller(index, job.rows.count - 1), offset);
-    if (kHeld) read(0);
+    if constexpr (kHeld) {
+      read(0);
+    } else {
+      const auto start = reinterpret_cast<uintptr_t>(job.data[kRowIn] + offset[kRowIn]);
+      begin = split * layout.span -
+              (kTuned && layout.shifts ? static_cast<int>(start / sizeof(T) % N) : 0);
+      end = smaller(end, begin + layout.span);
+    }
   }
 
   // Whether this launch is the one that knows every join of the row.
@@ -67,15 +84,33 @@ struct Row {
   NG_DEVICE int within_round(int packet) const {
     return (packet * N << layout.width_bits) + lane * (layout.packed ? N : 1);
   }
+  // The places of a packet that lie before its row. It then holds that many numbers fewer.
+  NG_DEVICE int early(int64_t round, int packet) const {
+    return kTuned && packet == 0 && lane == 0 && round < 0 ? -static_cast<int>(round) : 0;
+  }
   NG_DEVICE int live(int64_t round, int packet) const {
+    if (early(round, packet)) return N - early(round, packet);
     const int left = smaller<int64_t>(end - round, 1 << 30);
     return (left - within_round(packet) + (1 << gap_bits()) - 1) >> gap_bits();
   }
   NG_DEVICE char* address(int k, int64_t round, int packet) const {
-    return job.data[k] + offset[k] + (round + within_round(packet)) * job.step[k];
+    return job.data[k] + offset[k] +
+           (round + within_round(packet) + early(round, packet)) * job.step[k];
   }
 
+  // Whether a round has only whole packets, which then need no test.
+  NG_DEVICE bool is_whole(int64_t round) const {
+    return kTuned && layout.packed && round >= 0 && end - round >= round_size();
+  }
+  NG_DEVICE int round_size() const { return kPackets * N << layout.width_bits; }
+
   NG_DEVICE void read(int64_t round) {
+    if (NG_LIKELY(is_whole(round))) {
+      const char* const from = job.data[kRowIn] + offset[kRowIn] + (round + lane * N) * sizeof(T);
+      NG_UNROLL
+      for (int i = 0; i < kPackets; ++i) x[i] = load<Bits>(from + (16 * i << layout.width_bits));
+      return;
+    }
     NG_UNROLL
     for (int i = 0; i < kPackets; ++i) {
       const auto from = [&](int k, T padding) {
@@ -90,10 +125,13 @@ struct Row {
     }
   }
 
-  // Calls `body(round, packet, result of term)`.
+  // Calls `body(round, packet, result of term)`. A pass that goes backwards starts with what the
+  // last one left in the cache.
   template <class Term, class Body>
-  NG_DEVICE void visit(Term&& term, Body&& body) {
-    int64_t round = begin;
+  NG_DEVICE void visit(int pass, Term&& term, Body&& body) {
+    const int stride = round_size();
+    const bool backwards = kTuned && pass % 2 && layout.span * sizeof(T) > kCachedBytes;
+    int64_t round = begin + (backwards ? larger<int64_t>(end - begin - 1, 0) & -stride : 0);
     NG_NO_UNROLL
     do {
       if (!kHeld) read(round);
@@ -103,7 +141,7 @@ struct Row {
           return term(widen_packet<T>(x[i]), Rule::kBackward ? widen_packet<T>(g[i]) : V(0));
         });
       }
-    } while (!kHeld && (round += kPackets * N << layout.width_bits) < end);
+    } while (!kHeld && (backwards ? (round -= stride) >= begin : (round += stride) < end));
   }
 
   template <class Join>
@@ -142,7 +180,7 @@ struct Row {
       for (int i = lane; i < layout.splits.size; i += 1 << layout.width_bits)
         total = join(total, load<C>(parts + i * sizeof(C)));
     } else if (!is_split || number == layout.pass) {
-      visit(term, [&](int64_t round, int packet, auto compute) {
+      visit(number, term, [&](int64_t round, int packet, auto compute) {
         V terms = compute();
         const int real = Rule::kSkipsPadding ? live(round, packet) : N;
         NG_UNROLL
@@ -175,10 +213,10 @@ struct Row {
   template <class Value>
   NG_DEVICE void write(Value&& value) {
     if (!finishes()) return;
-    visit(value, [&](int64_t round, int packet, auto compute) {
+    visit(joins, value, [&](int64_t round, int packet, auto compute) {
       tally.lanes = live(round, packet);
-      deposit<T>(address(kRowOut, round, packet), job.step[kRowOut] << gap_bits(), tally.lanes,
-                 layout.packed, narrow_packet<T>(compute()));
+      deposit<T, kHeld || kTuned>(address(kRowOut, round, packet), job.step[kRowOut] << gap_bits(),
+                                  tally.lanes, layout.packed, narrow_packet<T>(compute()));
     });
     tally.lanes = leads();
   }
@@ -197,7 +235,7 @@ struct Row {
 };
 
 template <class T, class Rule, bool kHeld>
-__global__ void __launch_bounds__(kThreads, kHeld ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kHeld ? 3 : (kIsTuned<T, Rule> ? 4 : 2))
     long_rows(const __grid_constant__ RowJob job, const __grid_constant__ Layout layout,
               const __grid_constant__ RowOptions<Widened<T>> options, Counter* counts) {
   Tally tally;
@@ -212,14 +250,18 @@ __global__ void __launch_bounds__(kThreads, kHeld ? 3 : 2)
   tally.flush(counts);
 }
 
-bool rows_are_packets(const RowJob& job) {
+// Whether each row is one run of memory that begins with a packet, or, if `shifted`, at the same
+// place within a packet in every operand.
+bool rows_are_packets(const RowJob& job, bool shifted) {
   const int size = float_size(job.dtype);
   int64_t low_bits = 0;
   for (int k = 0; k < kRowMask; ++k) {
     if (k != kRowIn && job.step[k] == 0) continue;
     if (job.step[k] != size) return false;
-    low_bits |= reinterpret_cast<intptr_t>(job.data[k]);
-    for (int dim = 0; dim < job.rows.ndim; ++dim) low_bits |= job.rows.stride[dim][k];
+    const auto note = [&](int64_t own, int64_t input) { low_bits |= own - (shifted ? input : 0); };
+    note(reinterpret_cast<intptr_t>(job.data[k]), reinterpret_cast<intptr_t>(job.data[kRowIn]));
+    for (int dim = 0; dim < job.rows.ndim; ++dim)
+      note(job.rows.stride[dim][k], job.rows.stride[dim][kRowIn]);
   }
   return low_bits % 16 == 0;
 }
@@ -237,7 +279,6 @@ int64_t blocks_of(const RowJob& job, const Layout& layout) {
 Layout plan_layout(const RowJob& job) {
   const auto bits_for = [](int64_t count) { return static_cast<int>(Extent::of(count).shift); };
   Layout layout = {};
-  layout.packed = rows_are_packets(job);
   // Then neighbouring threads take neighbouring rows: 16 at least, to use whole sectors.
   const bool adjacent = job.rows.stride[0][kRowIn] == float_size(job.dtype) && job.length > 1;
   const int row_bits = adjacent ? bits_for(job.rows.count) : 0;
@@ -246,17 +287,17 @@ Layout plan_layout(const RowJob& job) {
   layout.width_bits =
       layout.held ? wanted : smaller(wanted, kThreadBits - smaller(row_bits, kWarpBits));
   layout.low_bit = adjacent && layout.width_bits ? kThreadBits - layout.width_bits : 0;
+  layout.packed = rows_are_packets(job, false);
+  const bool is_tuned = is_common(job) && job.rule == RowRule::kSoftmax && !job.backward;
+  layout.shifts = is_tuned && !layout.packed && wanted > kThreadBits && rows_are_packets(job, true);
+  layout.packed |= layout.shifts;
+  const int64_t reach = job.length + (layout.shifts ? 16 / float_size(job.dtype) - 1 : 0);
   const int64_t least_span = 2 * kHeldNumbers << layout.width_bits;
   const int64_t splits = smaller(kFullGrid / blocks_of(job, layout), job.length / least_span);
-  layout.span =
-      splits < 4 ? job.length : ceil_div(ceil_div(job.length, splits), least_span) * least_span;
-  layout.splits = Extent::of(ceil_div(job.length, layout.span));
+  layout.span = splits < 4 ? reach : ceil_div(ceil_div(reach, splits), least_span) * least_span;
+  layout.splits = Extent::of(ceil_div(reach, layout.span));
   return layout;
 }
-
-template <class Rule>
-constexpr bool kIsCommon =
-    !std::is_same_v<Rule, Sum> && !std::is_same_v<Rule, OtherNorm<Rule::kBackward>>;
 
 template <class T, class Rule>
 void launch_rule(const RowJob& job, char* scratch, const Launch& launch) {
@@ -264,14 +305,10 @@ void launch_rule(const RowJob& job, char* scratch, const Launch& launch) {
   const RowOptions<Widened<T>> options(job);
   Layout layout = plan_layout(job);
   const int64_t blocks = blocks_of(job, layout) * layout.splits.size;
-  if constexpr (kIsCommon<Rule> && sizeof(T) < 8) {
-    // Short norms have rules of a fixed width.
-    if constexpr (std::is_same_v<Rule, Softmax<Rule::kBackward>>) {
-      if (rows_are_short(job)) {
-        return start("short rows", short_rows<T, Rule>, ceil_div(job.rows.count, kShortRowsInBlock),
-                     kThreads, launch, job, options, launch.counts);
-      }
-    }
+  if constexpr (kIsCommon<T, Rule>) {
+    if (const auto tiling = tile_short_rows(job))
+      return start("short rows", short_rows<T, Rule>, tiling->tiles, kThreads, launch, job, *tiling,
+                   options, launch.counts);
     if (layout.held)
       return start("held rows", long_rows<T, Rule, true>, blocks, kThreads, launch, job, layout,
                    options, launch.counts);

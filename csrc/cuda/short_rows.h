@@ -1,12 +1,14 @@
-// Rows of at most one packet, such as the scores of a few classes. A block copies its rows through
-// shared memory in whole packets, and a thread works on four of them at once.
+// Rows of a few numbers, such as the scores of ten classes or the colours of a pixel. A block
+// copies a tile of them through shared memory in whole packets, and a thread computes whole rows.
 #pragma once
+
+#include <optional>
 
 #include "cuda/block.h"
 
 namespace numguard::cuda {
 
-constexpr int kShortRowsInThread = 4, kShortRowsInBlock = kShortRowsInThread * kThreads;
+constexpr int kStagedPackets = 4;  // of each thread
 
 // For a result of type T. A 16-bit one cannot show the error of the hardware's own.
 template <class T, class C, int N>
@@ -15,139 +17,152 @@ NG_DEVICE Lanes<C, N> exponential_for(Lanes<C, N> x) {
   NG_EACH_LANE(V, sizeof(T) == 2 ? rough_exponential(x.lane[i]) : exponential(x.lane[i]));
 }
 
-inline bool rows_are_short(const RowJob& job) {
+// A tile lies within one run of rows along the innermost dimension of the job's loop.
+struct Tiling {
+  bool across;  // whether neighbours in memory belong to neighbouring rows, and not to one
+  bool packed;
+  int row_bits;
+  Extent tiles_in_run;
+  int64_t tiles;
+};
+
+inline std::optional<Tiling> tile_short_rows(const RowJob& job) {
   const int64_t size = float_size(job.dtype), bytes = job.length * size;
-  const auto is_dense = [&](int k) {
-    return job.step[k] == size && job.rows.stride[0][k] == bytes && is_aligned(job.data[k], 16);
-  };
-  return bytes <= 16 && job.rows.ndim == 1 && is_dense(kRowIn) &&
-         (!job.writes_elements() || is_dense(kRowOut)) &&
-         (job.step[kRowIncoming] == 0 || is_dense(kRowIncoming));
+  const int64_t run = job.rows.extent[0].size;
+  if (bytes > 16 * kStagedPackets || (job.rows.ndim > 1 && run < kThreads)) return {};
+  // Rows of whole sectors would meet in the same banks, and do well in registers.
+  bool dense = bytes % 32 != 0, across = job.length < 16;
+  int64_t low_bits = 0;
+  for (int k = 0; k < kRowMask; ++k) {
+    if (k == kRowOut ? !job.writes_elements() : k == kRowIncoming && !job.step[k]) continue;
+    dense &= job.step[k] == size && job.rows.stride[0][k] == bytes;
+    across &= job.rows.stride[0][k] == size;
+    low_bits |= reinterpret_cast<intptr_t>(job.data[k]) | (across ? job.step[k] : 0);
+    for (int dim = 1; dim < job.rows.ndim; ++dim) low_bits |= job.rows.stride[dim][k];
+  }
+  if (!dense && !across) return {};
+  int rows = kThreads;
+  while (rows < 8 * kThreads && 2 * rows * bytes <= 16 * kStagedPackets * kThreads) rows *= 2;
+  const int64_t tiles_in_run = ceil_div(run, rows);
+  return Tiling{across, low_bits % 16 == 0, static_cast<int>(Extent::of(rows).shift),
+                Extent::of(tiles_in_run), job.rows.count / run * tiles_in_run};
 }
 
 template <class T, class Rule>
-struct ShortRows {
-  static constexpr int N = kShortRowsInThread;
-  using V = Lanes<Widened<T>, N>;
+struct ShortRow {
+  using V = Lanes<Widened<T>, 1>;
   T *values, *gradients;  // in shared memory; no gradients if a row has just one
-  int length, start[N], live;
+  int gap, end;
   V one_gradient;
 
-  template <class Term>
-  NG_DEVICE V visit(int element, Term&& term) const {
-    V x, g = one_gradient;
-    NG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      x.lane[i] = widen(values[start[i] + element]);
-      if (Rule::kBackward && gradients) g.lane[i] = widen(gradients[start[i] + element]);
-    }
-    return term(x, g);
+  // Calls `body(place, result of term)`.
+  template <class Term, class Body>
+  NG_DEVICE void visit(Term&& term, Body&& body) const {
+    int place = 0;
+    NG_NO_UNROLL
+    do {
+      const V g = Rule::kBackward && gradients ? V(widen(gradients[place])) : one_gradient;
+      body(place, term(V(widen(values[place])), g).lane[0]);
+    } while ((place += gap) < end);
   }
 
   template <class Term>
   NG_DEVICE V sum(Term&& term) const {
-    V total(0);
-    NG_NO_UNROLL
-    for (int element = 0; element < length; ++element) total = total + visit(element, term);
-    return total;
+    Widened<T> total = 0;
+    visit(term, [&](int, Widened<T> x) { total += x; });
+    return V(total);
   }
 
   template <class Term>
   NG_DEVICE V largest(Term&& term) const {
-    V peak(-kInfinity);
-    NG_NO_UNROLL
-    for (int element = 0; element < length; ++element) {
-      const V x = visit(element, term);
-      peak = select(x > peak, x, peak);
-    }
-    return peak;
+    Widened<T> peak = -kInfinity;
+    visit(term, [&](int, Widened<T> x) { peak = maximum(peak, x); });
+    return V(peak);
   }
 
   template <class Value>
   NG_DEVICE void write(Value&& value) const {
-    NG_NO_UNROLL
-    for (int element = 0; element < length; ++element) {
-      const V result = visit(element, value);
-      NG_UNROLL
-      for (int i = 0; i < N; ++i) {
-        if (i < live) values[start[i] + element] = narrow<T>(result.lane[i]);
-      }
-    }
+    visit(value, [&](int place, Widened<T> x) { values[place] = narrow<T>(x); });
   }
+
+  NG_DEVICE V first() const { return V(widen(values[0])); }
 
   template <class Function>
   NG_DEVICE static Function memo(Function function) {
     return function;
   }
-  NG_DEVICE static bool all(Flags<N> mask) { return !any(!mask); }
+  NG_DEVICE static bool all(Flags<1> mask) { return mask.lane[0]; }
   NG_DEVICE static V exponential(V x) { return exponential_for<T>(x); }
 };
 
 template <class T, class Rule>
-__global__ void __launch_bounds__(kThreads)
-    short_rows(const __grid_constant__ RowJob job,
+__global__ void __launch_bounds__(kThreads, Rule::kBackward ? 4 : 6)
+    short_rows(const __grid_constant__ RowJob job, const __grid_constant__ Tiling tiling,
                const __grid_constant__ RowOptions<Widened<T>> options, Counter* counts) {
-  using P = Packet<T>;
-  using Rows = ShortRows<T, Rule>;
-  constexpr int N = Rows::N;
-  __shared__ Bits staged[Rule::kBackward ? 2 : 1][kShortRowsInBlock];
-  const int thread = thread_index(), length = job.length;
-  const int64_t first = block_index() * kShortRowsInBlock;
-  const int rows = smaller<int64_t>(kShortRowsInBlock, job.rows.count - first);
+  using Row = ShortRow<T, Rule>;
+  using V = typename Row::V;
+  constexpr int N = Packet<T>::kSize;
+  __shared__ Bits staged[Rule::kBackward ? 2 : 1][kStagedPackets * kThreads];
+  const int thread = thread_index(), length = job.length, tile = 1 << tiling.row_bits;
+  const int64_t run = tiling.tiles_in_run.quotient(block_index());
+  const int64_t within_run = (block_index() - run * tiling.tiles_in_run.size) * tile;
+  const int64_t first = run * job.rows.extent[0].size + within_run;
+  const int rows = smaller<int64_t>(tile, job.rows.extent[0].size - within_run);
+  int64_t offset[kRowOperands];
+  job.rows.locate(first, offset);
   const auto row_at = [&](int k, int row) {
-    return job.data[k] + (first + row) * job.rows.stride[0][k];
+    return job.data[k] + offset[k] + row * job.rows.stride[0][k];
   };
-  // Calls `body(i, packet, how many of its numbers exist)` for this thread's packets.
-  const auto for_each_packet = [&](auto body) {
+  // Calls `body(i, packet, its address, how many of its numbers exist)` for this thread's packets.
+  const auto for_each_packet = [&](int k, auto body) {
     NG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const int packet = i * kThreads + thread, live = rows * length - packet * P::kSize;
-      if (live > 0) body(i, packet, live);
+    for (int i = 0; i < kStagedPackets; ++i) {
+      const int packet = i * kThreads + thread;
+      const int element = tiling.across ? packet * N >> tiling.row_bits : 0;
+      const int place = packet * N - element * tile;
+      const int live = (tiling.across ? rows : rows * length) - place;
+      if (live > 0 && element < length)
+        body(i, packet, row_at(k, 0) + element * job.step[k] + place * sizeof(T), live);
     }
   };
   const bool stages_gradients = Rule::kBackward && job.step[kRowIncoming] != 0;
-  Bits loaded[2][N];
-  for_each_packet([&](int i, int packet, int live) {
-    NG_UNROLL
-    for (int k = 0; k < 2; ++k) {
-      if (k == kRowIn || stages_gradients)
-        loaded[k][i] = fetch(row_at(k, 0) + 16 * packet, sizeof(T), live, true, T{});
-    }
+  const auto for_each_input = [&](auto body) {
+    body(kRowIn, staged[0]);
+    if (stages_gradients) body(kRowIncoming, staged[Rule::kBackward]);
+  };
+  // Every load is on its way before the first is waited for.
+  Bits loaded[2][kStagedPackets];
+  for_each_input([&](int k, Bits*) {
+    for_each_packet(k, [&](int i, int, char* from, int live) {
+      loaded[k][i] = fetch(from, sizeof(T), live, tiling.packed, T{});
+    });
   });
-  for_each_packet([&](int i, int packet, int) {
-    staged[0][packet] = loaded[kRowIn][i];
-    if (stages_gradients) staged[Rule::kBackward][packet] = loaded[kRowIncoming][i];
+  for_each_input([&](int k, Bits* to) {
+    for_each_packet(k, [&](int i, int packet, char*, int) { to[packet] = loaded[k][i]; });
   });
   barrier();  // the rows are staged
 
   Tally tally;
-  if (thread < rows) {
-    const auto numbers = [&](int k) { return reinterpret_cast<T*>(staged[k]); };
-    Rows own = {numbers(0), stages_gradients ? numbers(Rule::kBackward) : nullptr, length, {}, 0,
-                {}};
-    tally.lanes = own.live = (rows - thread + kThreads - 1) / kThreads;
-    tally.position = first + thread, tally.lane_step = kThreads;
-    NG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const int row = thread + (i < own.live ? i * kThreads : 0);
-      own.start[i] = row * length;
-      if (Rule::kBackward && !stages_gradients)
-        own.one_gradient.lane[i] = widen(load<T>(row_at(kRowIncoming, row)));
-    }
-    const auto outcome = Rule::template apply<typename Rows::V>(own, options, tally);
-    NG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (Rule::kBackward || i >= own.live) break;
-      if (!job.writes_elements())
-        store(row_at(kRowOut, thread + i * kThreads), narrow<T>(outcome.value.lane[i]));
-      if (job.data[kRowMask])
-        store(row_at(kRowMask, thread + i * kThreads), outcome.genuine.lane[i]);
-    }
+  const int gap = tiling.across ? tile : 1;
+  NG_NO_UNROLL
+  for (int row = thread; row < rows; row += kThreads) {
+    const auto numbers = [&](int k) {
+      return reinterpret_cast<T*>(staged[k]) + (tiling.across ? row : row * length);
+    };
+    Row own = {numbers(0), stages_gradients ? numbers(Rule::kBackward) : nullptr, gap, gap * length,
+               V(0)};
+    if (Rule::kBackward && !stages_gradients)
+      own.one_gradient = V(widen(load<T>(row_at(kRowIncoming, row))));
+    tally.position = first + row;
+    const auto outcome = Rule::template apply<V>(own, options, tally);
+    if (Rule::kBackward) continue;
+    if (!job.writes_elements()) store(row_at(kRowOut, row), narrow<T>(outcome.value.lane[0]));
+    if (job.data[kRowMask]) store(row_at(kRowMask, row), outcome.genuine.lane[0]);
   }
   if (job.writes_elements()) {
     barrier();  // the results are staged
-    for_each_packet([&](int, int packet, int live) {
-      deposit<T>(row_at(kRowOut, 0) + 16 * packet, sizeof(T), live, true, staged[0][packet]);
+    for_each_packet(kRowOut, [&](int, int packet, char* to, int live) {
+      deposit<T>(to, sizeof(T), live, tiling.packed, staged[0][packet]);
     });
   }
   tally.flush(counts);

@@ -32,7 +32,8 @@ KERNELS = {
         if name.startswith(("norm", "rotation")) or "matrix" in name
     },
     **{
-        name: (f"safe_{name}", ["held rows"], ["held rows"]) for name in ("logsumexp", "var", "std")
+        name: (f"safe_{name}", ["short rows"], ["short rows"])
+        for name in ("logsumexp", "var", "std")
     },
     "inv": ("safe_inv", ["matrices"], ["matrices"]),
     "solve": ("safe_solve", ["matrices"], ["matrices"] * 2),

@@ -19,7 +19,11 @@ from tests.ops.support import (
 @each_float
 def test_masks_are_no_event_and_bad_rows_are_zero(device, dtype):
     x = leaf([[1, -INF, 2], [-INF, -INF, -INF], [1, 2, NAN], [1, INF, 2]], device, dtype)
-    assert_same_bits(ng.safe_softmax(x[:1], 1, on_bad="raise"), x[:1].softmax(1))
+    plain = x[:1].softmax(1)
+    if device.type == "cuda":  # torch divides there, where its CPU kernel and ours multiply
+        weights = (x[:1].to(torch.promote_types(dtype, torch.float32)) - 2).exp()
+        plain = (weights * weights.sum().reciprocal()).to(dtype)
+    assert_same_bits(ng.safe_softmax(x[:1], 1, on_bad="raise"), plain)
     value, mask = ng.safe_softmax(x.t(), 0, overflow="fill", return_mask=True)
     assert mask.tolist() == [True, False, False, False] and value[:, 1:].eq(0).all()
     assert ng.events() == {
@@ -98,3 +102,9 @@ def test_the_exponential_holds_down_to_the_subnormals(device, dtype):
     scores = torch.linspace(-110 if dtype is torch.float32 else -750, 0, 3000, dtype=dtype)
     x = torch.stack([scores, torch.zeros_like(scores)], 1)
     assert_within_ulps(ng.safe_softmax(x.to(device), 1), x.double().softmax(1), 3)
+
+
+def test_many_rows_that_outgrow_the_cache(device):
+    """A GPU walks these both ways. Fewer it would split into short pieces."""
+    x = torch.randn(257, 8195)
+    assert_within_ulps(ng.safe_softmax(x.to(device), 1), x.double().softmax(1), 24)
