@@ -1,5 +1,6 @@
 // Two kernels serve every elementwise rule. One streams packets into contiguous results, and can
-// find a broadcast input's element in 32 bits. The other takes any layout and any mix of dtypes.
+// find a broadcast input's element in 32 bits, or widen a 16-bit input beside a float32 one. The
+// other takes any layout and any mix of dtypes.
 #include "core/rules.h"
 #include "cuda/block.h"
 
@@ -32,6 +33,7 @@ struct Stream {
   struct Input {
     const char* data;  // null for a constant
     C constant;
+    DType stored;
     int64_t step;                  // within a packet
     bool packed, linear, streams;  // the last is both
     // Element n lies at the sum of these times n and its quotients.
@@ -43,6 +45,7 @@ struct Stream {
   Options<C> options;
   SmallExtent extent[kBroadcastDims - 1];
   bool packets_stay_in_rows;
+  bool widens;   // whether any input has 16 bits, where the result has 32
   bool sums[2];  // whether a gradient is added up along the rows
   int tile, row, rows_in_tile;
 
@@ -68,6 +71,21 @@ NG_DEVICE Bits read(const Stream<C>& job, int k, int64_t first, int live) {
     from = job.address(input, first);
   }
   return input.step ? fetch(from, input.step, live, input.packed, T{}) : repeated(load<T>(from));
+}
+
+// As many 16-bit numbers as a packet holds floats, in its first half.
+NG_DEVICE Bits read_narrow(const Stream<float>& job, int k, int64_t first, int live) {
+  const auto& input = job.in[k];
+  if (!NG_LIKELY(input.packed && input.linear && live >= 4))
+    return read<Half, true>(job, k, first, smaller(live, 4));
+  const auto half = load<Packet<uint32_t, 2>>(input.data + first * sizeof(Half));
+  return {{half.item[0], half.item[1]}};
+}
+
+NG_DEVICE Bits widened(Bits bits, DType stored) {
+  const auto x =
+      stored == DType::kFloat16 ? widen_packet<Half>(bits) : widen_packet<BFloat16>(bits);
+  return packet_of<float>([&](int i) { return x.lane[i]; });
 }
 
 // Keeps a rule on its fast path, with no branch, and learns whether that was right.
@@ -175,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
   using C = Widened<T>;
   using Work = Packets<Rule, kBackward, T, kBroadcasts>;
   constexpr int N = Work::N;
-  constexpr bool kSums = Work::kSums;
+  constexpr bool kSums = Work::kSums, kWidens = kBroadcasts && std::is_same_v<T, float>;
   __shared__ C terms[kSums ? kTile<T> : 1];
   const int tile = kSums ? job.tile : kTile<T>, own = thread_index() * N;
   const int64_t begin = block_index() * tile;
@@ -189,9 +207,22 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
       const char* const from = job.in[k].data + (begin + own) * sizeof(T);
       now[k] = load<Bits>(from), next[k] = load<Bits>(from + 16 * kThreads);
     } else {
-      now[k] = read<T, kBroadcasts>(job, k, begin + own, count - own);
-      next[k] =
-          read<T, kBroadcasts>(job, k, begin + own + kThreads * N, count - own - kThreads * N);
+      const auto from = [&](int local) {
+        if constexpr (kWidens) {
+          if (job.in[k].stored != DType::kFloat32)
+            return read_narrow(job, k, begin + local, count - local);
+        }
+        return read<T, kBroadcasts>(job, k, begin + local, count - local);
+      };
+      now[k] = from(own), next[k] = from(own + kThreads * N);
+    }
+  }
+  if (kWidens && job.widens) {  // only now, since it waits for the loads
+    NG_UNROLL
+    for (int k = 0; k < 3; ++k) {
+      const DType stored = job.in[k].stored;
+      if (reads_input<Rule, kBackward>(k) && stored != DType::kFloat32)
+        now[k] = widened(now[k], stored), next[k] = widened(next[k], stored);
     }
   }
   Tally tally;
@@ -256,7 +287,11 @@ Kernel choose(const ElementwiseJob& job, int inputs) {
        is_small = loop.ndim <= kBroadcastDims && loop.count <= INT32_MAX;
   for (int k = 0; k < kElementwiseOperands; ++k) {
     if (!job.data[k]) continue;
-    if (is_float(job.stored[k]) && job.stored[k] != job.dtype) return Kernel::kStrided;
+    if (is_float(job.stored[k]) && job.stored[k] != job.dtype) {
+      if (k < kFirstIn || job.dtype != DType::kFloat32 || float_size(job.stored[k]) != 2)
+        return Kernel::kStrided;
+      broadcasts = true;
+    }
     if (k == job.summed) continue;
     if (k < kFirstIn &&
         !(loop.is_linear(k, number_size(job.stored[k])) && is_aligned(job.data[k], 16)))
@@ -290,8 +325,11 @@ Stream<Widened<T>> plan_stream(const ElementwiseJob& job) {
     auto& input = stream.in[k - kFirstIn];
     input.data = job.data[k], input.constant = job.constant[k];
     input.step = loop.stride[0][k], input.linear = is_linear(job, k);
-    input.packed = input.step == sizeof(T) && is_aligned(input.data, 16);
-    input.streams = input.packed && input.linear, input.weight[0] = input.step;
+    input.stored = input.data ? job.stored[k] : job.dtype;
+    const bool is_narrow = input.stored != job.dtype;
+    stream.widens |= is_narrow;
+    input.packed = input.step == float_size(input.stored) && is_aligned(input.data, 16);
+    input.streams = input.packed && input.linear && !is_narrow, input.weight[0] = input.step;
     for (int dim = 1; !input.linear && dim < kBroadcastDims; ++dim) {
       input.weight[dim] = loop.stride[dim][k] - size[dim - 1] * loop.stride[dim - 1][k];
       input.packed &= loop.stride[dim][k] % 16 == 0;

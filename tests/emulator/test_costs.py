@@ -116,6 +116,8 @@ STREAMING = {
             ("exp", ng.safe_exp, [()], "stream"),
             ("logit", ng.safe_logit, [()], "stream"),
             ("softmax of four", lambda x: ng.safe_softmax(x, 1), [(4,)], "short rows"),
+            ("softmax of ten", lambda x: ng.safe_softmax(x, 1), [(10,)], "short rows"),
+            ("normalize six", ng.safe_normalize, [(6,)], "short rows"),
             ("axis-angle to matrix", ng.safe_axis_angle_to_matrix, [(3,)], "fixed rows"),
             ("matrix to axis-angle", ng.safe_matrix_to_axis_angle, [(3, 3)], "fixed rows"),
             ("quaternion to matrix", ng.safe_quaternion_to_matrix, [(4,)], "fixed rows"),
@@ -151,6 +153,12 @@ STREAMING = {
         ["held rows"],
         ["held rows"],
         4,
+    ),
+    "normalize colours": (
+        lambda x: ng.safe_normalize(x, dim=1),
+        lambda: [draw(2, 3, 32, 32)],
+        *[["short rows"]] * 2,
+        16,
     ),
     "softmax": (
         lambda x: ng.safe_softmax(x, 1),
@@ -234,6 +242,22 @@ def test_few_long_rows_fill_many_blocks_and_are_read_once(gpu, shape):
     assert cost.kernels == ["split rows"] * 3 and cost.blocks == 3 * 16 and not cost.torch_ops
     assert x.nbytes <= cost.bytes <= 1.05 * x.nbytes
     torch.testing.assert_close(value, x.double().norm(dim=int(shape[0] == 1)).float())
+
+
+def test_long_rows_of_an_odd_length_move_in_packets(gpu):
+    x = draw(8, 5001, dtype=BFLOAT)
+    with metered(gpu) as cost:
+        ng.safe_softmax(x, 1)
+    assert (cost.kernels, cost.bytes) == (["streamed rows"], 4 * x.nbytes)
+    assert cost.bytes >= 15 * cost.accesses
+
+
+def test_16_bits_beside_float32_move_in_packets(gpu):
+    a, b = draw(4096, dtype=BFLOAT), draw(4096)
+    with metered(gpu) as cost:
+        ng.safe_div(a, b)
+    assert (cost.kernels, cost.torch_ops) == (["broadcast"], set())
+    assert (cost.bytes, cost.accesses) == (a.nbytes + 2 * b.nbytes, 3 * 1024)
 
 
 def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):

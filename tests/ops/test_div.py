@@ -90,6 +90,28 @@ def test_promotion_is_torchs(device):
         compare(ng.safe_div(a, b), torch.div(a, b))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("other", [(700, 6), (700, 1), (6,)], ids=str)
+def test_16_bits_beside_float32_are_widened_first(device, dtype, other):
+    def results(a, b):
+        a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+        value, mask = ng.safe_div(a, b, return_mask=True)
+        return value, mask, ng.events(reset=True), torch.autograd.grad(value, (a, b), incoming)
+
+    incoming = torch.rand(700, 6).to(device)
+    a, b = ((torch.rand(shape) + 0.5).to(device, dtype) for shape in [(700, 6), other])
+    a[-1, -1], b.view(-1)[3] = INF, 0
+    *expected, gradients = results(a.float(), b.float())
+    pairs = [(x, b.float()) for x in layouts(a)] + [(a.float(), x) for x in layouts(b)]
+    for pair in pairs:
+        value, mask, events, found = results(*pair)
+        assert_same_bits(value, expected[0])
+        assert torch.equal(mask, expected[1]) and events == expected[2]
+        torch.testing.assert_close(
+            found, [y.to(x.dtype) for x, y in zip(pair, gradients, strict=True)]
+        )
+
+
 @pytest.mark.not_on("reference")  # which has no kernel
 def test_the_kernels_keep_the_layout_of_the_input(device):
     image = torch.rand(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
