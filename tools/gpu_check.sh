@@ -67,8 +67,8 @@ check() {
     tracer) command+=("${workers[@]}" tests/tracing tests/cli) ;;
     nccl) command+=(tests/training/test_one_rank.py) ;;
     compile) command+=(tests/ops/test_compile.py) ;;
-    memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
-    racecheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
+    memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or row_tiles or widened_first or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
+    racecheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or (fill_a_tile and softmax) or really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
   esac
   if [[ $1 == *check ]] && ! $rehearse; then
     # Without torch's caching allocator each tensor is its own allocation, so an overrun shows.
@@ -93,7 +93,8 @@ wait
 if wanted benchmarks; then
   step benchmarks $benchmark_seconds "$python" -m benchmarks --device "$device" --seconds 0.1 --no-compile \
     --suite training --suite tracing --suite finite --suite project --suite elementwise --suite rows --suite index \
-    --suite geometry ${COMMIT:+--commit "$COMMIT"} --output "$out/cuda-$card.json"
+    --suite geometry --suite precision --suite linalg \
+    ${COMMIT:+--commit "$COMMIT"} --output "$out/cuda-$card.json"
 fi
 cat "$out/summary.txt"
 ! grep -q ": exit [1-9]" "$out/summary.txt"

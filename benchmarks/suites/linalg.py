@@ -47,6 +47,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         shapes.append((1, 1024))  # hard to spread over a GPU
     for op, (count, ours, theirs) in OPS.items():
         for batch, size in shapes:
+            if op == "safe_eigh" and device.type == "cuda":
+                batch = min(batch, 10**4)  # torch asks for 260 KB of workspace a matrix
             case = on_inputs(
                 f"{op}, {batch:,} of {size} x {size}, forward and backward",
                 {"numguard": with_backward(ours), "torch": with_backward(theirs)},
