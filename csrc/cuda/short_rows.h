@@ -9,6 +9,11 @@
 namespace numguard::cuda {
 
 constexpr int kStagedPackets = 4;  // of each thread
+#if __CUDA_ARCH__ == 750
+constexpr int kResidentTiles = 4;  // all that its multiprocessor has threads for
+#else
+constexpr int kResidentTiles = 6;
+#endif
 
 // For a result of type T. A 16-bit one cannot show the error of the hardware's own.
 template <class T, class C, int N>
@@ -96,7 +101,7 @@ struct ShortRow {
 };
 
 template <class T, class Rule>
-__global__ void __launch_bounds__(kThreads, Rule::kBackward ? 4 : 6)
+__global__ void __launch_bounds__(kThreads, Rule::kBackward ? 4 : kResidentTiles)
     short_rows(const __grid_constant__ RowJob job, const __grid_constant__ Tiling tiling,
                const __grid_constant__ RowOptions<Widened<T>> options, Counter* counts) {
   using Row = ShortRow<T, Rule>;
