@@ -50,6 +50,15 @@ DECISIONS = [
     ),
     ("Read rows by index", "`index_select`", "safe_index_select, 200,000 rows of 32", "unchecked"),
 ]
+# What a GPU runs in place of a case that is too small to fill it.
+ON_A_GPU = {
+    "step: ResNet-18, batch 8x3x96x96": "step: ResNet-18, batch 128x3x224x224",
+    "safe_div, 4M": "safe_div, 64M",
+    "safe_project, 1M, forward and backward": "safe_project, 32M, forward and backward",
+    "safe_axis_angle_to_matrix, 1M, forward and backward": (
+        "safe_axis_angle_to_matrix, 16M, forward and backward"
+    ),
+}
 # The chart's bars: a case, and the peer that it is held against.
 HEADLINES = [
     ("check_finite_, 160 tensors, 25M in all", "isfinite loop"),
@@ -93,22 +102,26 @@ def tables(name: str, results: dict[str, Any]) -> list[str]:
 
 
 def summary(results: Iterable[dict[str, Any]]) -> list[str]:
-    rows = {
-        row["name"]: row for each in results for suite in each["suites"].values() for row in suite
+    peers = {
+        (bool(each["environment"]["gpu"]), row["name"]): row["peers"]
+        for each in results
+        for suite in each["suites"].values()
+        for row in suite
     }
-    lines = ["| To | In place of | Speed |", "|---|---|--:|"]
+    lines = ["| To | In place of | CPU | GPU |", "|---|---|--:|--:|"]
     for task, instead, case, peer in DECISIONS:
-        lines.append(f"| {task} | {instead} | {rows[case]['peers'][peer]['ratio']:.2g}x |")
+        both = peers[False, case], peers[True, ON_A_GPU.get(case, case)]
+        cpu, gpu = (float(f"{each[peer]['ratio']:.2g}") for each in both)
+        lines.append(f"| {task} | {instead} | {cpu:g}x | {gpu:g}x |")
     return lines
 
 
 def page() -> str:
     stored = {path.name: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
     opening, rest = PAGE.read_text().split(MARKER)[0].split(SUMMARY_MARKER)
-    on_cpu = (each for each in stored.values() if not each["environment"]["gpu"])
     lines = [
         opening + SUMMARY_MARKER,
-        *summary(on_cpu),
+        *summary(stored.values()),
         rest[rest.index("\n## ") :] + MARKER.rstrip(),
     ]
     for name, results in stored.items():
