@@ -67,7 +67,7 @@ def _precedence(candidates: _Candidates) -> tuple[bool, int]:
     """Where either of two would do, NaN goes before inf, and the older before the newer."""
     assert candidates.operand.source is not None
     found = candidates.operand.source.writer(int(candidates.positions[0]))
-    return candidates.kind != "NaN", -1 if found is None else found[0].event.earliest
+    return candidates.kind != "NaN", -1 if found is None else found.event.earliest
 
 
 class _Bisection:

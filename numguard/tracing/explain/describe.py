@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from numguard._core.messages import dtype_name, unravel
 from numguard._torch import for_tracing as internals
@@ -20,7 +19,7 @@ from numguard.tracing.record.elements import (
     looks_like_a_mask,
     value_at,
 )
-from numguard.tracing.record.events import Event, Operand, ReplayError, Source
+from numguard.tracing.record.events import Element, Event, Operand, ReplayError
 from numguard.tracing.record.models import Models
 from numguard.tracing.record.sites import Context, Site
 
@@ -36,19 +35,12 @@ def step_at(models: Models, context: Context, value: Any, became_nan: bool = Fal
     return Step(context.op, context.phase, *site.line, name, value, became_nan, library)
 
 
-def describe_op(
-    models: Models,
-    event: Event,
-    output: int,
-    position: int,
-    value: Any,
-    reader: Geometry,
-    mask: Origin | None = None,
-) -> Origin:
-    """For a value that the event made. `reader` is the view through which it was read.
+def describe_op(models: Models, element: Element, mask: Origin | None = None) -> Origin:
+    """For a value that the element's event made.
 
     `mask` is the origin of the constant infinity that the op turned into NaN, if it did.
     """
+    event, output, position, value, reader = element
     cause = "mask" if mask else _cause(event, output, position)
     context = event.context
     if cause in ("input", "rank"):
@@ -74,10 +66,10 @@ def describe_op(
     return origin_at(step, context, written, index, cause, hint, numbers, notes)
 
 
-def describe_input(
-    models: Models, reader: Context, source: Source, position: int, values: Tensor
-) -> Origin:
+def describe_input(models: Models, operand: Operand, position: int, reader: Context) -> Origin:
     """For a value that no recorded op wrote."""
+    source, values = operand.written, operand.values
+    assert source is not None
     value = value_at(values, position)
     storage = internals.revive(source.storage)
     address = source.geometry.address(position)

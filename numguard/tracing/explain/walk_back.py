@@ -5,42 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from numguard.tracing import hints
-from numguard.tracing.explain.bisection import find_causes
+from numguard.tracing.explain.bisection import BadOperand, find_causes
 from numguard.tracing.explain.describe import describe_input, describe_op, step_at
 from numguard.tracing.explain.summaries import summarise
 from numguard.tracing.origin import Origin, Step, kind_of
-from numguard.tracing.record.elements import Geometry, first_of_each_kind, value_at
-from numguard.tracing.record.events import Event, Explanation, Operand, Source, Summary
+from numguard.tracing.record.elements import first_of_each_kind, value_at
+from numguard.tracing.record.events import Element, Event, Explanation, Operand, Summary
 from numguard.tracing.record.models import Models
 from numguard.tracing.record.sites import Context
 
 _LONGEST_PATH = 512
 _LEFT_OUT = ("note", f"the path had more than {_LONGEST_PATH} steps; its middle is left out")
 _SUMMARISED = ("note", "older ops were summarised, so the element may be another from the same op")
-
-
-class _Reading(NamedTuple):
-    """One bad element as something read it."""
-
-    source: Source
-    values: Tensor
-    position: int
-    reader: Context
-
-
-class _Element(NamedTuple):
-    """One bad element as an op wrote it."""
-
-    event: Event
-    output: int
-    position: int
-    value: Any
-    reader: Geometry
 
 
 def most_to_blame(explanations: Iterable[Explanation]) -> Explanation:
@@ -64,8 +43,21 @@ class WalkBack:
         self._models, self._harmful_lines = models, harmful_lines
 
     def explain(self, operand: Operand, position: int, reader: Context) -> Explanation:
-        assert operand.written is not None
-        return self._follow(_Reading(operand.written, operand.values, position, reader))
+        # A loop, since a chain can be longer than the stack is deep. Only a fork recurses.
+        passed: list[Element] = []
+        while True:
+            assert operand.written is not None
+            element = operand.written.writer(position, value_at(operand.values, position))
+            found = None if element is None else self._look_behind(element)
+            if element is None or found is None:
+                found = Explanation(describe_input(self._models, operand, position, reader), -1)
+            elif isinstance(found, list) and len(found) == 1:
+                passed.append(element)
+                (operand, position), reader = found[0], element.event.context
+                continue
+            elif isinstance(found, list):
+                found = self._through(found, element)
+            return functools.reduce(self._extend, reversed(passed), found)
 
     def explain_kinds(
         self, operand: Operand | None, reader: Context, *, forgiving: bool = False
@@ -96,59 +88,37 @@ class WalkBack:
             return Summary(None, {(0, "NaN"): most_to_blame(faults)})
         return None
 
-    def _follow(self, reading: _Reading) -> Explanation:
-        # A loop, since a chain can be longer than the stack is deep. Only a fork recurses.
-        passed: list[_Element] = []
-        while True:
-            element = _written_element(reading)
-            found = None if element is None else self._look_behind(element)
-            if element is None or found is None:
-                source, values, position, reader = reading
-                found = Explanation(
-                    describe_input(self._models, reader, source, position, values), -1
-                )
-            elif not isinstance(found, Explanation):
-                passed.append(element)
-                if len(found) == 1:
-                    reading = found[0]
-                    continue
-                found = most_to_blame(map(self._follow, found))
-            for element in reversed(passed):
-                found = self._extend(found, element)
-            return found
+    def _through(self, causes: list[BadOperand], element: Element) -> Explanation:
+        """Follows each cause of the element, and goes on from the one that is most to blame."""
+        found = (self.explain(*each, element.event.context) for each in causes)
+        return self._extend(most_to_blame(found), element)
 
     def _explain_written(
         self, event: Event, output: int, position: int, value: Any
     ) -> Explanation | None:
-        element = _Element(event, output, position, value, event.outputs[output])
+        element = Element(event, output, position, value, event.outputs[output])
         found = self._look_behind(element)
         if isinstance(found, list):
-            found = self._extend(most_to_blame(map(self._follow, found)), element)
+            found = self._through(found, element)
         return found and found._replace(origin=found.origin.noted(*_SUMMARISED))
 
-    def _look_behind(self, element: _Element) -> Explanation | list[_Reading] | None:
-        """The answer, or the readings that caused the element. None if the op did not write it."""
+    def _look_behind(self, element: Element) -> Explanation | list[BadOperand] | None:
+        """The answer, or the operands that caused the element. None if the op did not write it."""
         event, output, position, value, _ = element
         if event.summaries:
             return event.summaries[output].look_up(position, value)
         causes = find_causes(event, output, position)
-        if causes is None:
-            return None
-        if not causes:
-            return Explanation(describe_op(self._models, *element), event.serial)
-        return [
-            _Reading(each.source, each.values, at, event.context)
-            for each, at in causes
-            if each.source
-        ]
+        if causes == []:
+            return Explanation(describe_op(self._models, element), event.serial)
+        return causes
 
-    def _extend(self, explanation: Explanation, element: _Element) -> Explanation:
+    def _extend(self, explanation: Explanation, element: Element) -> Explanation:
         """The explanation of an op's result, from that of the operand that caused it."""
         origin, event = explanation.origin, element.event
         last = origin.path[-1]
         became_nan = kind_of(element.value) == "NaN" != kind_of(last.value)
         if became_nan and explanation.is_mask:
-            return Explanation(describe_op(self._models, *element, mask=origin), event.serial)
+            return Explanation(describe_op(self._models, element, mask=origin), event.serial)
         step = step_at(self._models, event.context, element.value, became_nan)
         is_same_op = (step.op, step.filename, step.lineno) == (last.op, last.filename, last.lineno)
         if is_same_op and step.phase == "backward" != last.phase and len(origin.path) == 1:
@@ -164,15 +134,6 @@ class WalkBack:
         if len(path) >= _LONGEST_PATH:
             origin, path = origin.noted(*_LEFT_OUT), _shortened(path)
         return explanation._replace(origin=dataclasses.replace(origin, path=(*path, step)))
-
-
-def _written_element(reading: _Reading) -> _Element | None:
-    found = reading.source.writer(reading.position)
-    if found is None:
-        return None
-    write, position = found
-    value = value_at(reading.values, reading.position)
-    return _Element(write.event, write.output, position, value, reading.source.geometry)
 
 
 def _shortened(path: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -38,6 +38,16 @@ class Write(NamedTuple):
     output: int
 
 
+class Element(NamedTuple):
+    """One bad element as an op wrote it."""
+
+    event: Event
+    output: int
+    position: int
+    value: Any
+    reader: Geometry  # the view through which it was read
+
+
 class Source(NamedTuple):
     """A tensor that holds bad values, and the writes to its storage so far, newest first."""
 
@@ -46,15 +56,15 @@ class Source(NamedTuple):
     storage: weakref.ref[UntypedStorage]
     whole: Geometry  # the tensor of which it is a mere transpose or reshape, else itself
 
-    def writer(self, position: int) -> tuple[Write, int] | None:
-        """The write that left this element, and its position there."""
+    def writer(self, position: int, value: Any = None) -> Element | None:
+        """This element, in the output of the event that left it."""
         address = self.geometry.address(position)
-        for write in self.writes:
+        for geometry, event, output in self.writes:
             # A view of the same bits as another type holds other numbers.
-            if write.geometry.dtype.to_real() == self.geometry.dtype.to_real():
-                there = write.geometry.position(address)
+            if geometry.dtype.to_real() == self.geometry.dtype.to_real():
+                there = geometry.position(address)
                 if there is not None:
-                    return write, there
+                    return Element(event, output, there, value, self.geometry)
         return None
 
     def spread(
