@@ -18,6 +18,7 @@ from numguard.tracing.record.sites import Context, Moment
 # By a tensor's id: how many entries there were, a view of it as it was, and the tensor itself,
 # which keeps the id from being used again.
 _OldShapes = dict[int, list[tuple[int, Tensor, Tensor]]]
+Overwritten = Sequence[tuple[Tensor, Tensor]]  # each target, and a copy from before
 
 
 class Seen(NamedTuple):
@@ -36,6 +37,9 @@ class Look(NamedTuple):
     first: bool
 
 
+_Taken = tuple[FinishedOp, Look | None]
+
+
 class Entry(NamedTuple):
     """One op of the backlog. It lies there as a plain tuple, which is quicker to make."""
 
@@ -46,7 +50,7 @@ class Entry(NamedTuple):
     result: Any
     moment: Moment
     look: Look | None = None
-    overwritten: Sequence[tuple[Tensor, Tensor]] = ()  # each target, and a copy from before
+    overwritten: Overwritten = ()
 
 
 class Backlog:
@@ -60,13 +64,14 @@ class Backlog:
             then = len(self.entries), tensor.detach(), tensor
             self._old_shapes.setdefault(id(tensor), []).append(then)
 
-    def take(
-        self, faults: Sequence[int], with_writes: bool
-    ) -> list[tuple[FinishedOp, Look | None]]:
-        """Empties it. Returns the calls with bad outputs and, if asked, all that wrote in place."""
-        entries = self.entries.copy() if faults or with_writes else []
+    def clear(self) -> None:
         self.entries.clear()
-        old_shapes, self._old_shapes = self._old_shapes, {}
+        self._old_shapes = {}
+
+    def take(self, faults: Sequence[int]) -> list[_Taken]:
+        """Empties it. Returns the calls with bad outputs, and all that wrote in place."""
+        entries, old_shapes = self.entries.copy(), self._old_shapes
+        self.clear()
         bad: dict[int, list[int]] = {}
         for slot in faults:
             at = bisect.bisect_right(entries, slot, key=lambda entry: entry[0]) - 1
@@ -76,8 +81,7 @@ class Backlog:
             for at, entry in enumerate(entries)
             if at in bad or len(entry) == len(Entry._fields)
         ]
-        calls = list(_rewound(chosen))[::-1]
-        return [(call, entry.look) for call, (entry, _) in zip(calls, chosen, strict=True)]
+        return list(_rewound(chosen))[::-1]
 
 
 def _as_shaped_then(entry: Entry, at: int, old_shapes: _OldShapes) -> Entry:
@@ -92,7 +96,7 @@ def _as_shaped_then(entry: Entry, at: int, old_shapes: _OldShapes) -> Entry:
     return entry._replace(args=args, kwargs=kwargs, result=result, overwritten=overwritten)
 
 
-def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[FinishedOp]:
+def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[_Taken]:
     """From the last to the first, undoing their writes in copies of the storages that matter."""
     first_need: dict[int, int] = {}
     for at, (entry, bad) in enumerate(chosen):
@@ -110,7 +114,7 @@ def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Finished
         }
 
     for at, (entry, bad) in reversed(list(enumerate(chosen))):
-        _, operator, args, kwargs, result, moment, _, overwritten = entry
+        _, operator, args, kwargs, result, moment, look, overwritten = entry
         outputs = operator.outputs(args, kwargs, result) if bad else []
         after = changed(outputs)
         for target, old in reversed(overwritten) if first_need else ():
@@ -122,4 +126,4 @@ def _rewound(chosen: Sequence[tuple[Entry, Sequence[int]]]) -> Iterator[Finished
                     Geometry.of(target).view_in(copies[id(storage)]).copy_(old)
         before = changed(tensors_in([args, list(kwargs.values())])) if bad else {}
         ids = {id(outputs[place]) for place in bad}
-        yield FinishedOp(operator, args, kwargs, result, Moment(*moment), ids, before, after)
+        yield FinishedOp(operator, args, kwargs, result, Moment(*moment), ids, before, after), look

@@ -106,7 +106,7 @@ class Recorder(internals.DispatchMode):
         super().__exit__()
         del self.__torch_dispatch__
         self.sites.forget_nodes()
-        self.scanner.backlog.entries.clear()
+        self.scanner.backlog.clear()
         self.monitor.escapes.forget_sightings()
 
     def switch_to(self, state: State) -> None:

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from numguard._core import gateway
 from numguard._torch import for_tracing as internals
+from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import has_floats
-from numguard.tracing.capture.backlog import Backlog, Look, Seen
+from numguard.tracing.capture.backlog import Backlog, Look, Overwritten, Seen
 from numguard.tracing.capture.event_builder import Copies, EventBuilder, FinishedOp, identity_of
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.record import stacks
-from numguard.tracing.record.elements import is_finite, is_plain, numbers_of
+from numguard.tracing.record.elements import is_plain, numbers_of
 from numguard.tracing.record.operators import (
     Args,
     Kwargs,
@@ -29,6 +30,8 @@ from numguard.tracing.record.operators import (
 
 # Stands for an op in an entry that only looks at tensors, which are its result.
 _LOOK = Operator(None, "look")
+
+_Call = tuple[Operator, Args, Kwargs, Any]  # an op that has run, with its result last
 
 
 class Scanner:
@@ -59,22 +62,17 @@ class Scanner:
         return self.python_ops + (self.native.ops if self.native else 0)
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if operator.is_cast and (source := _late_download(operator, args, kwargs)) is not None:
-            return self._run_download(source, operator, args, kwargs)
-        if not operator.writes_in_place:
-            result = operator.call(*args, **kwargs)
-            self.examine(operator, args, kwargs, result)
-            return result
-        targets = operator.targets(args, kwargs)
-        size = self._bytes_on_gpu(targets)
-        copies = _copies_of(targets) if size and size <= self._memory_limit else None
-        if copies is None:
-            return self._run_in_place_now(operator, args, kwargs, targets, size)
+        source = _late_download(operator, args, kwargs) if operator.is_cast else None
+        if source is None and operator.writes_in_place:
+            return self._run_in_place(operator, args, kwargs)
         result = operator.call(*args, **kwargs)
-        outputs = self._outputs_of_write(operator, args, targets, result)
-        overwritten = list(zip(targets, copies, strict=True))
-        if not self._put_off(outputs, operator, args, kwargs, result, overwritten):
-            self._put_off(targets, operator, args, kwargs, result, overwritten)
+        if source is None:
+            self.examine(operator, args, kwargs, result)
+        elif has_floats(result):
+            # The host has the numbers only later, so their source is scanned in their place.
+            with internals.unobserved():
+                numbers = source.to(result.dtype)
+            self._put_off([numbers], (operator, args, kwargs, result), [])
         return result
 
     def run_collective(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -88,9 +86,9 @@ class Scanner:
 
     def examine(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
         """For an op that has run, and has overwritten nothing that was bad."""
-        outputs = operator.outputs(args, kwargs, result)
-        if not self._put_off(outputs, operator, args, kwargs, result):
-            self._examine_now(operator, args, kwargs, result, outputs, {})
+        outputs, call = operator.outputs(args, kwargs, result), (operator, args, kwargs, result)
+        if not self._put_off(outputs, call):
+            self._examine_now(outputs, call, {})
 
     def look(
         self, tensors: list[Tensor], then: Callable[[Seen], None], first: bool = False
@@ -100,7 +98,7 @@ class Scanner:
         `then` waits until the whole backlog is recorded. If it adds to the history itself, pass
         `first`, and it is called in its turn among the ops.
         """
-        if not self._put_off(tensors, _LOOK, tensors, {}, tensors, look=Look(then, first)):
+        if not self._put_off(tensors, (_LOOK, tensors, {}, tensors), look=Look(then, first)):
             for place in self._bad_places(tensors):
                 operand = self._history.snapshot(tensors[place])
                 then(Seen(place, tensors[place], operand, self._sites.here()))
@@ -121,11 +119,11 @@ class Scanner:
             return set()
         faults = self.ring.read()
         if not (faults or self._history):
-            self.backlog.take((), with_writes=False)
+            self.backlog.clear()
             return set()
         checks: list[Callable[[], None]] = []
         with internals.unobserved():
-            for call, look in self.backlog.take(faults, with_writes=True):
+            for call, look in self.backlog.take(faults):
                 if look is not None:
                     checks += self._look_again(call, look)
                 elif call.operator is not _LOOK:
@@ -134,30 +132,14 @@ class Scanner:
                 check()
         return set(faults)
 
-    def _run_download(self, source: Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        """The host has the numbers only later, so their source is scanned in their place."""
-        result = operator.call(*args, **kwargs)
-        if has_floats(result):
-            with internals.unobserved():
-                numbers = source.to(result.dtype)
-            self._put_off([numbers], operator, args, kwargs, result, [])
-        return result
-
     def _put_off(
-        self,
-        scanned: list[Tensor],
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        overwritten: list[tuple[Tensor, Tensor]] | None = None,
-        look: Look | None = None,
+        self, scanned: Args, call: _Call, old: Overwritten | None = None, look: Look | None = None
     ) -> bool:
         """Starts a scan and adds an `Entry` to the backlog, if the tensors are on a GPU."""
         if not self._bytes_on_gpu(scanned):
             return False
-        entry = self.ring.scan(scanned), operator, args, kwargs, result, self._sites.moment(), look
-        self.backlog.entries.append(entry if overwritten is None else (*entry, overwritten))
+        entry = self.ring.scan(scanned), *call, self._sites.moment(), look
+        self.backlog.entries.append(entry if old is None else (*entry, old))
         if self.ring.is_full:
             self.catch_up()
         return True
@@ -168,68 +150,57 @@ class Scanner:
 
     def _bad_places(self, tensors: Sequence[Any]) -> list[int]:
         size = self._bytes_on_gpu(tensors)
-        if size is None:  # such as sharded gradients, whose numbers may still go in one scan
-            with internals.unobserved():
-                found = {at: x for at, x in enumerate(map(numbers_of, tensors)) if x is not None}
-                if self._bytes_on_gpu(list(found.values())) is not None:
-                    return [list(found)[at] for at in self._bad_places(list(found.values()))]
-                bad = [at for at, values in found.items() if not is_finite(values)]
-        elif size:
+        if size:
             slot = self.ring.scan(tensors := [*tensors])
             self.backlog.entries.append((slot, _LOOK, (), {}, tensors, self._sites.moment()))
             faults = self.catch_up()
             return [place for place in range(len(tensors)) if slot + place in faults]
-        elif self.ring is not None:
+        if size == 0 and self.ring is not None:
             bad = gateway.call("bad_on_cpu", tensors)
         else:
             with internals.unobserved():
-                bad = [at for at, tensor in enumerate(tensors) if not is_finite(tensor)]
+                found = {at: x for at, x in enumerate(map(numbers_of, tensors)) if x is not None}
+                # The numbers of sharded gradients, for example, may still go in one scan.
+                if size is None and self._bytes_on_gpu(list(found.values())) is not None:
+                    return [list(found)[at] for at in self._bad_places(list(found.values()))]
+                bad = [at for at, values in found.items() if not is_clean(values)]
         if bad:
             self.catch_up()
         return bad
 
-    def _run_in_place_now(
-        self, operator: Operator, args: Args, kwargs: Kwargs, targets: Args, size: int | None
-    ) -> Any:
-        """`size` is that of the targets on a GPU, which is too much to copy."""
-        if size != 0:
-            self.catch_up()  # the backlog may hold what this is about to overwrite
-        kept = targets
-        if size or not operator.is_singular_in_place:
-            read = [each for each in targets if operator.reads(each, args)]
-            kept = [read[place] for place in self._bad_places(read)]
-        before: Copies = {}
-        if kept:
-            with internals.unobserved():
-                known = [(identity_of(each), each) for each in kept]
-                before = {identity: x.detach().clone() for identity, x in known if identity}
+    def _run_in_place(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """It joins the backlog with copies of its targets, if they are on a GPU and fit."""
+        targets = operator.targets(args, kwargs)
+        size = self._bytes_on_gpu(targets)
+        copies = _copies_of(targets) if size and size <= self._memory_limit else None
+        before = self._keep_operands(operator, args, targets, size) if copies is None else {}
         result = operator.call(*args, **kwargs)
-        outputs = self._outputs_of_write(operator, args, [*targets], result)
-        self._examine_now(operator, args, kwargs, result, outputs, before)
-        return result
-
-    def _outputs_of_write(
-        self, operator: Operator, args: Args, targets: list[Tensor], result: Any
-    ) -> list[Tensor]:
-        outputs = with_results(targets, result)
+        outputs, call = with_results(targets, result), (operator, args, kwargs, result)
         if operator.written and torch.is_grad_enabled() and _rebases_a_view(outputs, args):
             self._sites.note_write_to_view(operator.name)
-        return outputs
+        if copies is None:
+            self._examine_now(outputs, call, before)
+        elif not self._put_off(outputs, call, overwritten := [*zip(targets, copies, strict=True)]):
+            self._put_off(targets, call, overwritten)
+        return result
 
-    def _examine_now(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        outputs: list[Tensor],
-        before: Copies,
-    ) -> None:
+    def _keep_operands(self, op: Operator, args: Args, targets: Args, size: int | None) -> Copies:
+        """For an op that cannot be put off. `size` is that of the targets on a GPU."""
+        if size != 0:
+            self.catch_up()  # the backlog may hold what this is about to overwrite
+        if size or not op.is_singular_in_place:
+            targets = self.bad_among([each for each in targets if op.reads(each, args)])
+        if not targets:
+            return {}
+        with internals.unobserved():
+            return {key: x.detach().clone() for x in targets if (key := identity_of(x))}
+
+    def _examine_now(self, outputs: list[Tensor], call: _Call, before: Copies) -> None:
         bad = {id(outputs[place]) for place in self._bad_places(outputs)}
-        if bad or (self._history and (before or operator.only_overwrites)):
-            call = FinishedOp(operator, args, kwargs, result, self._sites.moment(), bad, before, {})
+        if bad or (self._history and (before or call[0].only_overwrites)):
+            finished = FinishedOp(*call, self._sites.moment(), bad, before, {})
             with internals.unobserved():
-                for check in self._record(call):
+                for check in self._record(finished):
                     check()
 
     def _record(self, call: FinishedOp) -> list[Callable[[], None]]:

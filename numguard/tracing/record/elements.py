@@ -12,7 +12,6 @@ from torch import Tensor
 from numguard._core.arrays import dense_values
 from numguard._core.messages import unravel
 from numguard._torch import for_tracing as internals
-from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import classify, has_floats, is_mask
 from numguard.tracing.origin import KINDS
 
@@ -41,12 +40,6 @@ def is_plain(tensor: Any) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and internals.has_memory(tensor)
     )
-
-
-def is_finite(tensor: Any) -> bool:
-    """It waits for a GPU."""
-    values = numbers_of(tensor)
-    return values is None or is_clean(values)
 
 
 def value_at(values: Tensor, position: int) -> Any:
