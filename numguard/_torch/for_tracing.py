@@ -53,37 +53,34 @@ def active_modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(place) for place in range(count)]
 
 
-def drop_modes() -> list[Any]:
-    """Takes this thread's dispatch modes off, and returns them innermost first."""
+def set_modes(modes: Iterable[Any]) -> list[Any]:
+    """Gives this thread these dispatch modes, outermost first. Returns those that it had."""
     count = torch._C._len_torch_dispatch_stack()
-    return [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
-
-
-def restore_modes(modes: list[Any]) -> None:
-    for mode in reversed(modes):
+    before = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    for mode in modes:
         torch._C._push_on_torch_dispatch_stack(mode)
+    return before[::-1]
 
 
 @contextlib.contextmanager
 def left_in_any_order(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     """For a context that pushes one mode, and may end while later modes lie on top of it."""
     context.__enter__()
-    own = innermost_mode()
+    own = active_modes()[-1]
     try:
         yield
     finally:
-        others = [each for each in drop_modes() if each is not own]
-        restore_modes([own])
+        others = [each for each in set_modes([own]) if each is not own]
         try:
             context.__exit__(None, None, None)
         finally:
-            restore_modes(others)
+            set_modes(others)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Pauses tracing: ops run as called, and no mode, transform or autograd graph sees them."""
-    modes, grad_mode = drop_modes(), torch.is_grad_enabled()
+    modes, grad_mode = set_modes(()), torch.is_grad_enabled()
     try:
         with (
             torch._C._PreserveDispatchKeyGuard(),
@@ -97,7 +94,8 @@ def unobserved() -> Iterator[None]:
             yield
     finally:
         torch._C._set_grad_enabled(grad_mode)
-        restore_modes(modes)
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def bare_call(op: Any) -> Callable[..., Any]:
@@ -205,11 +203,6 @@ def unwrap(tensor: Any) -> Tensor | None:
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return next((unwrap(each) for each in inner if isinstance(each, Tensor)), None)
     return tensor if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else None
-
-
-def innermost_mode() -> Any:
-    """This thread's latest dispatch mode, which is the only one that can be left."""
-    return torch.utils._python_dispatch._get_current_dispatch_mode()
 
 
 def leaves_behind(roots: Iterable[Any]) -> Iterator[Tensor]:

@@ -24,7 +24,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
 from numguard._torch import versions
-from numguard._torch.for_tracing import DispatchMode, innermost_mode
+from numguard._torch.for_tracing import DispatchMode, active_modes
 
 Around = Callable[..., Any]
 Seam = contextlib.AbstractContextManager[Any]
@@ -234,7 +234,7 @@ def higher_order_ops() -> Seam:
         return contextlib.nullcontext()
 
     def around(run: Callable[[], Any], op: Any, *_: Any) -> Any:
-        mode, registered = innermost_mode(), _registered_with_higher_order_ops
+        mode, registered = next(reversed(active_modes()), None), _registered_with_higher_order_ops
         if isinstance(mode, DispatchMode) and (op, type(mode)) not in registered:
             registered.add((op, type(mode)))
             op.py_impl(type(mode))(lambda own, *a, **k: own.__torch_dispatch__(op, (), a, k))

@@ -168,11 +168,13 @@ def _around_scripted(run: Run, function: Any, *_: Any) -> Any:
 
 
 def _around_constructor(run: Run, _: type) -> Any:
-    modes = internals.drop_modes() if recorders() else []
+    if not recorders():
+        return run()
+    modes = internals.set_modes(())
     try:
         return run()
     finally:
-        internals.restore_modes(modes)
+        internals.set_modes(modes)
 
 
 def _around_export(run: Run, *_: Any) -> Any:
@@ -182,14 +184,12 @@ def _around_export(run: Run, *_: Any) -> Any:
     for recorder in traces:
         recorder.catch_up()
         recorder.findings.unseen[EXPORTED] = True
-    modes = internals.drop_modes()
-    internals.restore_modes([each for each in modes if each not in traces])
+    modes = internals.set_modes([each for each in internals.active_modes() if each not in traces])
     try:
         with held.let_go(len(traces)):
             return run()
     finally:
-        internals.drop_modes()
-        internals.restore_modes(modes)
+        internals.set_modes(modes)
 
 
 def _around_capture_begin(run: Run, *_: Any) -> Any:

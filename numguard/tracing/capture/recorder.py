@@ -237,7 +237,7 @@ def recorders(state: State = TRACING) -> list[Recorder]:
 
 def drop_inherited() -> None:
     """For a forked child that never returns to the blocks that its parent was in."""
-    internals.restore_modes([each for each in internals.drop_modes() if type(each) is not Recorder])
+    internals.set_modes([each for each in internals.active_modes() if type(each) is not Recorder])
 
 
 def _may_index(tensor: Tensor) -> bool:
