@@ -68,32 +68,33 @@ class _Cut(Exception):
     """Ends a case where the rest would be costly."""
 
 
-class _Listener:
-    """Notes the calls that a seam sends from this thread, and lets those of others pass."""
+def _heard(seam: Callable[[Any], seams.Seam], *cases: Case, cuts: bool = False) -> list[Any]:
+    """What `seam(around)` tells `around` during the last case. Empty unless it tells of each case.
 
-    def __init__(self, cuts: bool = False) -> None:
-        self.heard: list[tuple[Any, ...]] = []
-        self._cuts, self._thread = cuts, threading.get_ident()
+    Calls from other threads pass unheard. With `cuts` a case ends at its first call.
+    """
+    heard, thread = [], threading.get_ident()
 
-    def note(self, *details: Any) -> None:
-        if threading.get_ident() == self._thread:
-            self.heard.append(details)
-            if self._cuts:
+    def around(run: Case, *details: Any) -> Any:
+        if threading.get_ident() == thread:
+            heard.append(details)
+            if cuts:
                 raise _Cut
-
-    def around(self, run: Case, *details: Any) -> Any:
-        self.note(*details)
         return run()
 
-    def hears(self, *cases: Case) -> bool:
-        """Whether each case comes through the seam. `heard` then holds the last one's calls."""
+    with seam(around):
         for case in cases:
-            self.heard.clear()
+            heard.clear()
             with contextlib.suppress(_Cut):
                 case()
-            if not self.heard:
-                return False
-        return True
+            if not heard:
+                break
+    return heard
+
+
+def _noting(seam: Callable[[Any], seams.Seam]) -> Callable[[Any], seams.Seam]:
+    """For a seam that only tells of a call, and so gives no `run`."""
+    return lambda around: seam(functools.partial(around, lambda: None))
 
 
 class _Mode(internals.DispatchMode):
@@ -135,10 +136,9 @@ def _sees_nodes() -> bool:
 
 @_trial(seams.backward_passes, "a loss or a gradient that is not finite")
 def _sees_backward_passes() -> bool:
-    x, listener = _leaf(), _Listener()
-    with seams.backward_passes(listener.around):
-        cases = x.sin().backward, lambda: torch.autograd.grad(x.sin(), x, create_graph=True)
-        return listener.hears(*cases) and listener.heard[0][1:] == (True, False)
+    x = _leaf()
+    cases = x.sin().backward, lambda: torch.autograd.grad(x.sin(), x, create_graph=True)
+    return [call[1:] for call in _heard(seams.backward_passes, *cases)] == [(True, False)]
 
 
 @_trial(seams.module_calls, "which module runs an op")
@@ -147,9 +147,8 @@ def _sees_modules() -> bool:
         def forward(self) -> Any:
             return seams.running_module()
 
-    probe, listener = Probe(), _Listener()
-    with seams.module_calls(listener.around):
-        return probe() is probe and listener.heard == [(probe, (), {})]
+    probe = Probe()
+    return _heard(seams.module_calls, probe) == [(probe, (), {})] and probe() is probe
 
 
 def _custom_functions() -> list[Any]:
@@ -168,36 +167,35 @@ def _custom_functions() -> list[Any]:
 
 @_trial(seams.function_forwards, "the forward of an autograd.Function", hides_writes=True)
 def _sees_function_forwards() -> bool:
-    x, listener, functions = _leaf(), _Listener(), _custom_functions()
+    x, functions, results = _leaf(), _custom_functions(), list[Tensor]()
     bound_at_import = [each.apply for each in functions]
-    with seams.function_forwards(listener.around):
-        nodes = [apply(x).grad_fn for apply in bound_at_import]
-    has_each = [(call[0], call[-1] is x) for call in listener.heard] == [(n, True) for n in nodes]
+    heard = _heard(seams.function_forwards, lambda: results.extend(f(x) for f in bound_at_import))
+    nodes = [each.grad_fn for each in results]
+    has_each = [(call[0], call[-1] is x) for call in heard] == [(node, True) for node in nodes]
     return has_each and list(map(seams.function_of, nodes)) == functions
 
 
 @_trial(seams.function_backwards, "the backward of an autograd.Function", hides_writes=True)
 def _sees_function_backwards() -> bool:
-    listener, results = _Listener(), [each.apply(_leaf()) for each in _custom_functions()]
-    with seams.function_backwards(listener.around):
-        is_heard = listener.hears(*(each.backward for each in results))
-    return is_heard and internals.is_python_node(listener.heard[0][0])
+    cases = [each.apply(_leaf()).backward for each in _custom_functions()]
+    return any(internals.is_python_node(x[0]) for x in _heard(seams.function_backwards, *cases))
 
 
 @_trial(seams.ways_out, "values that leave torch")
 def _sees_ways_out() -> bool:
-    x, listener = _leaf().detach(), _Listener()
-    with seams.ways_out(lambda what, run, *_: listener.around(run)):
-        return listener.hears(x.numpy, x.__array__, x.tolist, x.__repr__, lambda: pickle.dumps(x))
+    def ways_out(around: seams.Around) -> seams.Seam:
+        return seams.ways_out(lambda what, run, *_: around(run))
+
+    x = _leaf().detach()  # its methods are looked up only once the seam is in place
+    cases = lambda: x.numpy(), x.__array__, lambda: x.tolist(), lambda: repr(x)
+    return bool(_heard(ways_out, *cases, lambda: pickle.dumps(x)))
 
 
 @_trial(seams.subclass_constructors, "the making of a Tensor subclass")
 def _sees_subclasses() -> bool:
     class Tagged(Tensor): ...
 
-    listener = _Listener()
-    with seams.subclass_constructors(listener.around):
-        return listener.hears(lambda: Tagged([1.0]))
+    return bool(_heard(seams.subclass_constructors, lambda: Tagged([1.0])))
 
 
 @_trial(seams.higher_order_ops, "torch.cond and its kin", hides_writes=True)
@@ -209,13 +207,13 @@ def _sees_higher_order_ops() -> bool:
 
 @_trial(seams.assignments, "the parameters and buffers that a model gains")
 def _sees_assignments() -> bool:
-    module, listener = nn.Module(), _Listener()
-    with seams.assignments(listener.note):
-        return listener.hears(
-            lambda: setattr(module, "weight", nn.Parameter(_leaf())),
-            lambda: module.register_buffer("mean", _leaf()),
-            lambda: setattr(module, "child", nn.Module()),
-        )
+    module = nn.Module()
+    cases = (
+        lambda: setattr(module, "weight", nn.Parameter(_leaf())),
+        lambda: module.register_buffer("mean", _leaf()),
+        lambda: setattr(module, "child", nn.Module()),
+    )
+    return bool(_heard(_noting(seams.assignments), *cases))
 
 
 @_trial(seams.optimizer_steps, "optimizer steps")
@@ -224,49 +222,49 @@ def _sees_optimizer_steps() -> bool:
         def step(self, closure: Any = None) -> Any:
             return inner.step()
 
-    inner, listener = torch.optim.SGD([_leaf()]), _Listener()
-    with seams.optimizer_steps(listener.note, lambda *_: listener.note(seams.in_inner_step())):
-        Outer([_leaf()], {}).step()
-    return [call[0] for call in listener.heard[1:]] == [inner, True, False]
+    def steps(note: Callable[..., None]) -> seams.Seam:
+        return seams.optimizer_steps(note, lambda *_: note(seams.in_inner_step()))
+
+    inner, outer = torch.optim.SGD([_leaf()]), Outer([_leaf()], {})
+    return [call[0] for call in _heard(_noting(steps), outer.step)] == [outer, inner, True, False]
 
 
 @_trial(seams.compiled_calls, "compiled code", hides_writes=True)
 def _sees_compiled_calls() -> bool:
-    listener, graphs = _Listener(), _Listener()
-    compiled = torch.compile(
-        lambda x: x.sin(), backend=lambda graph, _: graphs.around(lambda: graph)
-    )
-    with seams.compiled_calls(listener.note):
-        return listener.hears(lambda: compiled(_leaf())) and not graphs.heard
+    def backend(graph: Any, _: Any) -> Any:
+        graphs.append(graph)
+        return graph
+
+    graphs: list[Any] = []
+    compiled = torch.compile(lambda x: x.sin(), backend=backend)
+    return bool(_heard(_noting(seams.compiled_calls), lambda: compiled(_leaf()))) and not graphs
 
 
 @_trial(seams.scripted_calls, "TorchScript", hides_writes=True)
 def _sees_scripted_calls() -> bool:
-    function, listener = torch.jit.CompilationUnit("def f(x):\n  return x.sin()\n").f, _Listener()
-    with seams.scripted_calls(listener.around):
-        return listener.hears(lambda: seams.run_unfused(function, lambda: function(_leaf())))
+    f = torch.jit.CompilationUnit("def f(x):\n  return x.sin()\n").f
+    return bool(_heard(seams.scripted_calls, lambda: seams.run_unfused(f, lambda: f(_leaf()))))
 
 
 @_trial(seams.exports, "that a program is being exported")
 def _sees_exports() -> bool:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    module, inputs, listener = nn.ReLU(), (_leaf(),), _Listener(cuts=True)
-    with seams.exports(listener.around):
-        return listener.hears(
-            lambda: torch.jit.trace(module, inputs),
-            lambda: torch.export.export(module, inputs),
-            lambda: make_fx(module)(*inputs),
-        )
+    module, inputs = nn.ReLU(), (_leaf(),)
+    cases = (
+        lambda: torch.jit.trace(module, inputs),
+        lambda: torch.export.export(module, inputs),
+        lambda: make_fx(module)(*inputs),
+    )
+    return bool(_heard(seams.exports, *cases, cuts=True))
 
 
 @_trial(seams.graph_captures, "that a CUDA graph is being captured")
 def _sees_graph_captures() -> bool:
     """A trial must not open a GPU, so this one ends where a capture would begin."""
     graph: Any = torch.cuda.CUDAGraph
-    listener = _Listener(cuts=True)
-    with seams.graph_captures(listener.around, listener.around):
-        return listener.hears(lambda: graph.capture_begin(None), lambda: graph.capture_end(None))
+    cases = lambda: graph.capture_begin(None), lambda: graph.capture_end(None)
+    return bool(_heard(lambda around: seams.graph_captures(around, around), *cases, cuts=True))
 
 
 @_trial(seams.one_hot_whole, "a bad label in one_hot")
@@ -284,10 +282,7 @@ def _loader(**options: Any) -> DataLoader[Any]:
 
 @_trial(seams.fetches, "which sample holds a bad value")
 def _sees_fetches() -> bool:
-    listener = _Listener()
-    with seams.fetches(listener.around):
-        next(iter(_loader()))
-    ((fetcher, indices),) = listener.heard
+    ((fetcher, indices),) = _heard(seams.fetches, lambda: next(iter(_loader())))
     # A trace stands in for these two.
     fetcher.dataset, fetcher.collate_fn = [2.0, 3.0], sum
     return fetcher.auto_collation and fetcher.fetch(indices) == 5
@@ -295,36 +290,31 @@ def _sees_fetches() -> bool:
 
 @_trial(seams.batches, "the batches of a DataLoader")
 def _sees_batches() -> bool:
-    loader, listener = _loader(), _Listener()
-    with seams.batches(listener.around):
-        next(iterator := iter(loader))
-    has_facts = seams.loader_facts(iterator) == (2, False)
-    return listener.heard == [(iterator,)] and has_facts and seams.dataset_of(iterator) == [0, 1]
+    iterator = iter(_loader())
+    has_facts = seams.loader_facts(iterator) == (2, False) and seams.dataset_of(iterator) == [0, 1]
+    return has_facts and _heard(seams.batches, lambda: next(iterator)) == [(iterator,)]
 
 
-def _start_a_worker(note: Callable[[Any], object]) -> None:
-    """Goes as far as the process would be made, and notes what it would run."""
+def _start_a_worker() -> Any:
+    """Goes as far as the process would be made, and returns what it would run."""
 
     class Context(multiprocessing.context.ForkContext):
         @staticmethod
         def Process(*, target: Any, **_: Any) -> Any:  # type: ignore[override]
-            note(target)
-            raise _Cut
+            raise _Cut(target)
 
-    with contextlib.suppress(_Cut):
+    try:
         iter(_loader(num_workers=1, multiprocessing_context=Context()))
+    except _Cut as cut:
+        return cut.args[0]
 
 
 @_trial(seams.worker_starts, "inside a DataLoader's workers")
 def _sees_worker_starts() -> bool:
-    listener = _Listener()
-    with seams.worker_starts(listener.around):
-        return listener.hears(lambda: _start_a_worker(id))
+    return bool(_heard(seams.worker_starts, _start_a_worker))
 
 
 @_trial(seams.loader_workers, "inside a DataLoader's workers")
 def _sees_worker_loop() -> bool:
-    loop, targets = functools.partial(seams.worker_loop), _Listener()
-    with seams.loader_workers(loop):
-        _start_a_worker(targets.note)
-    return targets.heard == [(loop,)]
+    with seams.loader_workers(loop := functools.partial(seams.worker_loop)):
+        return _start_a_worker() is loop
