@@ -20,7 +20,6 @@ from numguard import ledger
 from numguard._core.messages import dtype_name
 from numguard._torch import for_tracing as internals
 from numguard.reference.finite import is_bad
-from numguard.tracing.explain.walk_back import origin_to_blame
 from numguard.tracing.harm.checks import Checks
 from numguard.tracing.harm.escapes import Escapes
 from numguard.tracing.origin import Origin
@@ -75,22 +74,21 @@ class Casts:
         spoilt = is_bad(source.values).to(result.device)
         self._set_twin(result, torch.where(spoilt, other, wide).to(result.dtype), cast)
 
-    def taints(self, tensor: Any) -> bool:
-        """Whether the tensor differs from its twin. Asking counts as reading it."""
-        twin = self._twins.get(tensor.untyped_storage()) if is_plain(tensor) else None
+    def taint_of(self, tensor: Any) -> _Cast | None:
+        """The cast that makes the tensor differ from its twin. Asking counts as reading it."""
+        twin = self._twins.get(tensor.untyped_storage()) if self and is_plain(tensor) else None
         if twin is None:
-            return False
+            return None
         if not twin.is_read:
             twin.is_read, twin.cast.unread = True, twin.cast.unread - 1
-        return not _agree(tensor, self._twin_of(tensor))
+        return None if _agree(tensor, self._twin_of(tensor)) else twin.cast
 
     def require_untainted(self, tensor: Tensor, what: str) -> None:
-        if self and self.taints(tensor):
-            self._report_harm(self._cast_in(tensor), what)
+        if cast := self.taint_of(tensor):
+            self._report_harm(cast, what)
 
     def note_escape(self, tensor: Tensor, what: str) -> None:
-        if self and self.taints(tensor):
-            cast = self._cast_in(tensor)
+        if cast := self.taint_of(tensor):
             what, reader = f"{cast}, and then {what}", self._sites.here()
             self._escapes.note_sighting(cast.source, what, reader)
             self._escapes.add(self._origin_of(cast), what, reader)
@@ -118,7 +116,7 @@ class Casts:
 
     def _run_on_twins(self, operator: Operator, args: Args, kwargs: Kwargs) -> _TwinRun | None:
         """None if no twin can make a difference to the outputs."""
-        tainted = [x for x in tensors_in([args, list(kwargs.values())]) if self.taints(x)]
+        tainted = [x for x in tensors_in([args, list(kwargs.values())]) if self.taint_of(x)]
         if not tainted or operator.is_uninitialised:
             return None
         if operator.name in ("local_scalar_dense", "item"):
@@ -178,7 +176,7 @@ class Casts:
         return self._twins[tensor.untyped_storage()].cast
 
     def _origin_of(self, cast: _Cast) -> Origin | None:
-        return origin_to_blame(self._checks.explain_kinds(cast.source, cast.reader))
+        return self._checks.fault_in(cast.source, cast.reader)
 
     def _report_harm(self, cast: _Cast, what: str | None) -> None:
         reached = str(cast) + (f", and then {what}" if what else "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -22,19 +21,17 @@ from numguard.tracing.record.sites import Context, Sites
 _MOST_REPEATS = 4
 
 
+@dataclasses.dataclass(eq=False)
 class Checks:
     """Call these with tracing paused, and with the history up to date."""
 
-    def __init__(
-        self,
-        models: Models,
-        sites: Sites,
-        history: History,
-        walk_back: WalkBack,
-        findings: Findings,
-    ) -> None:
-        self.models, self.sites, self.history = models, sites, history
-        self.walk_back, self.findings = walk_back, findings
+    models: Models
+    sites: Sites
+    history: History
+    walk_back: WalkBack
+    findings: Findings
+
+    def __post_init__(self) -> None:
         self._checked: weakref.WeakSet[Event] = weakref.WeakSet()
         self._guards_seen: set[tuple[object, ...]] = set()
         self._repeats = 0
@@ -49,17 +46,14 @@ class Checks:
         return [each for each in found if each.origin not in self.findings.ignored]
 
     def fault_in(
-        self, operands: Iterable[Operand | None], reader: Context, *, masks_too: bool = False
+        self, operand: Operand | None, reader: Context, *, masks_too: bool = True
     ) -> Origin | None:
         """The origin of the first bad value."""
-        for operand in operands:
-            found = self.explain_kinds(operand, reader)
-            if origin := origin_to_blame([x for x in found if masks_too or not x.is_mask]):
-                return origin
-        return None
+        found = self.explain_kinds(operand, reader)
+        return origin_to_blame([each for each in found if masks_too or not each.is_mask])
 
     def require_finite(self, operand: Operand | None, what: str, reader: Context) -> None:
-        self.report_harm(origin_to_blame(self.explain_kinds(operand, reader)), what, reader)
+        self.report_harm(self.fault_in(operand, reader), what, reader)
 
     def report_harm(self, origin: Origin | None, what: str, reader: Context) -> bool:
         """A value from `origin` has reached `what`. Returns whether that is a new harm."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 from numguard.tracing.explain.walk_back import origin_to_blame
 from numguard.tracing.harm.checks import Checks, ending, having_reached
+from numguard.tracing.harm.findings import MOST_LISTED
 from numguard.tracing.origin import KINDS, Origin
 from numguard.tracing.record.elements import first_of_each_kind
 from numguard.tracing.record.events import Explanation, Operand
@@ -19,13 +19,6 @@ _ALWAYS_TRACED = 8  # escapes at one line. After that, ever fewer are
 _MOST_LINES = 4096
 
 
-class _Sighting(NamedTuple):
-    operand: Operand
-    what: str
-    reader: Context
-    ops: int
-
-
 class Escapes:
     """Call these with tracing paused, and with the history up to date.
 
@@ -35,7 +28,8 @@ class Escapes:
     def __init__(self, checks: Checks, count_ops: Callable[[], int]) -> None:
         self._checks, self._findings, self._count_ops = checks, checks.findings, count_ops
         self._counts: collections.Counter[object] = collections.Counter()
-        self._sightings: collections.deque[_Sighting] = collections.deque(maxlen=4)
+        # Each with how it was seen, where, and after how many ops.
+        self._sightings = collections.deque[tuple[Operand, str, Context, int]](maxlen=4)
 
     def note(
         self, operand: Operand, what: str, reader: Context, kinds: Collection[str] = KINDS
@@ -56,14 +50,15 @@ class Escapes:
     def add(self, origin: Origin | None, what: str, reader: Context) -> None:
         if origin is None:
             return
-        text = ending(origin, f"left torch through {what}", reader)
-        self._findings.add_escape(origin.noted("escape", text))
+        if len(self._findings.escapes) < MOST_LISTED:
+            text = ending(origin, f"left torch through {what}", reader)
+            self._findings.escapes.setdefault(origin.line, origin.noted("escape", text))
         if self._findings.escapes_harm:
             self._checks.report_harm(origin, what, reader)
 
     def note_sighting(self, operand: Operand, what: str, reader: Context) -> None:
         """The program has learnt that the operand is bad, and may be about to stop over it."""
-        self._sightings.appendleft(_Sighting(operand, what, reader, self._count_ops()))
+        self._sightings.appendleft((operand, what, reader, self._count_ops()))
 
     def forget_sightings(self) -> None:
         self._sightings.clear()

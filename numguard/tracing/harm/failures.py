@@ -70,7 +70,8 @@ class Failures:
         with contextlib.suppress(RuntimeError), internals.unobserved():
             bad, reader = map(self._history.reading, self._sift(operands)), self._sites.here()
             is_ours = isinstance(error, NonFiniteError)
-            if origin := self._checks.fault_in(bad, reader, masks_too=is_ours):
+            origins = (self._checks.fault_in(each, reader, masks_too=is_ours) for each in bad)
+            if origin := next(filter(None, origins), None):
                 what = f"{name}, which raised {type(error).__name__}"
                 _attach(error, origin if is_ours else having_reached(origin, what, reader))
             elif operands and (hint := hints.hint_for_failure(name, str(error))):
@@ -102,8 +103,7 @@ class Failures:
         tensor, reader = violation.tensor, self._sites.here()
         if kind_of(violation.value):
             self._sift([])  # brings the history up to date
-            operands = [self._history.reading(tensor)]
-            if origin := self._checks.fault_in(operands, reader, masks_too=True):
+            if origin := self._checks.fault_in(self._history.reading(tensor), reader):
                 return having_reached(origin, f"the {violation.argument} of {op}", reader)
         origin = self._origin(op, tensor, "index", violation.hint, violation)
         return dataclasses.replace(origin, headline=headline, bound=violation.size)

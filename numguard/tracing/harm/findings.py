@@ -52,7 +52,3 @@ class Findings:
         if self.on_harm is not None:
             self.on_harm(origin)
         return is_new
-
-    def add_escape(self, origin: Origin) -> None:
-        if len(self.escapes) < MOST_LISTED:
-            self.escapes.setdefault(origin.line, origin)

@@ -92,7 +92,7 @@ class Monitor:
                 checks.require_finite(checks.history.reading(each), named[id(each)], reader)
             elif (leaf := internals.revive(leaf_of[id(each)])) is not None:
                 checks.check_gradient(leaf, reader)
-        for each in filter(self.casts.taints, gradients) if self.casts else ():
+        for each in filter(self.casts.taint_of, gradients) if self.casts else ():
             if id(each) in named:
                 self.casts.require_untainted(each, named[id(each)])
             elif (leaf := internals.revive(leaf_of[id(each)])) is not None:
