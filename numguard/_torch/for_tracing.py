@@ -173,10 +173,6 @@ def revive(reference: weakref.ref[Held]) -> Held | None:
     return target
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
 def own_parameters_and_buffers(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Without the public iterators, which subclasses override and half-built modules break."""
     return vars(module).get("_parameters", {}), vars(module).get("_buffers", {})

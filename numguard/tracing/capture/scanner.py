@@ -12,6 +12,7 @@ from torch import Tensor
 
 from numguard._core import gateway
 from numguard._torch import for_tracing as internals
+from numguard._torch.for_ops import base_of
 from numguard.ops.finite.check import is_clean
 from numguard.reference.finite import has_floats
 from numguard.tracing.capture.backlog import Backlog, Look, Overwritten, Seen
@@ -249,7 +250,7 @@ def _copies_of(tensors: list[Tensor]) -> list[Tensor] | None:
 
 def _rebases_a_view(outputs: list[Tensor], args: Args) -> bool:
     first = outputs[0] if outputs else None
-    if first is None or internals.base_of(first) is None or not is_plain(first):
+    if first is None or base_of(first) is first or not is_plain(first):
         return False
     has_floats = first.is_floating_point() or first.is_complex()
     return has_floats and any(tensor.requires_grad for tensor in tensors_in(args))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from numguard._torch import for_tracing as internals
+from numguard._torch.for_ops import base_of
 from numguard.tracing.record.elements import Geometry, numbers_of
 from numguard.tracing.record.events import Event, Operand, Source, Write
 
@@ -45,8 +45,8 @@ class History:
     def source(self, values: Tensor) -> Source:
         storage = values.untyped_storage()
         geometry = whole = Geometry.of(values)
-        base = internals.base_of(values)
-        if base is not None and (base.numel(), base.dtype) == (values.numel(), values.dtype):
+        base = base_of(values)
+        if base is not values and (base.numel(), base.dtype) == (values.numel(), values.dtype):
             whole = Geometry.of(base)
         return Source(geometry, self._writes.get(storage, ()), weakref.ref(storage), whole)
 

@@ -17,6 +17,8 @@ from numguard.tracing.origin import Frame, Phase, short_place
 from numguard.tracing.record.operators import NEEDS_CARE, familiar_name, known_operators
 from numguard.tracing.record.stacks import Frames, Stack, numerator_here, stack_here
 
+ModuleRef = weakref.ref[nn.Module] | None
+
 
 @dataclasses.dataclass(eq=False)
 class FunctionRun:
@@ -44,7 +46,7 @@ class Moment(NamedTuple):
     """What can be noted of an op at little cost. A `Context` is made of it if the op goes bad."""
 
     stack: Stack
-    module: weakref.ref[nn.Module] | None
+    module: ModuleRef
     scope: Scope
     node: Any  # the autograd node whose backward is running, or None
     is_grad_enabled: bool
@@ -56,18 +58,13 @@ class Site(NamedTuple):
 
     user_frames: tuple[Frame, ...] = ()  # innermost first
     library_frame: Frame | None = None  # inside the innermost of those
-    module: weakref.ref[nn.Module] | None = None
+    module: ModuleRef = None
     op: str | None = None  # where the kernel's or the node's own name would mislead
     callers: tuple[str, ...] = ()  # torch's own functions around the op: `functional.normalize`
     optimizer: str | None = None  # the class of the one whose step this is
 
     @classmethod
-    def of(
-        cls,
-        walk: Frames,
-        module: weakref.ref[nn.Module] | None = None,
-        optimizer: str | None = None,
-    ) -> Site:
+    def of(cls, walk: Frames, module: ModuleRef = None, optimizer: str | None = None) -> Site:
         op = "div" if walk.divides_number else None
         optimizer = optimizer if walk.in_optimizer and module is None else None
         return cls(walk.user_frames, walk.library_frame, module, op, walk.callers, optimizer)
@@ -117,7 +114,7 @@ class Sites:
         self.attention = NEEDS_CARE  # the traits for which an op must come to Python
         self.first_node = self.next_node = internals.next_node_number()
         self.stacks: list[Stack | Site] = []
-        self.modules: list[weakref.ref[nn.Module] | None] = []
+        self.modules: list[ModuleRef] = []
 
     @contextlib.contextmanager
     def backward_pass(self, create_graph: bool) -> Iterator[None]:

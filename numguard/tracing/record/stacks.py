@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import sysconfig
@@ -30,9 +31,6 @@ _TORCH_ROLES = {
     "amp/grad_scaler.py": _SCALER,
     "distributed/fsdp/sharded_grad_scaler.py": _SCALER,
 }
-_roles: dict[str, int] = {}
-_known: dict[Stack, Stack] = {}
-_MOST_KNOWN = 2**14
 
 # Whether any op of this process was seen to scale a loss.
 saw_scaler = False
@@ -55,6 +53,10 @@ class Stack(NamedTuple):
     inside_engine: Frames  # as far as the innermost backward pass
 
 
+# One object for each distinct stack, so that remembering one for each node costs no memory.
+_shared_stack = functools.lru_cache(2**14)(Stack)
+
+
 def stack_here() -> Stack:
     return gateway.call("stack_here", read_stack) or read_stack()
 
@@ -68,11 +70,7 @@ def read_stack() -> Stack:
     is_inside = "_engine_run_backward" in names
     inside = _walk(frames[: names.index("_engine_run_backward")]) if is_inside else whole
     saw_scaler |= whole.scales_loss
-    if len(_known) >= _MOST_KNOWN:
-        _known.clear()
-    # One object for each distinct stack, so that remembering one for each node costs no memory.
-    stack = Stack(whole, inside)
-    return _known.setdefault(stack, stack)
+    return _shared_stack(whole, inside)
 
 
 def numerator_here() -> Any:
@@ -92,8 +90,7 @@ def _walk(frames: Sequence[tuple[CodeType, int]]) -> Frames:
     callers = []
     roles = set()
     for code, line in frames:
-        filename = code.co_filename
-        role = _roles.get(filename) or _roles.setdefault(filename, _role_of(filename))
+        role = _role_of(filename := code.co_filename)
         if role == _LAUNCHER:
             break
         roles.add(role)
@@ -129,6 +126,7 @@ def _is_in_optimizer(codes: Sequence[CodeType]) -> bool:
     )
 
 
+@functools.cache
 def _role_of(filename: str) -> int:
     if filename.startswith(_TORCH):
         within = filename[len(_TORCH) :].replace(os.sep, "/")
