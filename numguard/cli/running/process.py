@@ -60,6 +60,7 @@ class Stop(SystemExit):
 class TracedProcess:
     def __init__(self, options: Options) -> None:
         self.options, self.pid = options, os.getpid()
+        self._is_first = self.pid == options.first_pid
         self.unfollowed: list[str] = []
         self.is_stopping = False
         self._trace: Trace | None = None
@@ -88,8 +89,7 @@ class TracedProcess:
         """Runs it to the end of the trace that has begun."""
         try:
             program()
-            is_own = self._fast is not None and self.pid == os.getpid()
-            if is_own and self._fast and self._fast.end_script(self.pid == self.options.first_pid):
+            if self._fast and self.pid == os.getpid() and self._fast.end_script(self._is_first):
                 program()
         except BaseException as error:
             is_failure = not isinstance(error, SystemExit) or bool(error.code)
@@ -110,15 +110,13 @@ class TracedProcess:
         unseen = [*trials.blind_spots(), *(f"could not follow {each}" for each in self.unfollowed)]
         finding = self._fast.finding if self._fast is not None else ""
         harms = [] if self._trace is None else list(map(self._amended, self._trace.harms))
-        if self._fast is not None and (self._fast.good_steps or self.pid == self.options.first_pid):
+        if self._fast is not None and (self._fast.good_steps or self._is_first):
             unseen += [*self._fast.unseen(harms), *filter(None, [self._advice])]
-        if self._trace is None and self._fast is not None:
-            return Outcome(unseen=unseen, stops_the_run=self.is_stopping, bad_step=finding)
         if self._trace is None:
-            steps = counted(self._steps_before, "optimizer step")
-            late = f"--start {self.options.start} was never reached in {steps}"
-            is_idle = self.pid != self.options.first_pid and not self._steps_before
-            return Outcome(unseen=unseen if is_idle else [late, *unseen])
+            if self._fast is None and (self._is_first or self._steps_before):
+                steps = counted(self._steps_before, "optimizer step")
+                unseen.insert(0, f"--start {self.options.start} was never reached in {steps}")
+            return Outcome(unseen=unseen, stops_the_run=self.is_stopping, bad_step=finding)
         if self.options.start:
             unseen.append(f"the first {counted(self.options.start, 'step')} ran untraced")
         traced = self._trace
@@ -160,7 +158,7 @@ class TracedProcess:
             if is_news:
                 self._leave_outcome()
             return
-        is_one_of_many = "TORCHELASTIC_RUN_ID" in os.environ or self.pid != self.options.first_pid
+        is_one_of_many = "TORCHELASTIC_RUN_ID" in os.environ or not self._is_first
         if is_news and origin.cause == "rank" and is_one_of_many:
             time.sleep(_SECONDS_FOR_OTHER_RANKS)
         self._stop(origin, is_news)
@@ -173,7 +171,7 @@ class TracedProcess:
         self.is_stopping = True
         if self._fast is not None:
             self._fast.undo_replay()
-        if is_news and self.pid != self.options.first_pid:
+        if is_news and not self._is_first:
             self._leave_outcome()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.options.first_pid, STOP_SIGNAL)
@@ -190,7 +188,7 @@ class TracedProcess:
         return origin if self._fast is None else self._fast.amended(origin)
 
     def _leave_outcome(self) -> None:
-        if self.pid != self.options.first_pid:
+        if not self._is_first:
             with contextlib.suppress(FileNotFoundError):  # the run is over
                 write_whole(self.options.folder / f"{self.pid}.done", pickle.dumps(self.outcome()))
 
