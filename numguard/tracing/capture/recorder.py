@@ -106,7 +106,7 @@ class Recorder(internals.DispatchMode):
         super().__exit__()
         del self.__torch_dispatch__
         self.sites.forget_nodes()
-        self.scanner.backlog.entries.clear()
+        self.scanner.backlog.clear()
         self.monitor.escapes.forget_sightings()
 
     def switch_to(self, state: State) -> None:
@@ -237,7 +237,7 @@ def recorders(state: State = TRACING) -> list[Recorder]:
 
 def drop_inherited() -> None:
     """For a forked child that never returns to the blocks that its parent was in."""
-    internals.restore_modes([each for each in internals.drop_modes() if type(each) is not Recorder])
+    internals.set_modes([each for each in internals.active_modes() if type(each) is not Recorder])
 
 
 def _may_index(tensor: Tensor) -> bool:
