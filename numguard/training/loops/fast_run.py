@@ -74,7 +74,7 @@ class FastRun:
         self._order: dict[int, None] = {}  # the ids of the optimizers, as they first stepped
         self._latest = 0  # the id of the last to step
         self._generators = Generators()
-        self._at_last_step = self._generators.save()
+        self._at_last_step = self._at_check = self._generators.save()
         self._batches, self._models, self._weights = RecentBatches(), FoundModels(), WeightChecks()
         self._losses = LossObserver(on_pass=self._batches.end_pass)
         self._seams = contextlib.ExitStack()
@@ -149,6 +149,9 @@ class FastRun:
     def check(self, optimizer: Optimizer, scaler: GradScaler | None, evaluations: int) -> None:
         if self.state is not State.CHECKING:
             return
+        # Now, while a GPU is still busy with backward. After the wait below, it would stand idle.
+        self._at_check = self._generators.save()
+        self._models.refresh()
         checked: list[Any] = [self._losses.take()] if self._losses.has_new else []
         if scaler is not None:
             # An overflow is routine, until the scale has fallen so far that it cannot be one.
@@ -198,10 +201,11 @@ class FastRun:
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             own = [each for frame in frames for each in within_reach(frame, None).values()]
             self._generators = Generators({str(id(each)): each for each in own})
+            self._at_check = self._generators.save()
         if ends_round:
             self._batches.end_step()
             self._models.settle(roll_back=False)
-            self._at_last_step = self._generators.save()
+            self._at_last_step = self._at_check
 
     def _meet_bad_step(self, optimizer: Optimizer) -> None:
         self.state, self.finding = State.WAITING, self._too_late()
@@ -222,7 +226,7 @@ class FastRun:
         if not self.is_active or self.state is State.TRACING:
             return run()
         if self.state is State.CHECKING:
-            return self._batches.note(run, iterator, self._generators)
+            return self._batches.note(run, iterator, self._generators, self._at_last_step)
         bad, dataset = self._bad, seams.dataset_of(iterator)
         assert bad is not None
         if self.state is State.WAITING and any(

@@ -42,10 +42,14 @@ class FoundModels:
                 # Only the optimizer holds it, so that a model is freed as it would be without it.
                 vars(optimizer).setdefault("_numguard_keepers", []).append(keeper)
 
-    def settle(self, roll_back: bool) -> None:
+    def refresh(self) -> None:
         with torch.no_grad():
             for keeper in self.keepers:
                 keeper.refresh()
+
+    def settle(self, roll_back: bool) -> None:
+        with torch.no_grad():
+            for keeper in self.keepers:
                 keeper.settle(roll_back)
 
 

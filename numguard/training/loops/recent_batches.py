@@ -7,7 +7,7 @@ from typing import Any
 
 from numguard._torch import seams
 from numguard.ops.finite.check import all_finite
-from numguard.training.replay.generators import Generators
+from numguard.training.replay.generators import Generators, States
 from numguard.training.replay.items import KeptItem
 from numguard.training.replay.rounds import Turn
 
@@ -27,9 +27,12 @@ class RecentBatches:
         self._unused: list[Turn] = []  # by any backward pass
         self.to_repeat: list[Turn] = []
 
-    def note(self, run: Callable[[], Any], iterator: Any, generators: Generators) -> Any:
+    def note(
+        self, run: Callable[[], Any], iterator: Any, generators: Generators, at_last_step: States
+    ) -> Any:
         """Fetch a batch with `run`, and keep it."""
-        dataset, before = seams.dataset_of(iterator), generators.save()
+        dataset = seams.dataset_of(iterator)
+        before = generators.save() if self._present or self._unused else at_last_step
         is_trained_on = any(each.source is dataset for each in (*self._earlier, *self._present))
         try:
             batch = run()
