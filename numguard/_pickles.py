@@ -35,11 +35,11 @@ _PRIVATE_CLASSES = {
 }
 
 
-def name_publicly(namespace: Mapping[str, Any]) -> None:
-    """For the globals of a package: has what its `__all__` lists pickle as `numguard.NAME`."""
+def name_publicly(namespace: Mapping[str, Any], module: str = "numguard") -> None:
+    """For the globals of a package: has what its `__all__` lists pickle as `module.NAME`."""
     for name in namespace["__all__"]:
         if name in namespace:
-            namespace[name].__module__ = "numguard"
+            namespace[name].__module__ = module
 
 
 class StoredPart:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import numguard as ng
+from numguard import checkpoints
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GOOD, BAD = torch.tensor([[1.0, 2.0], [3.0, 5.0]]), torch.zeros(2, 2)
@@ -87,9 +88,11 @@ def test_a_model_pickled_whole_in_format_1_opens():
     assert model[1].num_batches_tracked == 1
 
 
-@pytest.mark.parametrize("name", ng.__all__)
-def test_a_public_name_is_pickled_without_its_file(name):
-    assert pickle.dumps(getattr(ng, name), 0).startswith(f"cnumguard\n{name}\n".encode())
+@pytest.mark.parametrize("home", [ng, checkpoints])
+def test_a_public_name_is_pickled_without_its_file(home):
+    for name in home.__all__:
+        saved = pickle.dumps(getattr(home, name), 0)
+        assert saved.startswith(f"c{home.__name__}\n{name}\n".encode())
 
 
 @pytest.mark.parametrize("name", ["watched", "protected", "gathered", "holder", "result"])
