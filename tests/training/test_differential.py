@@ -47,9 +47,10 @@ def test_watching_a_poisoned_run_changes_nothing(seed):
     assert not any("hardware" in each.note for each in watched.guard.incidents)
 
 
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sample(2)
-def test_a_transient_fault_costs_its_step_and_no_more(seed):
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sample(4)
+def test_a_transient_fault_costs_its_step_and_no_more(seed, penalty):
     def train(watches):
         faults = set(random.Random(seed).sample(range(len(batches)), 1))
 
@@ -58,7 +59,7 @@ def test_a_transient_fault_costs_its_step_and_no_more(seed):
 
         return Run(program, "guarded", watches).train(batches, spoil)
 
-    program = Program.draw(200 + seed)
+    program = Program.draw(200 + seed, penalty=penalty)
     batches = make_batches(program)
     guarded = train(watches=False)
     expected = guarded.state(), guarded.guard.state_dict()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from numguard._text import listing
-from numguard._torch import for_tracing, for_training
+from numguard._torch import for_tracing, for_training, seams
 from numguard.ops.finite.check import all_finite
 from numguard.tracing.session import Trace
 from numguard.training.guard import spikes
@@ -33,9 +35,11 @@ class Diagnosis:
         self._trace = Trace([parts.model], None, first_step=incident.step - 1)
         self._tracing = contextlib.ExitStack()
         self._clean = ""
+        self._nodes_in_backward = 0
         self.again = Round()  # what is noted of the replay
 
     def begin(self) -> None:
+        self._tracing.enter_context(seams.backward_passes(self._count_nodes))
         self._tracing.enter_context(for_tracing.left_in_any_order(self._trace))
         self.again = Round()
 
@@ -72,6 +76,13 @@ class Diagnosis:
             return "spiked again when replayed, so the batch is the cause. Its values are finite."
         return f"went bad again when replayed, but no traced op made the value.{gaps}"
 
+    def _count_nodes(self, run: Callable[[], Any], *_: Any) -> Any:
+        """Backward can make nodes too. On a GPU, the first run made them in another thread."""
+        before = for_tracing.next_node_number()
+        result = run()
+        self._nodes_in_backward += for_tracing.next_node_number() - before
+        return result
+
     def _is_bad_here(self, request: Request) -> bool:
         """Only what was bad before counts: a scaler's overflow, say, is not the same fault."""
         parts, earlier = self._parts, self._call.taken.verdict
@@ -104,7 +115,7 @@ class Diagnosis:
             was_sound = self._incident.cause in ("gradient", "buffer")
             if was_sound and next(losses) != next(losses):
                 differing.append("the loss")
-            elif nodes != self._call.nodes_before:
+            elif not 0 <= nodes - self._call.nodes_before <= self._nodes_in_backward:
                 differing.append("the ops that make the loss")
         if differing:
             return (
