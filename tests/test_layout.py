@@ -42,6 +42,11 @@ def test_the_tracers_folders_import_one_way():
         assert not [each for each in imports_of(MODULES[name]) if rank.get(each, 0) > own], name
 
 
+def test_the_guard_loads_without_the_tracer():
+    code = "import sys, numguard; numguard.StepGuard; print('numguard.tracing' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_the_ops_load_without_the_tools():
     code = """
 import sys, numguard

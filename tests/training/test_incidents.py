@@ -16,7 +16,7 @@ import numguard
 from numguard.checkpoints import check_file
 from numguard.training.replay.storing import loaded, stored
 from tests import launching
-from tests.training.runs import assert_identical, make_guard, make_model
+from tests.training.runs import assert_identical, guarded_step, make_guard, make_model
 
 FIXTURE = Path(__file__).parent / "fixtures" / "incident_1.pt"
 HEADER = """
@@ -153,6 +153,14 @@ def test_restore_fills_a_wrapped_model_or_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="no generator called rng"):
         incident.restore(models[1], rng=np.random.default_rng())
     assert torch.equal(misfit[0].weight, before)
+
+
+def test_a_skip_keeps_the_buffers_that_an_incident_has_restored(tmp_path):
+    guard = make_guard()
+    incident = numguard.load_incident(poisoned_run(tmp_path, guard).incidents[0].path)
+    incident.restore(guard.model)
+    assert guarded_step(guard, 0, "input").skipped
+    assert guard.model[1].num_batches_tracked == 1
 
 
 @dataclasses.dataclass

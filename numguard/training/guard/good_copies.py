@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -80,6 +81,16 @@ def copyable_values(buffer: Any) -> Tensor | None:
     if type(buffer) not in (Tensor, nn.Parameter) or buffer.layout is not torch.strided:
         return None
     return None if buffer.is_meta or buffer.is_quantized or buffer.is_nested else buffer
+
+
+def overwrite(target: Tensor, values: Tensor) -> None:
+    """`target.copy_(values)`, also for an expanded tensor or one from inference mode."""
+    # What is expanded, as position ids often are, takes only one copy.
+    for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+        target.copy_(values)
 
 
 def unless_mask(values: Tensor) -> Tensor:

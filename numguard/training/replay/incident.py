@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,13 @@ from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
-from numguard.tracing.origin import Origin
 from numguard.training.guard.gathered import Model, as_module
+from numguard.training.guard.good_copies import overwrite
 from numguard.training.replay.generators import Generators, States
 from numguard.training.replay.storing import home_of, loaded, sent_home, stored
-from numguard.training.replay.undo import overwrite
+
+if TYPE_CHECKING:  # a guard that replays nothing never loads the tracer
+    from numguard.tracing.origin import Origin
 
 _KIND = "incident"
 _FIELDS = "step", "cause", "report", "origin", "reproduced", "note", "batches", "generators"

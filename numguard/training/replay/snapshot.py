@@ -9,8 +9,7 @@ from torch import Tensor
 
 from numguard._torch import for_training as internals
 from numguard.training.guard.buffers import BufferKeeper
-from numguard.training.guard.good_copies import copyable_values
-from numguard.training.replay.undo import overwrite
+from numguard.training.guard.good_copies import copyable_values, overwrite
 
 
 class Snapshot:
@@ -41,4 +40,4 @@ class Snapshot:
         while self._copies:  # each is freed as the `Rerun` copies what it replaces
             target, values = self._copies.pop()
             if target.shape == values.shape:
-                overwrite(target, values)
+                overwrite(target.data, values)  # unseen by autograd and by the keepers

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from numguard._torch import for_tracing as internals
 from numguard._torch import for_training, seams
 from numguard.tracing.record.operators import known_operators, learn_operator, tensors_in
+from numguard.training.guard.good_copies import overwrite
 from numguard.training.replay.items import refill
 
 _CONTAINERS = dict, list, set, collections.deque
@@ -81,7 +81,8 @@ class TensorWrites(internals.DispatchMode):
         if key in self._undoing:
             return
         with internals.unobserved():
-            view, size = target.detach(), target.untyped_storage().nbytes()
+            # Through `.data`, so that autograd does not count the undoing as a write.
+            view, size = target.data, target.untyped_storage().nbytes()
             before = view.to("cpu", copy=True)
 
         def write_back() -> None:
@@ -109,17 +110,6 @@ class Contents:
     def put_back(self) -> None:
         for container, copy in self._copies:
             refill(container, copy)
-
-
-def overwrite(target: Tensor, values: Tensor) -> None:
-    """A copy into any tensor, which autograd does not count as a write."""
-    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
-        target = target.data
-        # What is expanded, as position ids often are, takes only one copy.
-        for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
-            if stride == 0 and target.shape[dim] > 1:
-                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-        target.copy_(values)
 
 
 def _storage_of(tensor: Tensor) -> int:
