@@ -141,11 +141,15 @@ def without_wrappers(name: str) -> str:
     return ".".join([*(part for part in path if part not in WRAPPER_PARTS), leaf])
 
 
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 class NamePatterns:
     """An `ignore` argument: exact names, prefixes that end at a `.` or `[`, and `*` wildcards."""
 
     def __init__(self, patterns: str | Iterable[str], argument: str = "ignore") -> None:
-        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        listed = as_names(patterns)
         for pattern in listed:
             if not isinstance(pattern, str):
                 raise TypeError(f"{argument} must list names, but holds {pattern!r}")

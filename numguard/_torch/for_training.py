@@ -107,11 +107,6 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def batches_given(loader_iterator: Any) -> int:
-    """How many it has handed out in this epoch."""
-    return loader_iterator._num_yielded
-
-
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 

@@ -319,7 +319,7 @@ def noted_indices() -> Seam:
     """Has each loader remember the indices of the batches that it has yet to hand out."""
 
     def around(run: Callable[[], Any], iterator: Any) -> Any:
-        number = getattr(iterator, "_send_idx", iterator._num_yielded)  # workers run ahead
+        number = getattr(iterator, "_send_idx", batches_given(iterator))  # workers run ahead
         indices = vars(iterator).setdefault("_numguard_indices", {})[number] = run()
         return indices
 
@@ -328,7 +328,7 @@ def noted_indices() -> Seam:
 
 def loader_of_last_batch(iterator: Any) -> Callable[[], Any] | None:
     """Under `noted_indices`: what loads that batch again, in this process. None for a stream."""
-    indices = vars(iterator).get("_numguard_indices", {}).pop(iterator._num_yielded - 1, None)
+    indices = vars(iterator).get("_numguard_indices", {}).pop(batches_given(iterator) - 1, None)
     if indices is None or iterator._dataset_kind != dataloader._DatasetKind.Map:
         return None
     size, sampler = (len(indices), indices) if iterator._auto_collation else (None, [indices])
@@ -337,6 +337,11 @@ def loader_of_last_batch(iterator: Any) -> Callable[[], Any] | None:
     return lambda: next(
         iter(dataloader.DataLoader(dataset, size, generator=torch.Generator(), **options))
     )
+
+
+def batches_given(iterator: Any) -> int:
+    """How many it has handed out in this epoch."""
+    return iterator._num_yielded
 
 
 def dataset_of(iterator: Any) -> Any:

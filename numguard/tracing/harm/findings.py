@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
-from numguard._trees import NamePatterns
+from numguard._trees import NamePatterns, as_names
 from numguard.tracing.origin import Origin
 
 MOST_LISTED = 64
@@ -18,7 +18,7 @@ class Ignored:
     """Module names and `file.py:LINE`, with `*`."""
 
     def __init__(self, patterns: str | Iterable[str]) -> None:
-        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        listed = as_names(patterns)
         self._modules = NamePatterns(listed)
         self._lines = []
         for pattern in listed:

@@ -16,7 +16,6 @@ from numguard._core import gateway
 from numguard._text import listing
 from numguard._torch import for_training as internals
 from numguard._trees import NamePatterns
-from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard.first_call import OnTrainingCall, entry_points
 from numguard.training.guard.good_copies import (
@@ -26,6 +25,7 @@ from numguard.training.guard.good_copies import (
     take_as_good,
     unless_mask,
 )
+from numguard.training.guard.result import check_named
 
 logger = logging.getLogger("numguard")
 
@@ -98,8 +98,8 @@ class BufferKeeper:
             self._adopt(buffer)
             if good and (stored := good.get(buffer.name)) is not None:
                 buffer.good = stored.clone()
-        copies = {each.name: each.good for each in starting if each.good is not None}
-        findings = {bad.name: bad for bad in _check(copies).bad}
+        copies = [(each.name, each.good) for each in starting if each.good is not None]
+        findings = {bad.name: bad for bad in check_named(copies).bad}
         for buffer in starting:
             buffer.exempt, buffer.may_be_mask = buffer.name in findings, False
         self._steady_steps = int(module is None)
@@ -258,12 +258,12 @@ class BufferKeeper:
             self._hooks[id(module)] = module.register_load_state_dict_post_hook(_AfterLoad(self))
 
     def _report(self, buffers: list[Buffer], found_inf: Tensor | None = None) -> FiniteReport:
-        checked = {
-            each.name: unless_mask(each.values) if each.may_be_mask else each.values
+        checked = [
+            (each.name, unless_mask(each.values) if each.may_be_mask else each.values)
             for each in buffers
             if each.values is not None and not each.exempt
-        }
-        return _check(checked, found_inf)
+        ]
+        return check_named(checked, found_inf)
 
     def _adopt(self, buffer: Buffer) -> None:
         self._drop_table()
@@ -352,12 +352,6 @@ class _AfterLoad:
         # A copy of the model gets a function of two arguments that does nothing, and that is
         # there without numguard.
         return getattr, (logging.NullHandler, "emit")
-
-
-def _check(named: dict[str, Tensor], found_inf: Tensor | None = None) -> FiniteReport:
-    if not named:
-        return FiniteReport(0, [])
-    return check_finite_([*named.values()], on_bad="report", found_inf=found_inf, names=[*named])
 
 
 def _remove_hooks(hooks: dict[Any, RemovableHandle]) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
 from torch.amp import GradScaler
 
 from numguard._text import listing
+from numguard._trees import as_names
 
 
 @dataclasses.dataclass
@@ -46,10 +46,6 @@ class Options:
             raise ValueError("min_scale must be finite")
         if self.scaler is not None and not isinstance(self.scaler, GradScaler):
             raise TypeError(f"scaler must be a GradScaler, not {type(self.scaler).__name__}")
-
-
-def as_names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def kept_for_later(options: dict[str, Any]) -> dict[str, Any]:

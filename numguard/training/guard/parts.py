@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
+from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard import accelerated
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
@@ -19,7 +20,7 @@ from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
-from numguard.training.guard.verdict import Verdict
+from numguard.training.guard.verdict import Flag, Verdict
 
 
 @dataclasses.dataclass
@@ -46,9 +47,7 @@ class Parts:
 
     def parameters(self) -> list[Tensor]:
         """Those that the optimizers hold now."""
-        for each in self.gradients:
-            each.follow_parameters()
-        return [parameter for each in self.gradients for parameter in each.parameters]
+        return [parameter for each in self.optimizers for parameter in parameters_of(each)]
 
     def follow_model(self) -> None:
         if isinstance(self.model, Gathered):
@@ -57,6 +56,13 @@ class Parts:
     def new_verdict(self) -> Verdict:
         parameters = (each.parameters[0] for each in self.gradients if each.parameters)
         return Verdict(next(parameters, torch.empty(0)).device, self.group)
+
+    def ask_all_ranks(self, is_so: bool) -> Verdict:
+        """A collective, after which `Flag.STATE` is raised for each rank on which it is so."""
+        verdict = self.new_verdict()
+        verdict.flag(Flag.STATE).fill_(is_so)
+        verdict.share()
+        return verdict
 
     def use_scale(self, scale: LossScale) -> None:
         if self.rows is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from numguard._trees import named_leaves
 from numguard.errors import NumguardError
+from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard.verdict import Verdict
 
@@ -20,6 +21,17 @@ def loss_terms(loss: Any) -> Terms:
     if isinstance(loss, Tensor):
         return [("loss", loss)]
     return [] if loss is None else named_leaves({"loss": loss})
+
+
+def check_named(
+    named: Terms, found_inf: Tensor | None = None, inv_scale: Tensor | None = None
+) -> FiniteReport:
+    if not named:
+        return FiniteReport(0, [])
+    names, values = map(list, zip(*named, strict=True))
+    return check_finite_(
+        values, on_bad="report", found_inf=found_inf, inv_scale=inv_scale, names=names
+    )
 
 
 def copied(terms: Terms, remark: str = "") -> Terms:

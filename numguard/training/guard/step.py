@@ -13,13 +13,12 @@ from torch.optim import Optimizer
 from numguard._core import deferred
 from numguard._torch import for_training as internals
 from numguard._torch.for_ops import is_dtensor
-from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard import spikes
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
-from numguard.training.guard.result import Terms
+from numguard.training.guard.result import Terms, check_named
 from numguard.training.guard.scaling import LossScale, reciprocal
 from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
 
@@ -140,8 +139,8 @@ class Step:
             each.refuse_float16()
         as_they_are = [each for each in self._collected if each not in self._to_unscale]
         reports = [
-            self._check(Flag.LOSS, checks.terms),
-            self._check(Flag.GRADIENT, self._named(as_they_are)),
+            check_named(checks.terms, verdict.flag(Flag.LOSS)),
+            check_named(self._named(as_they_are), verdict.flag(Flag.GRADIENT)),
         ]
         if self._loss_scale is not None and self._scale is not None:
             verdict.flag(Measure.SCALE).copy_(self._scale.reshape(()))
@@ -152,7 +151,8 @@ class Step:
                 verdict.raise_if(Flag.GRADIENT, self._scale < 1)
             # One call for all, so that a parameter that two optimizers share is unscaled once.
             if scaled := self._named(self._to_unscale):
-                reports.append(self._check(Flag.GRADIENT, scaled, reciprocal(self._scale)))
+                found_inf = verdict.flag(Flag.GRADIENT)
+                reports.append(check_named(scaled, found_inf, reciprocal(self._scale)))
         if checks.limits is not None:
             unique = {id(each): each for _, each in self._named(list(self._collected))}
             spikes.compare(checks.limits, values, list(unique.values()), verdict)
@@ -171,15 +171,6 @@ class Step:
             for name, gradient in zip(each.names, self._collected[each], strict=True)
             if gradient is not None
         ]
-
-    def _check(self, flag: Flag, named: Terms, inv_scale: Tensor | None = None) -> FiniteReport:
-        if not named:
-            return FiniteReport(0, [])
-        names, values = map(list, zip(*named, strict=True))
-        found_inf = self.verdict.flag(flag)
-        return check_finite_(
-            values, on_bad="report", found_inf=found_inf, inv_scale=inv_scale, names=names
-        )
 
 
 _CPU = torch.device("cpu")

@@ -16,7 +16,7 @@ from torch.amp import GradScaler
 
 from numguard._core import deferred
 from numguard._torch import for_training as internals
-from numguard._trees import NamePatterns
+from numguard._trees import NamePatterns, as_names
 from numguard.errors import MissingGradientError, NumguardError
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state import loaded_rates
@@ -31,7 +31,7 @@ from numguard.training.guard.gathered import Model, as_given, as_module
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.idle import idle_error
 from numguard.training.guard.migration import migrated
-from numguard.training.guard.options import Options, as_names
+from numguard.training.guard.options import Options
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request, StepResult, Taken, copied, loss_terms
 from numguard.training.guard.row_repair import RowRepair

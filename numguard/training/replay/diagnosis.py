@@ -36,12 +36,11 @@ class Diagnosis:
         self._tracing = contextlib.ExitStack()
         self._clean = ""
         self._nodes_in_backward = 0
-        self.again = Round()  # what is noted of the replay
 
     def begin(self) -> None:
         self._tracing.enter_context(seams.backward_passes(self._count_nodes))
         self._tracing.enter_context(for_tracing.left_in_any_order(self._trace))
-        self.again = Round()
+        self.again = Round()  # what is noted of the replay
 
     def judge(self, request: Request) -> None:
         """At the call that was skipped. Every rank gets here, and all hear whether any went bad."""
@@ -51,9 +50,7 @@ class Diagnosis:
         if not for_training.is_in_backward():  # whose stack of modes is a copy of the loop's
             self._tracing.close()
         with torch.no_grad():
-            verdict = self._parts.new_verdict()
-            verdict.flag(Flag.STATE).fill_(self._is_bad_here(request))
-            verdict.share()
+            verdict = self._parts.ask_all_ranks(self._is_bad_here(request))
             self._incident.reproduced = bool(verdict.ranks_with(Flag.STATE))
             if not self._incident.reproduced:
                 self._clean = self._why_clean(request, nodes)

@@ -253,9 +253,7 @@ class Replayer:
 
     def _obstacle_on_any_rank(self, repeated: list[Round]) -> str:
         obstacle = next(filter(None, map(Round.obstacle, repeated)), "")
-        verdict = self._parts.new_verdict()
-        verdict.flag(Flag.STATE).fill_(bool(obstacle))
-        verdict.share()
+        verdict = self._parts.ask_all_ranks(bool(obstacle))
         if verdict.ranks_with(Flag.STATE):
             return obstacle or f"it could not be{verdict.where(Flag.STATE)}"
         return ""

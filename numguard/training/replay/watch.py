@@ -106,7 +106,7 @@ class WatchedItems(Generic[Item]):
     def _fetch(self, run: Callable[[], Any], iterator: Any) -> Any:
         if self._body_thread != threading.get_ident():
             return run()
-        is_first = internals.batches_given(iterator) == 0
+        is_first = seams.batches_given(iterator) == 0
         return self._replayer.fetch(seams.dataset_of(iterator), run, is_first)
 
 
