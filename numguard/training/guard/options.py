@@ -31,6 +31,8 @@ class Options:
     rows: list[str]
     max_skip_rate: float | None
     check_loss: bool
+    rewind: int | None = None
+    lenient: bool = False
 
     def require_valid(self) -> None:
         for name in ("max_grad_norm", "max_consecutive_skips", "spikes", "max_skip_rate"):

@@ -69,6 +69,8 @@ class StepGuard:
         rows: parameters whose rows are independent. Their bad gradient rows are zeroed.
         max_skip_rate: raise `TrainingStalledError` if a larger share of recent steps is skipped.
         check_loss: skip a step whose loss is not finite, even if its gradients are.
+        rewind: where the guard would give up, go back at least this many good steps instead.
+        lenient: warn and go on wherever plain torch would train on, as `protect` does.
 
     Example:
         >>> model = nn.Linear(2, 1)
@@ -104,11 +106,14 @@ class StepGuard:
         rows: str | Iterable[str] = (),
         max_skip_rate: float | None = None,
         check_loss: bool = True,
+        rewind: int | None = None,
+        lenient: bool = False,
     ) -> None:
         self.model, self.optimizers = as_module(model), as_optimizers(optimizer)
         options = Options(
             scaler, max_grad_norm, max_consecutive_skips, min_scale, allow_idle, as_names(ignore),
             process_group, check_every, defer, spikes, as_names(rows), max_skip_rate, check_loss,
+            rewind, lenient,
         )  # fmt: skip
         options.require_valid()
         options.scaler = accelerated.choose_scaler(self.optimizers, scaler)

@@ -59,7 +59,8 @@ class TrainerGuard:
         """A replay puts back the attributes of `drivers`, such as the trainer."""
         self._stop_guard()
         self.guard = None  # the old one must be gone before the new one claims the scaler
-        self.guard = guard = StepGuard(model, optimizers, **self._guard_options, **options)
+        options = {"lenient": True, **self._guard_options, **options}
+        self.guard = guard = StepGuard(model, optimizers, **options)
         if counters:
             guard.load_state_dict(counters)
         self._losses = LossObserver(optimizers)

@@ -60,7 +60,7 @@ class Protection(StepGuard):
     """
 
     def __init__(self, model: Model, optimizer: Optimizers, **options: Any) -> None:
-        super().__init__(model, optimizer, **options)
+        super().__init__(model, optimizer, **{"lenient": True, **options})
         if any(map(_guard_of, self.optimizers)):
             raise ValueError("this optimizer is protected already: call remove() on its guard")
         self.last_result: StepResult | None = None
