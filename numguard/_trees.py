@@ -163,7 +163,8 @@ class NamePatterns:
         return [glob.replace("[[]", "[") for glob in self._globs[::3]]
 
     def __contains__(self, name: str) -> bool:
-        return any(fnmatchcase(without_wrappers(name), glob) for glob in self._globs)
+        plain = without_wrappers(name)
+        return any(fnmatchcase(plain, glob) for glob in self._globs)
 
 
 class Walk:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -92,6 +92,28 @@ def add_unlisted_pre_hook(
     return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=with_kwargs)
 
 
+def has_joined(joinable: Any) -> bool:
+    """Whether it is under `Join`, or ever has been."""
+    return joinable is not None and bool(joinable._join_config.enable)
+
+
+def collectives_by_group() -> dict[Any, int]:
+    """How many each of this rank's process groups has issued."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    counted = (each for each in groups if each._get_backend_name() in ("gloo", "nccl", "undefined"))
+    return {each: each._get_sequence_number_for_group() for each in counted}
+
+
+def shared_store() -> Any:
+    """The store of keys and values through which all ranks have met."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_flat_shard(parameter: Tensor) -> bool:
+    """Whether it is a part of a model under the first FSDP, which has no `DTensor`."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
 def is_in_backward() -> bool:
     """Whether this thread is running a node of a backward pass, as a checkpoint's is."""
     return torch._C._current_graph_task_id() != -1
@@ -137,7 +159,7 @@ def tell_accelerate(prepared: Any, skipped: bool) -> None:
 
 def step_plainly(
     optimizer: Optimizer,
-    arguments: Mapping[str, Any],
+    step: Callable[[Optimizer], None],
     scaler: GradScaler | None = None,
     skip: Tensor | None = None,
     scale: Tensor | None = None,
@@ -152,7 +174,7 @@ def step_plainly(
     if scaler is not None:
         scaler._enabled = False
     try:
-        optimizer.step(**arguments)
+        step(optimizer)
     finally:
         if scaler is not None:
             scaler._enabled = True

@@ -100,13 +100,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             cover(later, before)
 
 
-def wrapped(owner: Any, name: str, around: Around) -> Seam:
+def wrapped(owner: Any, name: str, around: Around, with_kwargs: bool = False) -> Seam:
     """Calls `around(run, *positional arguments)` in place of a function or a method."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(partial(original, *args, **kwargs), *args)
+        run = partial(original, *args, **kwargs)
+        return around(run, *args, **kwargs) if with_kwargs else around(run, *args)
 
     return replaced(owner, name, wrapper)
 
@@ -326,13 +327,21 @@ def noted_indices() -> Seam:
     return wrapped(dataloader._BaseDataLoaderIter, "_next_index", around)
 
 
-def loader_of_last_batch(iterator: Any) -> Callable[[], Any] | None:
-    """Under `noted_indices`: what loads that batch again, in this process. None for a stream."""
+def indices_of_last_batch(iterator: Any) -> list[Any] | None:
+    """Under `noted_indices`, once for each batch. None for a stream."""
     indices = vars(iterator).get("_numguard_indices", {}).pop(batches_given(iterator) - 1, None)
-    if indices is None or iterator._dataset_kind != dataloader._DatasetKind.Map:
+    is_known = iterator._dataset_kind == dataloader._DatasetKind.Map
+    if indices is None or not (is_known and getattr(iterator, "_in_order", True)):
         return None
-    size, sampler = (len(indices), indices) if iterator._auto_collation else (None, [indices])
-    dataset, options = iterator._dataset, {"sampler": sampler, "collate_fn": iterator._collate_fn}
+    return list(indices) if iterator._auto_collation else [indices]
+
+
+def loader_of(iterator: Any, indices: list[Any], in_worker: bool = False) -> Callable[[], Any]:
+    """What loads that batch again. It does not keep `iterator` alive."""
+    dataset, size = iterator._dataset, len(indices) if iterator._auto_collation else None
+    options = {"sampler": indices, "collate_fn": iterator._collate_fn}
+    if in_worker:
+        options.update(num_workers=1, worker_init_fn=iterator._worker_init_fn)
     # With its own generator, it draws no seed from the program's.
     return lambda: next(
         iter(dataloader.DataLoader(dataset, size, generator=torch.Generator(), **options))
@@ -393,6 +402,22 @@ def optimizer_steps(before: Callable[..., None], after: Callable[..., None]) -> 
         _global_hooks(module, "_global_optimizer_pre_hooks").holding(before),
         _global_hooks(module, "_global_optimizer_post_hooks").holding(after),
     )
+
+
+def scaler_steps(around: Around) -> Seam:
+    """`around(run, scaler, *args, **kwargs)`, for `GradScaler.step`."""
+    return wrapped(torch.amp.GradScaler, "step", around, with_kwargs=True)
+
+
+def new_optimizers(around: Around) -> Seam:
+    """`around(run, optimizer, ...)`, where one gets its parameters, or is copied or loaded."""
+    names = "__init__", "__setstate__"
+    return together(*(wrapped(torch.optim.Optimizer, name, around) for name in names))
+
+
+def first_process_groups(around: Around) -> Seam:
+    """`around(run, group)`, as `init_process_group` ends, under whatever name it was imported."""
+    return wrapped(torch.distributed.distributed_c10d, "_update_default_pg", around)
 
 
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import operator
 import weakref
@@ -31,18 +30,17 @@ class Gradients:
     _stateless: list[Tensor]
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        arguments = inspect.signature(type(optimizer).step).parameters
-        if "closure" in arguments and arguments["closure"].default is inspect.Parameter.empty:
-            raise ValueError(
-                f"{type(optimizer).__name__} needs a closure, and moves the weights between its "
-                "own evaluations, so there is no one point at which to check and skip. Call "
-                "numguard.check_finite_ inside the closure instead."
-            )
-        self.optimizer = optimizer
+        self._optimizer = weakref.ref(optimizer)  # it may be the one that holds the guard
         self._model = model
         self.parameters: list[Tensor] = []
         self.rename()
         self.follow_parameters()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
     def collect(self) -> list[Tensor | None]:
         """One for each parameter. The guard keeps none past the step."""

@@ -40,6 +40,10 @@ class Options:
                 _require_positive(name, getattr(self, name))
         _require_positive("min_scale", self.min_scale)
         _require_positive("check_every", self.check_every)
+        if self.rewind is not None:
+            if isinstance(self.rewind, bool) or not isinstance(self.rewind, numbers.Integral):
+                raise TypeError(f"rewind is a number of steps, such as 100, not {self.rewind!r}")
+            _require_positive("rewind", self.rewind)
         if isinstance(self.spikes, bool):
             raise TypeError("spikes is a number of deviations, such as 6.0")
         if (rate := self.max_skip_rate) is not None and rate >= 1:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,7 +20,7 @@ from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
-from numguard.training.guard.verdict import Flag, Verdict
+from numguard.training.guard.verdict import Company, Flag, Verdict
 
 
 @dataclasses.dataclass
@@ -32,7 +32,7 @@ class Parts:
     buffers: BufferKeeper
     auditor: Auditor
     rows: RowRepair | None
-    group: dist.ProcessGroup | None
+    group: Company
     scale: LossScale | None = None
     # The losses of micro-batches, which wait for the step that ends their accumulation.
     earlier_terms: Terms = dataclasses.field(default_factory=list)
@@ -40,6 +40,11 @@ class Parts:
     observers: list[object] = dataclasses.field(default_factory=list)
     is_flushed: bool = True  # whether every rank has read the last step's verdict
     is_applying: bool = False  # whether the guard itself is calling `optimizer.step`
+    # Which of the model's parameters that no optimizer here holds are this guard's concern.
+    covers: Callable[[Tensor], bool] = lambda _: True
+    is_unasked: bool = False  # by the script, which thus cannot follow advice about options
+    must_skip: bool = False  # the next step, whatever its gradients
+    rewound_at: int = 0  # the last step that was taken with weights that have been given up
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -48,6 +53,30 @@ class Parts:
     def parameters(self) -> list[Tensor]:
         """Those that the optimizers hold now."""
         return [parameter for each in self.optimizers for parameter in parameters_of(each)]
+
+    def weights(self) -> dict[str, Tensor]:
+        """All that this guard answers for, by name."""
+        for gradients in self.gradients:
+            gradients.follow_parameters()
+        held = {id(x.tensor): (x.name, x.tensor) for each in self.gradients for x in each.held}
+        others = {id(x): (name, x) for name, x in self.model.named_parameters() if self.covers(x)}
+        weights: dict[str, Tensor] = {}
+        for name, tensor in (others | held).values():
+            while name in weights:  # two optimizers may have a `param_groups[0][0]`
+                name += "'"
+            weights[name] = tensor
+        return weights
+
+    def modules(self) -> list[nn.Module]:
+        return internals.all_modules(self.model)
+
+    @contextlib.contextmanager
+    def applying(self) -> Iterator[None]:
+        was_applying, self.is_applying = self.is_applying, True
+        try:
+            yield
+        finally:
+            self.is_applying = was_applying
 
     def follow_model(self) -> None:
         if isinstance(self.model, Gathered):

@@ -11,16 +11,18 @@ from numguard._trees import named_leaves
 from numguard.errors import NumguardError
 from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import FiniteReport
+from numguard.training.guard.closures import Invocation
 from numguard.training.guard.verdict import Verdict
 
 Terms = list[tuple[str, Any]]
 
 
-def loss_terms(loss: Any) -> Terms:
-    """The tensors and numbers in `loss`, with their names."""
+def loss_terms(loss: Any, passes_over_others: bool = False) -> Terms:
+    """The tensors and numbers in `loss`, with their names. A closure may return anything else."""
     if isinstance(loss, Tensor):
         return [("loss", loss)]
-    return [] if loss is None else named_leaves({"loss": loss})
+    on_unknown = (lambda name, item: None) if passes_over_others else None
+    return [] if loss is None else named_leaves({"loss": loss}, on_unknown)
 
 
 def check_named(
@@ -53,7 +55,7 @@ class Request(NamedTuple):
     loss: Any
     terms: Terms
     clip: Callable[[], object] | None
-    step_kwargs: dict[str, Any]
+    call: Invocation
 
 
 class StepResult:

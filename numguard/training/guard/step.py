@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,7 +19,7 @@ from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms, check_named
 from numguard.training.guard.scaling import LossScale, reciprocal
-from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
+from numguard.training.guard.verdict import Company, Decision, Flag, Measure, Verdict
 
 
 class Checks(NamedTuple):
@@ -38,7 +37,7 @@ class Step:
         self,
         optimizers: Sequence[Gradients],
         loss_scale: LossScale | None,
-        group: dist.ProcessGroup | None,
+        group: Company,
     ) -> None:
         self._collected = {each: each.collect() for each in optimizers}
         devices = (each.parameters[0].device for each in optimizers if each.parameters)
@@ -90,14 +89,14 @@ class Step:
                     stand_in.grad = torch.zeros_like(stand_in)
         return clip_grad_norm_(list(unique.values()), max_norm)
 
-    def apply(self, skip: Tensor | None, step_kwargs: Mapping[str, Any]) -> None:
+    def apply(self, skip: Tensor | None, call: Callable[[Optimizer], None]) -> None:
         """Step the optimizers. `skip` is given only if all are fused."""
         scaler = None if self._loss_scale is None else self._loss_scale.scaler
         for each in self._collected:
             scale = self._scale if each in self._unscaled_in_kernel else None
-            internals.step_plainly(each.optimizer, step_kwargs, scaler, skip, scale)
+            internals.step_plainly(each.optimizer, call, scaler, skip, scale)
 
-    def apply_in_vain(self, step_kwargs: Mapping[str, Any]) -> None:
+    def apply_in_vain(self, call: Callable[[Optimizer], None]) -> None:
         """Have fused optimizers skip, and drop the uninitialised state that this creates."""
         stateless = [
             (each.optimizer, parameter)
@@ -105,7 +104,7 @@ class Step:
             for parameter in each.parameters
             if not each.optimizer.state.get(parameter)
         ]
-        self.apply(torch.ones((), dtype=torch.float32, device=self.device), step_kwargs)
+        self.apply(torch.ones((), dtype=torch.float32, device=self.device), call)
         for optimizer, parameter in stateless:
             optimizer.state.pop(parameter, None)
 

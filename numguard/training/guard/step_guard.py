@@ -17,14 +17,20 @@ from torch.amp import GradScaler
 from numguard._core import deferred
 from numguard._torch import for_training as internals
 from numguard._trees import NamePatterns, as_names
-from numguard.errors import MissingGradientError, NumguardError
+from numguard.errors import (
+    MissingGradientError,
+    NumguardError,
+    OptimizerStateError,
+    TrainingStalledError,
+)
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state import loaded_rates
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
-from numguard.training.guard import accelerated, surroundings
+from numguard.training.guard import accelerated, surroundings, wrappers
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
+from numguard.training.guard.closures import Habits, Invocation
 from numguard.training.guard.counters import Stored
 from numguard.training.guard.fused_step import FusedStep
 from numguard.training.guard.gathered import Model, as_given, as_module
@@ -33,19 +39,30 @@ from numguard.training.guard.idle import idle_error
 from numguard.training.guard.migration import migrated
 from numguard.training.guard.options import Options
 from numguard.training.guard.parts import Parts
-from numguard.training.guard.result import Request, StepResult, Taken, copied, loss_terms
+from numguard.training.guard.result import (
+    Request,
+    StepResult,
+    Taken,
+    copied,
+    loss_terms,
+)
+from numguard.training.guard.rewind import Rewinder
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
-from numguard.training.guard.skip_log import SkipLog
+from numguard.training.guard.skip_log import SkipLog, logger
 from numguard.training.guard.spikes import SpikeDetector
+from numguard.training.guard.state_copy import StateCopy
 from numguard.training.guard.step import Checks, Step
-from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
+from numguard.training.guard.undone_step import UndoableStep
+from numguard.training.guard.verdict import Alone, Decision, Flag, Measure, has_other_ranks
 
 if TYPE_CHECKING:
+    from numguard.training.guard.joins import Joins
     from numguard.training.replay.incident import Incident
     from numguard.training.replay.replayer import Replayer
 
 Item = TypeVar("Item")
+_CURED_BY_REWINDING = TrainingStalledError, OptimizerStateError
 
 
 class StepGuard:
@@ -86,6 +103,7 @@ class StepGuard:
     incidents: list[Incident]  # the skipped steps that `watch` has looked into, in order
     _unread: Taken | None  # the last step, until its verdict is logged
     _error: NumguardError | None  # its error, until every rank can raise it
+    _first_skip: int | None  # its number, if it began a row of skips, until the weights are seen
     _replayer: Replayer | None
 
     def __init__(
@@ -156,6 +174,7 @@ class StepGuard:
         only: Optimizers | None = None,
         clip: Callable[[], object] | None = None,
         step_kwargs: Mapping[str, Any] | None = None,
+        closure: Callable[[], Any] | None = None,
     ) -> StepResult:
         """Take the place of `optimizer.step()`, or of `scaler.step()` and `scaler.update()`.
 
@@ -164,38 +183,31 @@ class StepGuard:
             only: which of the guard's optimizers step this time; by default all.
             clip: the caller's own clipping, run on unscaled gradients once they are checked.
             step_kwargs: keyword arguments for the `step` of each optimizer that steps.
+            closure: as for `optimizer.step`. It clears the gradients, runs the forward and backward
+                passes, and returns the loss.
 
         Returns:
             A `StepResult`, which says whether the step was skipped, and why.
         """
-        step_kwargs = dict(step_kwargs or {})
-        if step_kwargs.get("closure") is not None:
-            raise ValueError("a closure would make new gradients after the check: call it first")
-        surroundings.refuse_capture()
-        if not self._warned_of_anomaly_mode:
-            self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
-        stepping, parts, replayer = self._select(only), self.parts, self._replayer
-        is_replay = self.replaying
-        if not is_replay:
-            self.flush()
-        terms = loss_terms(loss) if self._options.check_loss else []
-        if accelerated.is_accumulating(self.optimizers[index] for index in stepping):
-            parts.earlier_terms += copied(terms, " (earlier micro-batch)")
-            return StepResult(self._steps + 1, parts.new_verdict(), FiniteReport(0, []), None)
-        if parts.earlier_terms:
-            terms, parts.earlier_terms = parts.earlier_terms + terms, []
-        request = Request(stepping, loss, terms, clip, step_kwargs)
-        self._log.is_watched = replayer is not None and replayer.is_watching
-        if replayer is None or not self._log.is_watched:
-            return self._take(request).result
-        return replayer.answer(request) if is_replay else replayer.observe(request, self._take)
+        arguments = {**(step_kwargs or {}), **({} if closure is None else {"closure": closure})}
+        call = Invocation((), arguments)
+        return self._step(
+            self._select(only), call, lambda x: _returned(x) if loss is None else loss, clip
+        )
 
     def flush(self) -> None:
         """Log the last step and raise its error, if that was deferred. Call it on every rank."""
         self._read_last_step()
         error, self._error, self.parts.is_flushed = self._error, None, True
+        if (skipped := self._first_skip) is not None:
+            self._first_skip, parts = None, self.parts
+            with torch.no_grad():
+                found = parts.auditor.after_first_skip(
+                    skipped, parts.weights(), parts.new_verdict()
+                )
+            error = found or error
         if error is not None:
-            raise error
+            self._give_up(error)
 
     def watch(
         self, items: Iterable[Item], *, dump: str | os.PathLike[str] | None = None, limit: int = 3
@@ -219,7 +231,8 @@ class StepGuard:
     def metrics(self) -> dict[str, float]:
         """Numbers to log. It never waits, so a deferred step shows in them one step late."""
         rows = {} if self.parts.rows is None else {"zeroed_rows": float(self.parts.rows.zeroed)}
-        return {"steps": float(self._steps), **self._log.metrics(), **rows}
+        rewinds = {} if self._rewinder is None else {"rewinds": float(self._rewinder.rewinds)}
+        return {"steps": float(self._steps), **self._log.metrics(), **rows, **rewinds}
 
     def bad_rows(self, name: str, *, reset: bool = False) -> Tensor:
         """A bool mask of the rows of `name` that were zeroed in any step taken. It never waits.
@@ -243,11 +256,13 @@ class StepGuard:
         if self.replaying:  # the loop did this the first time round, and a replay changes nothing
             return
         self._set_counters(stored)
-        self._unread = self._error = None
+        self._unread = self._error = self._first_skip = None
         if self._replayer is not None:
             self._replayer.forget_steps()
+        if self._rewinder is not None:
+            self._rewinder.forget()
         self.parts.earlier_terms = []
-        self.parts.auditor.make_due()
+        self.parts.auditor.start_afresh()
         self.parts.follow_model()
         with torch.no_grad():
             self.parts.buffers.start_from(None)
@@ -313,20 +328,41 @@ class StepGuard:
         self._log = SkipLog(len(self.optimizers), *limits)
         self._spikes = None if options.spikes is None else SpikeDetector(options.spikes)
         self._steps = 0
-        self._unread = self._error = self._replayer = None
+        self._unread = self._error = self._replayer = self._first_skip = None
+        self._rewinder = None if options.rewind is None else Rewinder(options.rewind)
+        self._habits, self._before_step = Habits(), StateCopy()
         self._warned_of_anomaly_mode = False
+        self._warnings: set[str] = set()
+
+    def _claim_optimizers(self) -> None:
+        wrappers.claim(self.optimizers, self)
+
+    def _warn_once(self, topic: str, message: object) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            logger.warning("%s", message)
+
+    @functools.cached_property
+    def _joins(self) -> Joins:
+        from numguard.training.guard.joins import Joins  # not every build of torch has its ranks
+
+        return Joins(self.optimizers)
 
     def _build_parts(self, good_buffers: Mapping[str, Tensor | None]) -> Parts:
         options, ignore = self._options, NamePatterns(self._options.ignore)
         gradients = [Gradients(self.model, each) for each in self.optimizers]
+        self._claim_optimizers()
         rows = RowRepair(options.rows, gradients) if options.rows else None
-        with torch.no_grad():
-            buffers = BufferKeeper(self.model, ignore, good_buffers)
-        auditor = Auditor(gradients, options.check_every, ignore)
+        buffers = self._new_buffers(ignore, good_buffers)
+        auditor = Auditor(gradients, options.check_every, ignore, options.lenient)
         parts = Parts(self.model, gradients, buffers, auditor, rows, options.process_group)
         if options.scaler is not None and options.scaler.is_enabled():
             parts.use_scale(self._new_scale(options.scaler, gradients))
         return parts
+
+    def _new_buffers(self, ignore: NamePatterns, good: Mapping[str, Tensor | None]) -> BufferKeeper:
+        with torch.no_grad():
+            return BufferKeeper(self.model, ignore, good)
 
     def _new_scale(self, scaler: GradScaler, gradients: list[Gradients]) -> LossScale:
         return LossScale(scaler, self._options.min_scale, gradients)
@@ -357,45 +393,139 @@ class StepGuard:
             raise ValueError("only names an optimizer that this guard was not built with")
         return [self.optimizers.index(optimizer) for optimizer in chosen]
 
-    def _take(self, request: Request) -> Taken:
-        parts, stepping, number = self.parts, request.stepping, self._steps + 1
-        gradients = [parts.gradients[index] for index in stepping]
-        for each in gradients:
-            loaded_rates.warn_if_changed(each.optimizer)
+    def _step(
+        self,
+        stepping: list[int],
+        call: Invocation,
+        loss_of: Callable[[Any], Any],
+        clip: Callable[[], object] | None = None,
+    ) -> StepResult:
+        """`loss_of` is given what a closure has returned, or None."""
+        surroundings.refuse_capture()
+        if not self._warned_of_anomaly_mode:
+            self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
+        parts, replayer, is_replay = self.parts, self._replayer, self.replaying
+        optimizers = [parts.gradients[index].optimizer for index in stepping]
+        is_accumulating = accelerated.is_accumulating(optimizers)
+        must_undo = not (is_replay or is_accumulating) and self._habits.must_undo(optimizers, call)
+        evaluates = call.closure is not None and not must_undo
+        loss = loss_of(self._habits.evaluate_first(optimizers, call) if evaluates else None)
+        if not is_replay:
+            rewound_at = parts.rewound_at
+            self.flush()
+            # These gradients belong to the weights that have just been given up.
+            parts.must_skip |= parts.rewound_at != rewound_at and not must_undo
+        terms = loss_terms(loss) if self._options.check_loss else []
+        if is_accumulating:
+            parts.earlier_terms += copied(terms, " (earlier micro-batch)")
+            return StepResult(self._steps + 1, parts.new_verdict(), FiniteReport(0, []), None)
+        if parts.earlier_terms:
+            terms, parts.earlier_terms = parts.earlier_terms + terms, []
+        request = Request(stepping, loss, terms, clip, call)
+        take = self._take_and_undo if must_undo else self._take
+        if replayer is None or not replayer.is_watching:
+            self._log.is_watched = parts.is_unasked
+            return take(request).result
+        self._log.is_watched = True
+        return replayer.answer(request) if is_replay else replayer.observe(request, take)
+
+    def _begin_step(self, stepping: list[int]) -> tuple[int, bool]:
+        """Returns the step's number, and whether weights and state are looked at after it."""
+        parts, number = self.parts, self._steps + 1
+        for index in stepping:
+            loaded_rates.warn_if_changed(parts.gradients[index].optimizer)
         parts.follow_model()
+        if parts.group is not Alone.ALONE and has_other_ranks() and self._joins.has_begun():
+            parts.group = Alone.ALONE
+        is_copy_due = self._rewinder is not None and self._rewinder.is_due
+        return number, parts.auditor.is_due(number, stepping) or is_copy_due
+
+    def _take(self, request: Request) -> Taken:
+        parts, stepping = self.parts, request.stepping
+        gradients = [parts.gradients[index] for index in stepping]
+        number, audit = self._begin_step(stepping)
         with torch.no_grad():
             step = FusedStep(gradients, parts.scale, parts.group)
-            idle_ones = [] if self._options.allow_idle else step.idle_optimizers()
-            idle = idle_error(number, self.model, parts.gradients, idle_ones, request.loss)
+            idle = self._idle_error(number, step, request.loss)
             if idle is not None and not step.verdict.distributed:
                 raise idle
-            audit = parts.auditor.is_due(number, stepping)
             # Whether errors come late must not depend on anything that can differ between ranks:
             # one that raised alone would leave the others waiting in the next collective.
             late = not audit and self._can_defer(step)
             same_buffers = parts.buffers.refresh()
             on_device = late and same_buffers and step.has_all_state()
             report = self._check(step, request, idle is not None, may_wait=not on_device)
-            self._steps = number
+            self._steps, parts.must_skip = number, False
             step.verdict.share()
             decision = step.settle(parts.buffers, on_device)
             if parts.rows is not None:
                 parts.rows.settle(decision.skip)
         # Clipping and step hooks may hold collectives, so a rank that had to decide on the host
         # runs them whenever the others, which may not know yet, do.
-        norm = self._apply(step, request, decision) if late or not decision.skip else None
+        is_applied = late or not decision.skip
+        # A scaler calls a fused optimizer also when it overflows, and Accelerate counts that call.
+        is_plain_overflow = self._options.lenient and decision.routine is True
+        is_applied = is_applied or (is_plain_overflow and step.is_fused())
+        norm = self._apply(step, request, decision, audit) if is_applied else None
         step.update_scale(decision)
         for optimizer in accelerated.prepared(each.optimizer for each in gradients):
-            internals.tell_accelerate(optimizer, decision.skip)
+            is_counted = is_plain_overflow and internals.is_fused(internals.innermost(optimizer))
+            internals.tell_accelerate(optimizer, decision.skip and not is_counted)
+        taken = Taken(StepResult(number, step.verdict, report, norm), stepping, step.verdict, idle)
+        return self._end_step(taken, late, audit)
 
-        result = StepResult(number, step.verdict, report, norm)
-        self._unread = taken = Taken(result, stepping, step.verdict, idle)
-        parts.is_flushed = False
+    def _take_and_undo(self, request: Request) -> Taken:
+        step = UndoableStep(self.parts, request, self.max_grad_norm)
+        number, audit = self._begin_step(request.stepping)
+        verdict, report = step.take(self._before_step, self._habits, self._raised_by_host())
+        self._steps, self.parts.must_skip = number, False
+        for optimizer in accelerated.prepared(step.optimizers):
+            internals.tell_accelerate(optimizer, verdict.decide().skip)
+        request.call.must_undo = False
+        if not self._habits.must_undo(step.optimizers, request.call):
+            self._before_step = StateCopy()  # its memory will not be needed again
+        elif self._spikes or self.parts.rows:
+            name = type(step.optimizers[0]).__name__
+            self._warn_once("undo", f"spikes and rows do not apply to the steps of {name}")
+        result = StepResult(number, verdict, report, next(iter(step.norms), None))
+        return self._end_step(Taken(result, request.stepping, verdict, None), False, audit)
+
+    def _end_step(self, taken: Taken, late: bool, audit: bool) -> Taken:
+        parts, number = self.parts, taken.result.step
+        self._unread, parts.is_flushed = taken, False
         if not late:
             self.flush()
-        if audit and not decision.skip:
-            parts.auditor.run(number, stepping, Verdict(step.device, parts.group))
+        if not audit or taken.result.skipped:
+            return taken
+        with torch.no_grad():
+            if not parts.auditor.knows_frozen:
+                parts.auditor.note_frozen(parts.weights())
+            if error := parts.auditor.after_good_step(number, taken.stepping, parts.new_verdict()):
+                self._give_up(error)
+            elif self._rewinder is not None:
+                self._rewinder.keep(parts, number)
         return taken
+
+    def _give_up(self, error: NumguardError) -> None:
+        """Raise it, unless going back to an earlier state may help."""
+        if self._rewinder is None or not isinstance(error, _CURED_BY_REWINDING):
+            raise error
+        with torch.no_grad():
+            self._rewinder.go_back(self.parts, self._steps, error)
+        self._log.recent, self._log.runs = (), [0] * len(self.parts.gradients)
+
+    def _idle_error(self, number: int, step: Step, loss: Any) -> MissingGradientError | None:
+        # With a scaler plain torch fails too, unless the optimizer is fused.
+        goes_on = self._options.lenient and (self.parts.scale is None or step.is_fused())
+        if self._options.allow_idle or (goes_on and "idle" in self._warnings):
+            return None
+        error = idle_error(number, self.model, self.parts.gradients, step.idle_optimizers(), loss)
+        if error is not None and goes_on:
+            self._warn_once("idle", error)
+        return None if goes_on else error
+
+    def _raised_by_host(self) -> list[Flag]:
+        return [Flag.REPLAY] * self.parts.must_skip
 
     def _check(self, step: Step, request: Request, is_idle: bool, may_wait: bool) -> FiniteReport:
         parts, stepping, zeroed = self.parts, request.stepping, None
@@ -415,27 +545,28 @@ class StepGuard:
             step.verdict.flag(Measure.ZEROED_ROWS).copy_(zeroed)
         return report
 
-    def _apply(self, step: Step, request: Request, decision: Decision) -> Tensor | None:
+    def _apply(
+        self, step: Step, request: Request, decision: Decision, audit: bool
+    ) -> Tensor | None:
         """Clip and step. Returns the norm before clipping."""
         if request.clip is not None:
             request.clip()
         norm = None if self.max_grad_norm is None else step.clip(self.max_grad_norm)
-        self.parts.is_applying = True
-        try:
+        if norm is not None and audit and step.verdict.distributed and not decision.skip:
+            surroundings.refuse_partial_norm(norm, self.parts.new_verdict())
+        with self.parts.applying():
             if decision.skip is True:
-                step.apply_in_vain(request.step_kwargs)
+                step.apply_in_vain(request.call)
             else:
                 skip = None if decision.skip is False else decision.skip.float()
-                step.apply(skip, request.step_kwargs)
-        finally:
-            self.parts.is_applying = False
+                step.apply(skip, request.call)
         return norm
 
     def _can_defer(self, step: Step) -> bool:
         defer = self._options.defer
         if not (step.device.type == "cuda" if defer is None else defer):
             return False
-        if not (is_fused := step.is_fused()):
+        if not (is_fused := step.is_fused()) and not self.parts.is_unasked:
             surroundings.suggest_fused(self.optimizers)
         return is_fused
 
@@ -463,4 +594,14 @@ class StepGuard:
                 f"{where}. The error there has the details."
             )
         else:
+            run = self._log.run_of(stepping)
             self._error = self._log.record(result.step, stepping, verdict, result.report)
+            if run == 0 and self._log.run_of(stepping) > 0 and result.cause != "spike":
+                self._first_skip = result.step
+            if self._rewinder is not None and not is_skipped:
+                self._rewinder.count_good_step()
+
+
+def _returned(loss: Any) -> Any:
+    """The tensors and numbers that a closure has returned."""
+    return loss if isinstance(loss, Tensor) else [x for _, x in loss_terms(loss, True)] or None

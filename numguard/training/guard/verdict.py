@@ -48,6 +48,15 @@ _CAUSES = {
 }
 
 
+class Alone(enum.Enum):
+    """In place of a process group, for a rank that cannot count on others to ask with it."""
+
+    ALONE = enum.auto()
+
+
+Company = dist.ProcessGroup | Alone | None  # the ranks that skip together; None is all of them
+
+
 class Decision(NamedTuple):
     """Python bools, or 0-dim tensors on a device, where a kernel leaves only what is needed."""
 
@@ -73,6 +82,10 @@ class Decision(NamedTuple):
 _GO_AHEAD = Decision.from_flags([False] * len(Flag))
 
 
+def has_other_ranks(group: dist.ProcessGroup | None = None) -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
+
+
 def reachable_device(preferred: torch.device, backends: str) -> torch.device:
     """A device that a group with `backends`, such as "cpu:gloo,cuda:nccl", can reduce on.
 
@@ -86,11 +99,13 @@ class Verdict:
     """A table of flags with one row a rank. Each rank fills in its own, then they `share()`."""
 
     _decision: Decision | None = None
+    is_alone = False  # among other ranks, which may hold replicas of its weights
 
-    def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
-        self._group = group
-        self.distributed = dist.is_available() and dist.is_initialized()
-        self.distributed = self.distributed and dist.get_world_size(group) > 1
+    def __init__(self, device: torch.device, company: Company) -> None:
+        self._group = group = None if isinstance(company, Alone) else company
+        has_others = has_other_ranks(group)
+        self.is_alone = has_others and company is Alone.ALONE
+        self.distributed = has_others and not self.is_alone
         self._ranks = [0]
         self.rank = 0
         if self.distributed:
@@ -167,6 +182,9 @@ class Verdict:
 
     def largest(self, measure: Measure) -> float:
         return max(row[measure] for row in self._read())
+
+    def smallest(self, measure: Measure) -> float:
+        return min(row[measure] for row in self._read())
 
     def own(self, column: Flag | Measure) -> float:
         return self._read()[self.place[0]][column]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numguard._torch import for_tracing
@@ -17,8 +18,8 @@ from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.good_copies import copyable_values
 
-_MOST_SEARCHES = 8  # each walks the whole heap, and a program may make an optimizer for each image
-_LARGEST_BUFFER = 2**26  # in bytes; nobody has asked for these copies
+MOST_SEARCHES = 8  # each walks the whole heap, and a program may make an optimizer for each image
+_MOST_BYTES = 2**26  # of a model's buffers; nobody has asked for these copies
 
 
 class FoundModels:
@@ -29,13 +30,13 @@ class FoundModels:
     def add(self, optimizer: Optimizer) -> None:
         """After its first good step."""
         self._searches += 1
-        for model in _owners(optimizer) if self._searches <= _MOST_SEARCHES else ():
-            buffers = {name: copyable_values(each) for name, each in model.named_buffers()}
-            if buffers and not any(each.model is model for each in self.keepers):
+        for model in owners(optimizer) if self._searches <= MOST_SEARCHES else ():
+            if any(True for _ in model.buffers()) and all(
+                x.model is not model for x in self.keepers
+            ):
                 left_out = [
-                    name
-                    for name, each in buffers.items()
-                    if each is not None and (each.nbytes > _LARGEST_BUFFER or not all_finite(each))
+                    *too_large(model),
+                    *(name for name, x in _buffers(model).items() if not all_finite(x)),
                 ]
                 with torch.no_grad():
                     self.keepers.add(keeper := BufferKeeper(model, NamePatterns(left_out), {}))
@@ -53,7 +54,19 @@ class FoundModels:
                 keeper.settle(roll_back)
 
 
-def _owners(optimizer: Optimizer) -> list[nn.Module]:
+def too_large(model: nn.Module) -> list[str]:
+    """The names of the buffers to do without, so that the others can be copied at each step."""
+    sizes = sorted((each.nbytes, name) for name, each in _buffers(model).items())
+    totals = itertools.accumulate(size for size, _ in sizes)
+    return [name for (_, name), total in zip(sizes, totals, strict=True) if total > _MOST_BYTES]
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    named = ((name, copyable_values(each)) for name, each in nn.Module.named_buffers(model))
+    return {name: values for name, values in named if values is not None}
+
+
+def owners(optimizer: Optimizer) -> list[nn.Module]:
     """The outermost modules that hold any of its parameters."""
     trained = set(map(id, parameters_of(optimizer)))
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]

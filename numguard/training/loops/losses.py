@@ -39,10 +39,11 @@ class LossObserver:
     def __init__(
         self, optimizers: Sequence[Optimizer] = (), on_pass: Callable[[], object] = bool
     ) -> None:
-        keys: list[Optimizer | None] = [*optimizers] or [None]
-        self._losses: dict[Optimizer | None, list[Tensor]] = {each: [] for each in keys}
+        self._optimizers = {id(each): weakref.ref(each) for each in optimizers}
+        # By the optimizer's id.
+        self._losses: dict[int | None, list[Tensor]] = {x: [] for x in self._optimizers or [None]}
         # For one with no gradient after the last pass: its roots, whose graph may show why.
-        self._unreached: dict[Optimizer | None, list[Tensor]] = {}
+        self._unreached: dict[int | None, list[Tensor]] = {}
         self._on_pass = on_pass
         self._are_used = False  # by a step; they stay until the next pass, for other steps
         self._thread = threading.get_ident()  # the one that steps
@@ -62,14 +63,16 @@ class LossObserver:
     def take(self, optimizer: Optimizer | None = None) -> Tensor | list[Tensor]:
         """The loss for a step, or one for each of its micro-batches."""
         self._are_used, self._thread = True, threading.get_ident()
-        losses, unreached = self._losses[optimizer], self._unreached.pop(optimizer, None)
+        key = None if optimizer is None else id(optimizer)
+        losses, unreached = self._losses[key], self._unreached.pop(key, None)
         if optimizer and unreached and all(x.grad is None for x in parameters_of(optimizer)):
             losses = unreached
         return losses[0] if len(losses) == 1 else list(losses)
 
     def around_pass(self, roots: Sequence[Any], losses: list[Tensor]) -> Iterator[None]:
         """Runs up to its `yield` before the pass, and to its end after it."""
-        watched = {each: parameters_of(each) for each in self._losses if each is not None}
+        alive = {key: reference() for key, reference in self._optimizers.items()}
+        watched: dict[Any, list[Tensor]] = {key: parameters_of(x) for key, x in alive.items() if x}
         if watched and threading.get_ident() != self._thread:
             # The loop may change gradients meanwhile, so only the graph tells whose pass it is.
             reached = set(map(id, leaves_behind(roots)))

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
 from numguard._torch import seams
-from numguard.optimizer_state.parameters import Optimizers
-from numguard.training.guard import accelerated
+from numguard.optimizer_state.parameters import Optimizers, as_optimizers
+from numguard.training.guard import wrappers
+from numguard.training.guard.closures import Invocation
 from numguard.training.guard.gathered import Model
-from numguard.training.guard.gradients import Gradients
-from numguard.training.guard.result import StepResult
-from numguard.training.guard.scaling import LentScale, LossScale
-from numguard.training.guard.step_guard import StepGuard
 from numguard.training.loops.losses import LossObserver
+from numguard.training.loops.stand_in import StandIn
+from numguard.training.loops.unseen_steps import UnseenSteps
 
 _guards: weakref.WeakSet[Protection] = weakref.WeakSet()
 
@@ -34,7 +31,7 @@ def protect(model: Model, optimizer: Optimizers, **options: Any) -> Protection:
     The loss is what `backward()` was called on. A `GradScaler` is found at its first `step`.
 
     Args:
-        model, optimizer, options: as for `StepGuard`.
+        model, optimizer, options: as for `StepGuard`, but `lenient` is true by default.
 
     Returns:
         The `StepGuard`. Its `last_result` is the latest step's, and `remove()` takes it off again.
@@ -52,7 +49,7 @@ def protect(model: Model, optimizer: Optimizers, **options: Any) -> Protection:
     return Protection(model, optimizer, **options)
 
 
-class Protection(StepGuard):
+class Protection(StandIn):
     """What `protect` returns. Its optimizers keep it alive.
 
     Attributes:
@@ -60,11 +57,12 @@ class Protection(StepGuard):
     """
 
     def __init__(self, model: Model, optimizer: Optimizers, **options: Any) -> None:
-        super().__init__(model, optimizer, **{"lenient": True, **options})
-        if any(map(_guard_of, self.optimizers)):
+        if any(map(_guard_of, as_optimizers(optimizer))):
             raise ValueError("this optimizer is protected already: call remove() on its guard")
-        self.last_result: StepResult | None = None
-        self._losses = LossObserver(self.optimizers)
+        super().__init__(model, optimizer, **options)
+        self._unseen = UnseenSteps(self.optimizers)
+        weakref.finalize(self, self._unseen.end)
+        self._losses = LossObserver(self.optimizers, self._unseen.note_pass)
         self.parts.observers.append(self._losses)
         self._overrides = contextlib.ExitStack()
         for each in self.optimizers:
@@ -81,20 +79,19 @@ class Protection(StepGuard):
         super().__setstate__(state)
         self.last_result = state["last_result"]
 
-    def _new_scale(self, scaler: GradScaler, gradients: list[Gradients]) -> LossScale:
-        """The loop calls `scaler.update()` itself, unless Accelerate does that in its `step`."""
-        if accelerated.choose_scaler(self.optimizers, None) is scaler:
-            return super()._new_scale(scaler, gradients)
-        return LentScale(scaler, self._options.min_scale, gradients)
-
     def remove(self) -> None:
         """Give the optimizers their own `step` back, and raise any deferred error."""
         if self in _guards:
             _guards.remove(self)
             self._overrides.close()
             self._release_scalers()
+            wrappers.release(self)
             self._losses.close()
+            self._unseen.end()
             self.flush()
+
+    def _loss_of(self, optimizer: Optimizer) -> Any:
+        return self._losses.take(optimizer)
 
     def _guarded_step(self, optimizer: Optimizer) -> Any:
         plain = optimizer.step
@@ -103,43 +100,25 @@ class Protection(StepGuard):
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if self.parts.is_applying or self not in _guards:
                 return plain(*args, **kwargs)
-            return self._step_for(optimizer, *args, **kwargs)
+            self._unseen.note_step()
+            return self.stand_in(optimizer, Invocation(args, kwargs, plain))
 
         return types.MethodType(internals.never_compiled(step), optimizer)  # as schedulers expect
 
-    def _step_for(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            _, *names = inspect.signature(type(optimizer).step).parameters
-            kwargs.update(zip(names, args, strict=False))
-        closure, returned = kwargs.pop("closure", None), None
-        if closure is not None:
-            with torch.enable_grad():
-                returned = closure()
-        loss = self._losses.take(optimizer)
-        self.last_result = self.step(loss, only=optimizer, step_kwargs=kwargs)
-        return returned
 
-    def _adopt(self, scaler: GradScaler) -> None:
-        if self.parts.scale is None or self.parts.scale.scaler is not scaler:
-            self.parts.use_scale(LentScale(scaler, self._options.min_scale, self.parts.gradients))
-
-
-def _guard_of(optimizer: Optimizer) -> Protection | None:
+def _guard_of(optimizer: Any) -> Protection | None:
     return next((each for each in _guards if optimizer in each.optimizers), None)
 
 
-def _scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        guard = _guard_of(optimizer) if scaler.is_enabled() else None
-        if guard is None:
-            return original(scaler, optimizer, *args, **kwargs)
-        guard._adopt(scaler)
-        return optimizer.step(*args, **kwargs)
-
-    return internals.never_compiled(step, recursive=False)
+def _scaler_step(run: Callable[[], Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    optimizer = args[0] if args else kwargs.pop("optimizer", None)
+    guard = _guard_of(optimizer) if scaler.is_enabled() else None
+    if guard is None or guard.parts.is_applying:
+        return run()
+    guard._unseen.note_step()
+    return guard.stand_in_for_scaler(scaler, optimizer, Invocation(args[1:], kwargs), run)
 
 
 _scaler_steps = seams.Shared(
-    lambda: seams.replaced(GradScaler, "step", _scaler_step(GradScaler.step))
+    lambda: seams.scaler_steps(internals.never_compiled(_scaler_step, recursive=False))
 )

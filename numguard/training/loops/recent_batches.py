@@ -40,7 +40,8 @@ class RecentBatches:
             if self._earlier and not is_trained_on:
                 self._keep_last(dataset, 0)
             raise
-        load = seams.loader_of_last_batch(iterator)
+        indices = seams.indices_of_last_batch(iterator)
+        load = seams.loader_of(iterator, indices) if indices else None
 
         def fetch_again() -> Any:
             generators.restore(before)

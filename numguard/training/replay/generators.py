@@ -45,6 +45,13 @@ class Generators:
         return self._by_name | named
 
 
+def are_equal(one: Any, other: Any) -> bool:
+    """For two results of `Generators.save`: whether nothing was drawn between them."""
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(are_equal(one[x], other[x]) for x in one)
+    return np.array_equal(one, other) if hasattr(one, "shape") else one == other
+
+
 def within_reach(frame: types.FrameType | None, model: nn.Module | None) -> dict[str, Any]:
     """Those in the frame's variables, in their attributes, and in the model's modules."""
     variables = {} if frame is None else {**frame.f_globals, **locals_of(frame)}

@@ -1,0 +1,89 @@
+"""Going back to an earlier state of the run, where the guard would otherwise give up."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numguard.errors import NumguardError
+from numguard.training.guard.parts import Parts
+from numguard.training.guard.skip_log import logger
+from numguard.training.guard.state_copy import SCHEDULED, StateCopy
+from numguard.training.guard.verdict import Flag
+
+_MOST_IN_A_ROW = 3
+_MOST_COPIES = 2
+# Copies lie this many times `distance` apart. At 1, the newer one would never be old enough.
+_SPACING = 2
+
+
+class _Point(NamedTuple):
+    copy: StateCopy
+    step: int
+    progress: int  # the good steps that lead up to it, without those that were taken back
+
+
+class Rewinder:
+    """Keeps two copies of the state, one of which is at least `distance` good steps old.
+
+    Its counts come from shared verdicts, and its methods that ask the other ranks say so. So all
+    ranks hold copies of the same steps, and go back together.
+    """
+
+    def __init__(self, distance: int) -> None:
+        self.distance, self.rewinds = distance, 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._points: list[_Point] = []  # the oldest first
+        self._progress = self._in_a_row = self._since_rewind = 0
+
+    def count_good_step(self) -> None:
+        self._progress += 1
+        self._since_rewind += 1
+        if self._since_rewind >= self.distance:
+            self._in_a_row = 0
+
+    @property
+    def is_due(self) -> bool:
+        return not self._points or self._age(self._points[-1]) >= _SPACING * self.distance
+
+    def keep(self, parts: Parts, step: int) -> None:
+        """After a step whose weights and state were found sound. It asks the other ranks."""
+        self._drop_misfits(parts)
+        if self.is_due:
+            is_full = len(self._points) == _MOST_COPIES
+            copy = self._points.pop(0).copy if is_full else StateCopy(SCHEDULED)
+            copy.take(list(parts.weights().values()), parts.modules(), parts.optimizers)
+            self._points.append(_Point(copy, step, self._progress))
+
+    def go_back(self, parts: Parts, step: int, error: NumguardError) -> None:
+        """Raises `error` if it cannot. It asks the other ranks."""
+        self._drop_misfits(parts)
+        # One that has just been tried has no age, so it too is left for an older one.
+        while len(self._points) > 1 and self._age(self._points[-1]) < self.distance:
+            self._points.pop()
+        cause = str(error).rpartition("\n")[0]  # without its advice
+        if self._in_a_row == _MOST_IN_A_ROW:
+            error.args = (f"{cause}\nGoing back has not helped, {_MOST_IN_A_ROW} times in a row.",)
+            raise error
+        if not self._points:
+            error.args = (f"{cause}\nThere is no earlier state of these weights to go back to.",)
+            raise error
+        point = self._points[-1]
+        point.copy.restore()
+        parts.buffers.start_from(None)
+        parts.rewound_at, self._progress, self._since_rewind = step, point.progress, 0
+        self.rewinds += 1
+        self._in_a_row += 1
+        logger.warning(
+            "at step %d, the weights, buffers and optimizer state went back to those after step "
+            "%d, and the run goes on. The cause: %s", step, point.step, cause,
+        )  # fmt: skip
+
+    def _age(self, point: _Point) -> int:
+        return self._progress - point.progress
+
+    def _drop_misfits(self, parts: Parts) -> None:
+        misfits = not all(each.copy.fits(parts.optimizers) for each in self._points)
+        if parts.ask_all_ranks(misfits).ranks_with(Flag.STATE):
+            self._points = []

@@ -1,0 +1,1 @@
+"""`numguard run --guard`: a guard behind every optimizer of a script that has asked for none."""

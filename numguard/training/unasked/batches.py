@@ -1,0 +1,123 @@
+"""Telling which of a loader's batches made which step, and handing some out again."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numguard._torch import seams
+from numguard.ops.finite.check import all_finite
+from numguard.training.replay.generators import Generators, States
+from numguard.training.replay.items import KeptItem
+
+# Of a loader that has fed no step. It may be an evaluation's, and each batch may hold open files.
+_KEPT_AT_FIRST = 4
+_MOST_KEPT = 256
+_MOST_AHEAD = 4  # a loop that seems to fetch further ahead has rather passed over some batches
+_ATTRIBUTE = "_numguard_batches"
+
+
+class Batch(NamedTuple):
+    item: KeptItem
+    before: States | None  # the random generators, if it was made in this process
+    after: States
+    indices: list[Any] | None
+    load: Callable[[], Any] | None
+
+    def traced_to_source(self, generators: Generators) -> Any:
+        """One that came with a NaN is loaded again, so that a trace sees it being made."""
+        if self.load is not None and not all_finite(self.item.leaves):
+            generators.restore(self.before or {})
+            with contextlib.suppress(Exception):  # the script never asked for this
+                if not all_finite((again := KeptItem(self.load())).leaves):
+                    return again.as_it_was()
+        return self.item.as_it_was()
+
+
+class Span(NamedTuple):
+    """What one step has fetched from one loader. It has used the batches `ahead` before these."""
+
+    source: weakref.ref[Batches]
+    start: int
+    stop: int
+
+
+class Batches:
+    """The latest of one pass over a loader. They live on its iterator, and go with it.
+
+    A trainer may fetch ahead. It shows in the first step, which then fetches more than the others.
+
+    Attributes:
+        due: by the number of a coming batch, the one to hand out in its place.
+        states: by the number of a coming batch, what to set the generators to after its fetch.
+    """
+
+    def __init__(self) -> None:
+        self._kept: collections.deque[Batch] = collections.deque(maxlen=_KEPT_AT_FIRST)
+        self.given = self._given_at_step = self._first = self._usual = 0
+        self.is_exhausted = False
+        self.due: dict[int, Batch] = {}
+        self.states: dict[int, States] = {}
+
+    @classmethod
+    def of(cls, iterator: Any) -> Batches:
+        """Persistent workers keep their iterator from one epoch to the next."""
+        if _ATTRIBUTE not in vars(iterator) or seams.batches_given(iterator) == 0:
+            vars(iterator)[_ATTRIBUTE] = cls()
+        return vars(iterator)[_ATTRIBUTE]
+
+    def fetch(self, run: Callable[[], Any], iterator: Any, generators: Generators) -> Any:
+        _, has_workers = seams.loader_facts(iterator)
+        before = None if has_workers else generators.save()
+        try:
+            batch = run()
+        except StopIteration:
+            self.is_exhausted = True
+            self._kept.clear()
+            raise
+        indices = seams.indices_of_last_batch(iterator)
+        # A file that the dataset opened here would be shared by the next epoch's workers.
+        load = seams.loader_of(iterator, indices, has_workers) if indices else None
+        self._kept.append(Batch(KeptItem(batch), before, generators.save(), indices, load))
+        self.given += 1
+        return batch
+
+    def end_step(self, passes: int) -> Span:
+        """`passes` counts the step's backward passes, which is a first guess at its batches."""
+        span = Span(weakref.ref(self), self._given_at_step, self.given)
+        count, self._given_at_step = span.stop - span.start, self.given
+        self._usual = count if self._first else min(count, max(passes, 1))
+        self._first = self._first or count
+        if (room := min(2 * count + self._ahead, _MOST_KEPT)) != self._kept.maxlen:
+            self._kept = collections.deque(self._kept, room)
+        return span
+
+    def used_in(self, span: Span) -> list[Batch] | None:
+        """None if one is gone, or has been changed in place."""
+        batches = self._between(max(span.start - self._ahead, 0), span.stop - self._ahead)
+        return None if not batches or any(x.item.was_changed() for x in batches) else batches
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many coming steps use a batch that has been fetched already."""
+        return math.ceil(self._ahead / self._usual)
+
+    def repeat(self, span: Span, steps_between: int) -> None:
+        """Have the step after `steps_between` others use what that of `span` did."""
+        start = self.given + steps_between * self._usual
+        self.due = dict(enumerate(self.used_in(span) or (), start - self._ahead))
+        fetched = self._between(span.start, span.stop)[-self._usual :]
+        self.states = {number: each.after for number, each in enumerate(fetched, start)}
+
+    @property
+    def _ahead(self) -> int:
+        ahead = self._first - self._usual
+        return ahead if 0 < ahead <= _MOST_AHEAD else 0
+
+    def _between(self, start: int, stop: int) -> list[Batch]:
+        oldest = self.given - len(self._kept)
+        return list(self._kept)[start - oldest : stop - oldest] if start >= oldest else []

@@ -1,0 +1,278 @@
+"""Naming the line behind a skipped step, in a loop that cannot be asked to run it again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numguard._torch import for_tracing, seams
+from numguard._torch.for_training import is_in_backward
+from numguard.tracing.origin import Origin
+from numguard.tracing.session import Trace
+from numguard.training.guard.result import StepResult
+from numguard.training.guard.step_guard import StepGuard
+from numguard.training.replay import incident as incidents
+from numguard.training.replay.generators import Generators, States, are_equal, within_reach
+from numguard.training.replay.incident import Incident
+from numguard.training.replay.replayer import is_due_for_replay
+from numguard.training.unasked.batches import Batch, Batches, Span
+
+_LIMIT = 3
+_CAUSES = "loss", "buffer", "gradient", "state"
+_CLEAN = (
+    "was clean when replayed. The fault may depend on the weights, on a counter or on compiled "
+    "code, or it was transient. The step stays skipped."
+)
+
+
+class Moment(NamedTuple):
+    """What is known of a step as it begins."""
+
+    round: int  # how many times the script has fetched batches and then stepped
+    passes: int  # how many backward passes it has made
+    spans: list[Span]
+    generators: list[States]  # for a loop with no loader: at this optimizer's last three steps
+
+
+@dataclasses.dataclass
+class _Look:
+    guard: weakref.ref[StepGuard]
+    incident: Incident
+    scene: dict[str, Any] | None  # for the dump
+    steps_left: int = 1  # of that guard; the last is the one to judge
+    is_replay: bool = True  # or else a real step, in a row of bad ones
+    batches: list[Batch] = dataclasses.field(default_factory=list)
+    sources: list[weakref.ref[Batches]] = dataclasses.field(default_factory=list)
+    round: int = -1  # that of the replay, if its batches come from loaders
+    goes_back_to: States | None = None  # for a loop that draws its batches at random
+    resumes_from: States | None = None
+    trace: Trace | None = None
+    passes: int = 0  # in the step to judge, until the trace had found harm
+    result: StepResult | None = None  # of that step
+
+
+class Looks:
+    """Traces a later step that is likely to meet the same fault. There are three ways to get one:
+
+    1. The bad batches are handed out in place of their loader's next ones.
+    2. With no loader, in a row of bad steps, the next step is traced as it is.
+    3. With no loader, for a fault that has come before, the random generators are put back.
+
+    A replay, as in 1 and 3, is an iteration of the script like any other, whose step is skipped.
+    So nothing has to be undone, and the script's own counters stay true.
+    """
+
+    def __init__(self, folder: Path | None, publish: Callable[[Incident], None]) -> None:
+        self._folder, self._publish = folder, publish
+        self._generators, self._has_searched = Generators(), False
+        self._thread = threading.get_ident()  # the one that steps
+        self._fetched: weakref.WeakSet[Batches] = weakref.WeakSet()  # from, since the last step
+        self._now = Moment(0, 0, [], [])
+        self._saved: tuple[int, States] | None = None  # the generators, after that many passes
+        self.passes = self._faults = self._lone_faults = 0
+        self._known_until = -1  # faults up to this pass are one that has been looked at
+        self._steps_ahead = [0, 1]  # how early a loop may draw its batch, as far as is known
+        self._look: _Look | None = None
+        self._tracing = contextlib.ExitStack()
+        self._is_fetching = False
+
+    def next_batch(self, run: Callable[[], Any], iterator: Any) -> Any:
+        if self._is_fetching or threading.get_ident() != self._thread:
+            batch = run()
+            seams.indices_of_last_batch(iterator)  # or they would pile up
+            return batch
+        source, self._is_fetching = Batches.of(iterator), True  # a dataset may have a loader too
+        try:
+            self._fetched.add(source)
+            batch = source.fetch(run, iterator, self._generators)
+            return batch if self._look is None else self._in_place_of(batch, source, self._look)
+        finally:
+            self._is_fetching = False
+
+    def end_pass(self) -> None:
+        self.passes += 1
+        if (look := self._look) and look.trace and look.steps_left == 1 and not look.trace.harms:
+            look.passes += 1
+        if look is not None and look.result is not None:  # it stepped inside the pass
+            self.end_look()
+
+    def begin_step(self, guard: StepGuard, last: Moment | None) -> Moment:
+        """`last` is what this gave for the guard's last step."""
+        if not is_in_backward():
+            self._thread = threading.get_ident()
+        if not self._has_searched:
+            self._find_generators()
+        now = self._now
+        if self._fetched:
+            sources = [each for each in self._fetched if each.given and not each.is_exhausted]
+            spans = [each.end_step(self.passes - now.passes) for each in sources]
+            self._fetched.clear()
+            now = now._replace(round=now.round + 1, spans=spans)
+        self._now = now = now._replace(passes=self.passes)
+        is_new_round = last is None or last.round != now.round
+        guard.parts.must_skip |= self._is_replay(guard, now.round if is_new_round else None)
+        if is_new_round and now.spans:
+            return now
+        if self._saved is None or self._saved[0] != self.passes:
+            self._saved = self.passes, self._generators.save()
+        earlier = [] if last is None else last.generators[-2:]
+        return now._replace(spans=[], generators=[*earlier, self._saved[1]])
+
+    def end_step(self, guard: StepGuard, result: StepResult) -> None:
+        if (look := self._look) is None or look.guard() is not guard:
+            if look is not None and look.guard() is None:
+                self.end_look()
+            return
+        if look.trace is not None or look.sources:
+            look.steps_left -= 1
+        if look.steps_left == 0:
+            look.result = result
+        if is_in_backward():  # where no mode can be put on or taken off
+            return
+        if look.steps_left <= 0:
+            self.end_look()
+        elif look.trace is None and not look.sources:
+            self._begin_tracing(look)
+
+    def consider(self, guard: StepGuard, result: StepResult, then: Moment) -> None:
+        """For a skipped step, before a later one has moved the weights."""
+        if self._look or then.passes <= self._known_until or result.cause not in _CAUSES:
+            return
+        self._known_until, self._faults = then.passes - (then.passes == 0), self._faults + 1
+        if not is_due_for_replay(self._faults, _LIMIT) or guard.parts.rewound_at >= result.step:
+            return
+        look = _Look(weakref.ref(guard), Incident(result.step, result.cause, result.report), None)
+        obstacle = self._plan_with_loader(look, then) if then.spans else "it used no DataLoader"
+        if self._folder is not None:
+            look.scene = self._scene(guard, look, then)
+        if obstacle and not self._plan_without(look, then, guard.consecutive_skips):
+            self._conclude(look, f"was not replayed: {obstacle}.")
+            return
+        look.steps_left += bool(look.sources)  # the present step has yet to end
+        self._look = look
+
+    def end_look(self) -> None:
+        if (look := self._look) is None:
+            return
+        self._look, incident = None, look.incident
+        self._tracing.close()
+        self._generators.restore(look.resumes_from or {})
+        for source in filter(None, (each() for each in look.sources)):
+            source.due, source.states = {}, {}
+        if look.trace is None or look.result is None:
+            self._faults -= 1  # it cost nothing, and the next fault may be luckier
+            self._conclude(look, "was not replayed: the loop ended first.")
+            return
+        self._known_until = self.passes - (self.passes == 0)
+        is_bad = look.result.cause in _CAUSES
+        if is_bad:
+            incident.origin = look.trace.harm and _with_sample(look.trace.harm, look)
+        if look.is_replay:
+            incident.reproduced = is_bad
+            if look.goes_back_to is not None and not is_bad:
+                del self._steps_ahead[0]
+        again = "went bad again when replayed" if look.is_replay else "was followed by another"
+        if not is_bad:
+            note = _CLEAN if look.is_replay else "was not replayed: it used no DataLoader."
+        elif incident.origin is None:
+            note = f"{again}, but no traced op made a NaN or inf."
+        else:
+            note = f"{again}:" if look.is_replay else f"{again} bad step, which was traced:"
+        self._conclude(look, note)
+
+    def _is_replay(self, guard: StepGuard, new_round: int | None) -> bool:
+        if (look := self._look) is None or not look.is_replay or look.trace is None:
+            return False
+        return new_round == look.round or (look.guard() is guard and look.steps_left == 1)
+
+    def _plan_with_loader(self, look: _Look, then: Moment) -> str:
+        """Returns the obstacle, if there is one."""
+        spans = [(source, each) for each in then.spans if (source := each.source()) is not None]
+        if not spans or any(source.is_exhausted for source, _ in spans):
+            return "it was the last of its epoch"
+        used = [source.used_in(span) for source, span in spans]
+        if None in used:
+            return "its batches were changed in place, or are gone"
+        between = max(source.steps_ahead for source, _ in spans)
+        for source, span in spans:
+            source.repeat(span, between)
+        look.batches = [batch for each in used for batch in each or ()]
+        look.sources = [span.source for _, span in spans]
+        look.steps_left, look.round = between + 1, self._now.round + between + 1
+        return ""
+
+    def _plan_without(self, look: _Look, then: Moment, skips_in_a_row: int) -> bool:
+        """One bad step is not worth a good one, since these ways may well miss the fault."""
+        if is_in_backward():
+            return False
+        if skips_in_a_row > 1:
+            look.is_replay = False
+            return True
+        self._lone_faults += 1
+        if self._lone_faults == 1 or not self._steps_ahead:
+            return False
+        ahead = self._steps_ahead[0]
+        if len(then.generators) < ahead + 2 or are_equal(*then.generators[-2:]):
+            return False
+        look.goes_back_to, look.steps_left = then.generators[-2 - ahead], ahead + 1
+        return True
+
+    def _in_place_of(self, batch: Any, source: Batches, look: _Look) -> Any:
+        number = source.given - 1
+        if (repeated := source.due.pop(number, None)) is not None:
+            if look.trace is None:
+                self._begin_tracing(look)
+            now = self._generators.save()
+            batch = repeated.traced_to_source(self._generators)
+            self._generators.restore(now)
+        if (states := source.states.pop(number, None)) is not None:
+            look.resumes_from = look.resumes_from or self._generators.save()
+            self._generators.restore(states)
+        return batch
+
+    def _begin_tracing(self, look: _Look) -> None:
+        look.trace = Trace(None, None, first_step=look.incident.step - 1)
+        self._tracing.enter_context(for_tracing.left_in_any_order(look.trace))
+        if look.goes_back_to is not None:
+            look.resumes_from = self._generators.save()
+            self._generators.restore(look.goes_back_to)
+
+    def _scene(self, guard: StepGuard, look: _Look, then: Moment) -> dict[str, Any] | None:
+        items = [each.item.as_it_was() for each in look.batches] or [None]
+        drawn = then.generators[-2:-1] or [self._generators.save()]
+        states = [each.after for each in look.batches] or drawn
+        return incidents.scene_if_possible(look.incident.step, guard.model, items, states)
+
+    def _conclude(self, look: _Look, note: str) -> None:
+        look.incident.note = note
+        if look.scene is not None and self._folder is not None:
+            incidents.save_if_possible(look.incident, look.scene, self._folder)
+        self._publish(look.incident)
+
+    def _find_generators(self) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        found = (within_reach(frame, None).items() for frame in frames)
+        named = {id(each): (name, each) for pairs in found for name, each in pairs}
+        self._generators, self._has_searched = Generators(dict(named.values())), True
+
+
+def _with_sample(origin: Origin, look: _Look) -> Origin:
+    """A bad element of a result with a row for each sample points to that sample."""
+    origin = dataclasses.replace(origin, step=look.incident.step - 1)
+    is_known = len(look.sources) == 1 and origin.sample is None and origin.cause != "rank"
+    if not is_known or look.passes >= len(look.batches) > 1:
+        return origin
+    indices = look.batches[min(look.passes, len(look.batches) - 1)].indices
+    if not indices or (len(indices) > 1 and origin.shape[:1] != (len(indices),)):
+        return origin
+    sample = indices[origin.index[0] if len(indices) > 1 else 0]
+    sample = sample.item() if hasattr(sample, "item") else sample
+    noted = origin.noted("sample", f"dataset[{sample!r}], going by its row in the batch")
+    return dataclasses.replace(noted, sample=sample)
