@@ -24,7 +24,7 @@ class StepList {
   std::vector<py::object> gradients;
   double level_on_host = 0;
   int device = kHost;
-  bool has_doubles = false, has_halves = false;
+  bool has_doubles = false, has_halves = false, optimizer_unscales = false;
 
   int size() const { return outline.nodes.size(); }
 
@@ -50,15 +50,19 @@ class StepList {
       entry.is_checked ? add(entry.name, entry.view, false) : claim(entry.view);
   }
 
-  // Each group is `(names, gradients)`, of which any may be None.
+  // Each group is `(names, gradients, whether its optimizer squares them, whether it unscales
+  // them)`. Any gradient may be None.
   void add_gradients(py::handle groups, bool writes) {
     for (const py::handle group : groups) {
       const py::handle names = item_of(group, 0), all = item_of(group, 1);
+      const GradientUse use = {as_flag(item_of(group, 2)), as_flag(item_of(group, 3))};
+      optimizer_unscales |= use.unscales;
       for (Py_ssize_t i = 0; i < PyList_GET_SIZE(all.ptr()); ++i) {
         const py::handle gradient = item_of(all, i);
         if (gradient.is_none()) continue;
         const View found = raw_view(gradient);  // a pending negation changes no verdict
         add(item_of(names, i), found, writes), has_halves |= found.dtype == DType::kFloat16;
+        if (found.count) tensors.set_last_use(use);
         gradients.push_back(share(gradient)), has_doubles |= found.dtype == DType::kFloat64;
       }
     }
@@ -83,13 +87,16 @@ class StepList {
   bool has_device_ = false;
 };
 
-// One zeroed float32 tensor holds the table, the outcome, and on a GPU the findings by tensor.
+// One zeroed float32 tensor holds the table, the outcome, on a GPU the findings by tensor, and
+// which tensors are huge.
 struct Layout {
-  int64_t outcome, rows, contents, end;  // in bytes
+  int64_t outcome, rows, contents, huge, end;  // in bytes
 
-  Layout(int ranks, int places) {
+  Layout(int ranks, int places, bool on_gpu) {
+    const int findings = on_gpu ? places : 0;
     outcome = ceil_div(4 * ranks * kColumns, 16) * 16, rows = outcome + sizeof(StepOutcome);
-    contents = rows + 32 * places, end = contents + sizeof(Contents) * places;
+    contents = rows + 32 * findings, huge = contents + sizeof(Contents) * findings;
+    end = huge + places;
   }
 };
 
@@ -98,8 +105,9 @@ class CheckedStep {
  public:
   py::object memory, scan = py::none(), norm = py::none();
   int64_t checked, outcome_at;
+  int64_t huge_at;  // in bytes: a bool for each place of the scan
 
-  // `scaling` is None or `(scale, min_scale, whether an optimizer will unscale)`, and `limits` None
+  // `scaling` is None or `(scale, min_scale)`, and `limits` None
   // or those of the loss and of the gradient norm.
   CheckedStep(const Buffers& buffers, py::handle terms, py::handle as_they_are,
               py::handle to_unscale, int rank, int ranks, unsigned raised, py::handle scaling,
@@ -123,9 +131,9 @@ class CheckedStep {
     if (!scaling.is_none()) {
       job.scale = one_number<float>(target, item_of(scaling, 0), DType::kFloat32);
       job.min_scale = as_number(item_of(scaling, 1));
-      job.optimizer_unscales = as_flag(item_of(scaling, 2));
     }
-    require(rank >= 0 && rank < ranks && (job.scale || job.first_scaled == job.places),
+    require(rank >= 0 && rank < ranks &&
+                (job.scale || (job.first_scaled == job.places && !list_.optimizer_unscales)),
             "a rank, and a scale to unscale by");
     if (job.finds_spikes) {
       job.loss_limit = as_number(item_of(limits, 0)),
@@ -138,11 +146,12 @@ class CheckedStep {
       norm = new_empty(like, Shape(), dtype_object(dtype));
       job.clipping = {as_number(max_norm), fresh_view(norm).data, dtype};
     }
-    const Layout layout(ranks, target.on_gpu() ? job.places : 0);
+    const Layout layout(ranks, job.places, target.on_gpu());
     memory =
         target.zeros(like, Shape().append(ceil_div(layout.end, 4)), dtype_object(DType::kFloat32));
     start_ = fresh_view(memory).data, outcome_at = layout.outcome / 4;
     job.row = reinterpret_cast<float*>(start_) + rank * kColumns, job.outcome = outcome();
+    job.huge = reinterpret_cast<bool*>(start_ + layout.huge), huge_at = layout.huge;
     checked = list_.outline.checked;
     run(target, job, layout);
     if (job.first_scaled < job.places) bump_versions();
@@ -197,7 +206,7 @@ class CheckedStep {
       found.on_host = Target::on_cpu(list_.tensors.elements(), [&](int threads) {
         return cpu::check_step(list, job, threads);
       });
-      if (found.on_host.empty()) return;
+      if (found.on_host.empty() && !job.row[kHuge]) return;
     } else if constexpr (kWithCuda) {
       const int64_t sums = job.measures_norm ? cuda::count_tiles(list) : 0;
       const cuda::StepMemory parts = {
@@ -235,6 +244,7 @@ void define_step(py::module_& module) {
       .def_readonly("scan", &CheckedStep::scan)
       .def_readonly("norm", &CheckedStep::norm)
       .def_readonly("checked", &CheckedStep::checked)
+      .def_readonly("huge_at", &CheckedStep::huge_at)
       .def_readonly("outcome_at", &CheckedStep::outcome_at);
   py::class_<Buffers>(module, "Buffers", py::module_local())
       .def("check",

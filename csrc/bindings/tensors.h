@@ -47,6 +47,7 @@ class Tensors {
       decline_unless(spans_[i].first >= spans_[i - 1].second);
   }
 
+  void set_last_use(GradientUse use) { tensors_.back().use = use; }
   void reserve(size_t count) { tensors_.reserve(count); }
   bool empty() const { return tensors_.empty(); }
   const std::vector<ScanTensor>& all() const { return tensors_; }

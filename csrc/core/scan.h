@@ -11,6 +11,7 @@ struct BitTest {
   uint64_t mask, value;
   int size;
   bool has_infinity;
+  uint64_t reach = 1;  // a number is bad if it differs from `value` by less than this
 
   NG_INLINE static BitTest of(DType dtype) {
     switch (dtype) {
@@ -35,32 +36,39 @@ struct BitTest {
 
   NG_INLINE uint64_t sign() const { return uint64_t{1} << (8 * size - 1); }
 
+  // A test of the same cost, which also fails every magnitude from these bits up.
+  NG_INLINE BitTest from(uint64_t ceiling) const {
+    return {sign() - 1, sign() - 1, size, has_infinity, sign() - ceiling};
+  }
+
   NG_INLINE uint64_t load(const char* address) const {
     if (size == 4) return at<uint32_t>(address);
     if (size == 2) return at<uint16_t>(address);
     return size == 8 ? at<uint64_t>(address) : at<uint8_t>(address);
   }
 
-  NG_INLINE bool is_bad(const char* address) const { return (load(address) & mask) == value; }
+  NG_INLINE bool fails(uint64_t bits) const { return ((bits & mask) ^ value) < reach; }
+  NG_INLINE bool is_bad(const char* address) const { return fails(load(address)); }
 };
 
 // The same test on all the numbers in a 64-bit word, or in a vector of such words.
 struct WordTest {
-  uint64_t mask, value, ones, signs;
+  uint64_t mask, value, reach, signs;
 
   NG_INLINE explicit WordTest(const BitTest& test) {
-    ones = test.size == 8   ? 1
-           : test.size == 4 ? 0x100000001
-           : test.size == 2 ? 0x1000100010001
-                            : 0x101010101010101;
+    const uint64_t ones = test.size == 8   ? 1
+                          : test.size == 4 ? 0x100000001
+                          : test.size == 2 ? 0x1000100010001
+                                           : 0x101010101010101;
     mask = test.mask * ones, value = test.value * ones, signs = test.sign() * ones;
+    reach = test.reach * ones;
   }
 
   // OR these together and AND with `signs`: the result is zero if, and only if, all is finite.
   template <class Word>
   NG_INLINE Word borrows(Word word) const {
     const Word difference = (word & mask) ^ value;
-    return (difference - ones) & ~difference;
+    return (difference - reach) & ~difference;
   }
 };
 
@@ -78,6 +86,29 @@ struct ScanLoop : Loop<2> {
   int64_t repeats;  // how many elements of an expanded tensor each step stands for
 };
 
+// What an optimizer will do to a gradient, which sets how large its finite numbers may be.
+// numguard/training/guard/huge.py is the reference.
+struct GradientUse {
+  bool squares, unscales;
+
+  NG_INLINE bool has_ceiling() const { return squares || unscales; }
+
+  // The bits of the least magnitude that overflows, which are at most those of infinity.
+  NG_INLINE uint64_t ceiling(DType dtype, const float* loss_scale) const {
+    const float scale = unscales ? *loss_scale : 1;
+    uint64_t bits;
+    if (dtype == DType::kFloat64) {
+      bits = bit_cast<uint64_t>(0x1p512 * scale * (squares ? 1 : 0x1p512));
+    } else if (dtype == DType::kFloat16) {
+      bits = 0x6fe8;  // 8096, a thousandth of whose square overflows. It is never scaled.
+    } else {
+      bits = bit_cast<uint32_t>(0x1p64f * scale * (squares ? 1 : 0x1p64f));
+      if (dtype == DType::kBFloat16) bits = (bits + 0xffff) >> 16;
+    }
+    return smaller(bits, BitTest::of(dtype).value);
+  }
+};
+
 struct ScanTensor {
   char* data;
   int64_t count;  // of elements; a complex element has two parts
@@ -86,6 +117,7 @@ struct ScanTensor {
   DType dtype;
   uint8_t parts;
   bool dense;  // fills one run of memory, in any order
+  GradientUse use = {};
 
   NG_INLINE int item_size() const { return float_size(dtype) * parts; }
 };
@@ -135,6 +167,8 @@ struct ScanEffects {
   bool* verdict;     // cleared at a fault
   float* found_inf;  // on a GPU, set to 1 at a fault
   int64_t* rows;     // on a GPU, for each place the count of each Kind and the first position
+  bool* huge;        // on a CPU, set for each place that reaches the ceiling of its `use`
+  const float* loss_scale;  // for that ceiling
 
   NG_INLINE double scale() const {
     return factor ? load_float<double>(factor, factor_dtype) : number;

@@ -6,7 +6,7 @@
 
 namespace numguard {
 
-// Of the table of findings, which has a row for each rank.
+// Of the table of findings, which has a row for each rank. It is stored, so new columns go last.
 enum Column {
   kBadLoss,
   kBadGradient,
@@ -22,8 +22,14 @@ enum Column {
   kLossLevel,
   kNormLevel,
   kZeroedRows,
+  kHuge,
+  kReplay,
+  kLossExcused,
   kColumns
 };
+
+// Below this a loss scale has no finite reciprocal, or hardly any digits.
+constexpr float kSmallestScale = 0x1p-126f;
 
 // What the kernels leave for the optimizer, the scaler and the clipping.
 struct StepOutcome {
@@ -56,12 +62,12 @@ struct CheckJob {
   unsigned raised;     // a bit for each column that the host has found already
   const float* scale;  // that the gradients carry, or null
   float min_scale;
-  bool optimizer_unscales;
   bool finds_spikes, measures_norm;
   double level_on_host;
   float loss_limit, norm_limit;
   Clipping clipping;  // its `norm` is null if there is none to do
   float* row;         // this rank's, all zeros
+  bool* huge;         // for each place, whether it has reached its ceiling; all false
   StepOutcome* outcome;
 
   // Rounded as the scaler rounds it.
@@ -73,21 +79,28 @@ struct CheckJob {
 
   NG_INLINE void note_fault(int place) const {
     row[place < first_buffer ? kBadLoss : is_buffer(place) ? kBadBuffer : kBadGradient] = 1;
+    huge[place] = false;  // NaN and inf reach every ceiling
+  }
+
+  // After any `note_fault` of this place.
+  NG_INLINE void note_if_huge(int place) const {
+    if (huge[place]) row[kHuge] = 1;
   }
 
   NG_INLINE void conclude(const StepSums& sums) const {
-    for (int column = 0; column < kLossScale; ++column) {
+    for (int column = 0; column < kColumns; ++column) {
       if (raised >> column & 1) row[column] = 1;
     }
     if (scale) {
       row[kLossScale] = *scale, row[kHeadroom] = *scale > min_scale;
-      if (optimizer_unscales && *scale < 1) row[kBadGradient] = 1;
+      if (*scale < kSmallestScale) row[kBadGradient] = 1;
     }
     const double norm = sums.squares.norm(Order::kTwo);
     if (clipping.norm) outcome->clip_factor = clipping.finish(sums.squares, Order::kTwo);
     if (!finds_spikes) return;
     row[kLossLevel] = sums.level + level_on_host, row[kNormLevel] = norm;
-    row[kLossSpike] = row[kLossLevel] > loss_limit, row[kNormSpike] = row[kNormLevel] > norm_limit;
+    row[kLossSpike] = !row[kBadLoss] && row[kLossLevel] > loss_limit;
+    row[kNormSpike] = row[kNormLevel] > norm_limit;
   }
 };
 
@@ -97,10 +110,13 @@ struct Decision {
   // `raised` has a bit for each column that any rank has set.
   NG_INLINE explicit Decision(unsigned raised) {
     const auto has = [raised](Column column) -> bool { return raised >> column & 1; };
+    const bool bad_gradient = has(kBadGradient) || has(kHuge);
+    const bool bad_loss = has(kBadLoss) && (bad_gradient || !has(kLossExcused));
+    const bool is_void = has(kReplay) || has(kBadState);
     const bool beyond_scaling =
-        has(kBadLoss) || has(kBadBuffer) || has(kIdle) || has(kDeferredFault);
-    skip = beyond_scaling || has(kBadGradient) || has(kLossSpike) || has(kNormSpike);
-    back_off = has(kBadGradient) && (!has(kBadLoss) || has(kPersistent));
+        bad_loss || is_void || has(kBadBuffer) || has(kIdle) || has(kDeferredFault);
+    skip = beyond_scaling || bad_gradient || has(kLossSpike) || has(kNormSpike);
+    back_off = has(kBadGradient) && !is_void && (!bad_loss || has(kPersistent));
     lowers_scale = back_off && has(kHeadroom);
     roll_back = skip && (beyond_scaling || !lowers_scale);
   }
@@ -124,7 +140,7 @@ struct SettleJob {
 
   NG_INLINE unsigned raised_by(int rank) const {
     unsigned raised = 0;
-    for (int column = 0; column < kLossScale; ++column)
+    for (int column = 0; column < kColumns; ++column)
       raised |= unsigned{table[rank * kColumns + column] != 0} << column;
     return raised;
   }
@@ -133,7 +149,9 @@ struct SettleJob {
     outcome->skip = decision.skip, outcome->lowers_scale = decision.lowers_scale;
     if (!scale) return;
     if (decision.back_off) {
-      *scale = larger(static_cast<float>(*scale * backoff), min_scale), *good_steps = 0;
+      // A scale that has collapsed can only have been loaded, and starts afresh.
+      const float lowered = *scale < kSmallestScale ? 1 : static_cast<float>(*scale * backoff);
+      *scale = larger(lowered, min_scale), *good_steps = 0;
     } else if (!decision.skip && ++*good_steps == growth_interval) {
       const float grown = *scale * growth;
       *scale = is_finite(grown) ? grown : *scale, *good_steps = 0;

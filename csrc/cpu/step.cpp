@@ -29,7 +29,7 @@ std::vector<Finding> check_step(const TensorList& list, const CheckJob& job, int
   std::vector<Finding> findings;
   const auto check = [&](int begin, int end, double factor, bool measures) {
     ScanEffects effects = ScanEffects();
-    effects.number = factor;
+    effects.number = factor, effects.huge = job.huge, effects.loss_scale = job.scale;
     NormSum* const squares = measures ? &sums.squares : nullptr;
     for (const Finding& each : scan(list.part(begin, end), effects, threads, squares)) {
       if (job.is_buffer(each.place) && is_mask(list, each.place)) continue;
@@ -39,6 +39,7 @@ std::vector<Finding> check_step(const TensorList& list, const CheckJob& job, int
   check(0, job.first_gradient, 1, false);
   check(job.first_gradient, job.first_scaled, 1, job.measures_norm);
   if (job.scale) check(job.first_scaled, job.places, job.inverse_scale(), job.measures_norm);
+  for (int place = job.first_gradient; place < job.places; ++place) job.note_if_huge(place);
   const TensorList terms = list.part(0, job.finds_spikes ? job.first_buffer : 0);
   for (const ScanTensor* term = terms.tensors; term < terms.tensors + terms.count; ++term)
     for_each_number(*term, list.loops, [&](double number) { sums.level += number / term->count; });

@@ -43,13 +43,6 @@ struct Words {
   NG_DEVICE static W nan(W word) { return ((word & ~kSigns) + (kCarry - kOnes)) & kSigns; }
   NG_DEVICE static unsigned top(W signs) { return signs >> (8 * sizeof(W) - 32); }
 
-  NG_DEVICE static bool has_fault(const P& packet) {
-    W signs = 0;
-    NG_UNROLL
-    for (int i = 0; i < P::kSize; ++i) signs |= bad(packet.item[i]);
-    return signs != 0;
-  }
-
   // Counts the faults of a packet that starts at element `index`, and fills them.
   NG_DEVICE static void examine(P& packet, int64_t index, T fill, Faults& faults) {
     const W pattern = bit_cast<typename Word<sizeof(T)>::Type>(fill) * kOnes;
@@ -64,17 +57,45 @@ struct Words {
       const W lanes = (signs - (signs >> (kBits - 1))) | signs;
       packet.item[i] = (word & ~lanes) | (pattern & lanes);
     }
+    if (!all) return;
     faults.add(kNaN, count_bits(nans)),
         faults.add(kNegativeInfinity, count_bits(negatives & ~nans));
     faults.add(kPositiveInfinity, count_bits(all & ~nans & ~negatives)), faults.note(index + first);
   }
 };
 
-// Whether this thread's share of the tile holds a fault, after any scaling. With `classifies`, it
-// also counts and fills them. `see` is shown every number, in packets.
+// Whether a magnitude reaches some bits, by default those of infinity. Of a double it reads only
+// the upper half, which has the exponent and 20 more bits.
+template <class T>
+struct Ceiling {
+  using Of = Words<T>;
+  static constexpr unsigned kSigns = sizeof(T) == 2 ? 0x80008000 : 0x80000000;
+  unsigned carry;
+
+  NG_DEVICE Ceiling() : carry(Of::top(Of::kCarry)) {}
+  NG_DEVICE explicit Ceiling(uint64_t bits) : carry(kSigns - Of::top(bits * Of::kOnes)) {}
+
+  NG_DEVICE unsigned test(typename Of::W word) const {
+    return ((Of::top(word) & ~kSigns) + carry) & kSigns;
+  }
+
+  NG_DEVICE bool is_reached(T number) const {
+    return test(bit_cast<typename Word<sizeof(T)>::Type>(number));
+  }
+
+  NG_DEVICE bool is_reached(const typename Of::P& packet) const {
+    unsigned signs = 0;
+    NG_UNROLL
+    for (int i = 0; i < Of::P::kSize; ++i) signs |= test(packet.item[i]);
+    return signs != 0;
+  }
+};
+
+// Whether this thread's share of the tile reaches the ceiling, after any scaling. With
+// `classifies`, it also counts and fills the faults. `see` is shown every number, in packets.
 template <class T, class See>
 NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const ScanEffects& effects,
-                    Faults& faults, See&& see) {
+                    Faults& faults, See&& see, Ceiling<T> ceiling = {}) {
   const bool scales = factor != 1;
   const auto index_of = [&](const char* address) {
     return static_cast<uint64_t>(address - tile.tensor.data) / sizeof(T);
@@ -90,7 +111,7 @@ NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const Scan
         }
         see(bit_cast<Packet<T>>(numbers));
         auto words = bit_cast<typename Words<T>::P>(numbers);
-        if (!NG_LIKELY(!Words<T>::has_fault(words))) {
+        if (!NG_LIKELY(!ceiling.is_reached(words))) {
           bad = true;
           auto filled = words;
           if (classifies) Words<T>::examine(filled, index_of(address), fill, faults);
@@ -102,9 +123,9 @@ NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const Scan
         T number = load<T>(address);
         if (scales) store(address, number = scaled(number, factor));
         see(Packet<T, 1>{{number}});
-        if (is_finite(widen(number))) return;
+        if (!ceiling.is_reached(number)) return;
         bad = true;
-        if (!classifies) return;
+        if (!classifies || is_finite(widen(number))) return;
         const auto wide = widen(number);
         faults.add(wide > 0 ? kPositiveInfinity : wide < 0 ? kNegativeInfinity : kNaN, 1);
         faults.note(index_of(address));

@@ -53,7 +53,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const double factor = place >= job.first_scaled ? job.inverse_scale() : 1;
   Faults faults;
   const bool bad = with_float_type(tile.tensor.dtype, [&](auto stored) {
-    return look<decltype(stored)>(tile, factor, !tile.loop, effects, faults, measures);
+    using T = decltype(stored);
+    const GradientUse use = tile.tensor.use;
+    const auto ceiling =
+        use.has_ceiling() ? Ceiling<T>(use.ceiling(tile.tensor.dtype, job.scale)) : Ceiling<T>();
+    return look<T>(tile, factor, !tile.loop, effects, faults, measures, ceiling);
   });
   StepSums sums = {};
   if (measures.what == Measures::kContents) {
@@ -68,7 +72,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     if (tile.tensor.dtype == DType::kFloat64) sums.squares.shrunk = reduce_block(measures.shrunk);
   }
   if (thread_index() == 0 && memory.sums) memory.sums[block_index()] = sums;
-  if (barrier_any(bad)) report(tile, faults, !tile.loop, effects, nullptr);
+  if (!barrier_any(bad)) return;
+  if (thread_index() == 0 && tile.tensor.use.has_ceiling()) job.huge[place] = true;
+  report(tile, faults, !tile.loop, effects, nullptr);
 }
 
 // The sums are joined in a fixed order, so ranks with the same gradients clip them alike.
@@ -79,6 +85,7 @@ __global__ void __launch_bounds__(kThreads)
     int64_t& first = memory.rows[4 * place + kFinite];
     if (first && memory.contents[place].is_mask()) first = 0;
     if (first) job.note_fault(place);
+    job.note_if_huge(place);
   }
   StepSums sums = {};
   for (int64_t i = thread_index(); memory.sums && i < tiles; i += kThreads)

@@ -111,6 +111,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def largest_magnitudes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One for each tensor, in few launches. None may be empty."""
+    return list(torch._foreach_norm(list(tensors), torch.inf))
+
+
 def is_fused(optimizer: Optimizer) -> bool:
     """Whether the optimizer's kernel can unscale gradients, and skip on a flag on the device."""
     # The attribute is set at construction, but loading a state_dict can change the groups.

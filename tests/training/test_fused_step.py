@@ -39,6 +39,7 @@ def run(seed, is_fused):
             model.register_buffer(f"b{place}", laid_out(chance, dtype))
     scaler = torch.amp.GradScaler(kind(), 6.0, 1.5, 0.25, 2, enabled=chance.random() < 0.6)
     options = {"max_grad_norm": chance.choice([None, 0.5, 1e9]), "spikes": chance.choice([None, 6])}
+    options["check_loss"] = seed % 2 == 0
     guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.5), scaler=scaler, **options)
     assert (guard.parts.buffers.table is not None) == is_fused
     record = []
@@ -69,7 +70,7 @@ def test_any_layout_and_any_fault_gives_what_the_plain_ops_give(seed, backend):
         expected, expected_weights = run(seed, is_fused=False)
     for ours, theirs in zip(record, expected, strict=True):
         assert ours[0] == theirs[0]
-        torch.testing.assert_close(ours[1], theirs[1], rtol=1e-6, atol=0)
+        torch.testing.assert_close(ours[1], theirs[1], rtol=1e-6, atol=0, equal_nan=True)
         assert_identical(ours[2], theirs[2])
     torch.testing.assert_close(weights, expected_weights)
 

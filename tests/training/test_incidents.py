@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import signal
 import textwrap
 import types
@@ -14,6 +15,7 @@ from torch import nn
 
 import numguard
 from numguard.checkpoints import check_file
+from numguard.training.replay import incident as incident_files
 from numguard.training.replay.storing import loaded, stored
 from tests import launching
 from tests.training.runs import assert_identical, guarded_step, make_guard, make_model
@@ -124,6 +126,18 @@ def test_a_full_disk_is_reported_and_the_run_goes_on(tmp_path, monkeypatch, capl
     guard = poisoned_run(tmp_path)
     assert guard.steps == 3 and guard.incidents[0].path is None and not list(tmp_path.iterdir())
     assert "No space left" in caplog.text and "div made" in caplog.text
+
+
+def test_a_disk_that_fills_up_inside_torch_save_is_named(tmp_path, monkeypatch, caplog):
+    class Small(io.BytesIO):
+        def write(self, data):
+            if self.tell() + len(data) > 4000:
+                raise OSError(28, "No space left on device")
+            return super().write(data)
+
+    monkeypatch.setattr(incident_files, "written_whole", lambda path: Small())
+    assert poisoned_run(tmp_path).incidents[0].path is None
+    assert "No space left on device" in caplog.text
 
 
 def test_a_second_run_overwrites_nothing(tmp_path):

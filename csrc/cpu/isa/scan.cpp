@@ -67,8 +67,7 @@ bool numbers_are_finite(const char* address, int64_t stride, int64_t count, cons
     return bytes_are_finite(address + (count - 1) * stride, -count * stride, test);
   return with_bits_type(test.size, [&](auto bits) NG_LAMBDA {
     bool bad = false;
-    for (int64_t i = 0; i < count; ++i)
-      bad |= (at<decltype(bits)>(address + i * stride) & test.mask) == test.value;
+    for (int64_t i = 0; i < count; ++i) bad |= test.fails(at<decltype(bits)>(address + i * stride));
     return !bad;
   });
 }
@@ -191,7 +190,9 @@ double sum_terms(const char* address, int64_t stride, int64_t count, DType dtype
 
 void scan(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& effects, Span span,
           Finding& finding) {
-  const BitTest test = BitTest::of(tensor.dtype);
+  BitTest test = BitTest::of(tensor.dtype);
+  const bool has_ceiling = effects.huge && tensor.use.has_ceiling();
+  if (has_ceiling) test = test.from(tensor.use.ceiling(tensor.dtype, effects.loss_scale));
   const double factor = effects.scale();
   for (const int64_t item = tensor.item_size(); tensor.dense && factor == 1;) {
     const int64_t count = smaller(kSkimBytes >> __builtin_ctzll(item), span.end - span.begin);
@@ -208,8 +209,10 @@ void scan(const ScanTensor& tensor, const ScanLoop* loops, const ScanEffects& ef
                                    finite &= effects.only_scales ||
                                              numbers_are_finite(start, step, numbers, test);
                                  });
-                   if (!NG_LIKELY(finite))
-                     examine(tensor, loops, effects, address, stride, first, count, finding);
+                   if (NG_LIKELY(finite)) return;
+                   if (has_ceiling)
+                     __atomic_store_n(effects.huge + tensor.place, true, __ATOMIC_RELAXED);
+                   examine(tensor, loops, effects, address, stride, first, count, finding);
                  });
 }
 

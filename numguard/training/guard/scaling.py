@@ -15,6 +15,7 @@ from numguard._torch import for_training as internals
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
 
+SMALLEST_SCALE = 2.0**-126  # below this, unscaling breaks
 _SKIPS_BEFORE_SUSPECTING = 2
 _owners: weakref.WeakKeyDictionary[GradScaler, weakref.ref[LossScale]] = weakref.WeakKeyDictionary()
 
@@ -86,6 +87,8 @@ class LossScale:
 
     def review(self, verdict: Verdict) -> None:
         """A loss that stays bad at the lowest scale clears the scale, which then goes back."""
+        if verdict.ranks_with(Flag.REPLAY):
+            return
         if verdict.cause() != "loss":
             self._has_offended |= bool(self._suspected_at)
             self._suspected_at, self._is_cleared = 0.0, False

@@ -21,6 +21,8 @@ _CAUSES = {
     Flag.LOSS: "the loss is not finite",
     Flag.BUFFER: "a buffer is not finite",
     Flag.GRADIENT: "a gradient is not finite",
+    Flag.HUGE: "a gradient is so large that it would overflow in the optimizer",
+    Flag.STATE: "it left weights or optimizer state that are not finite, and was undone",
 }
 _SPIKES = {
     Flag.LOSS_SPIKE: ("the loss", Measure.LOSS_LEVEL),
@@ -40,6 +42,7 @@ class SkipLog:
         # The window holds ten skips at the highest rate allowed, since a few skips are no rate.
         self.window = max(_RECENT_STEPS, math.ceil(10 / (max_rate or 1)))
         self.skipped = self.last_step = 0
+        self.bad_losses = 0  # steps that were taken in spite of one
         self.runs = [0] * optimizers
         self.recent: tuple[int, ...] = ()  # the latest skipped steps, but for routine ones
         self.loss_scale = 0.0
@@ -57,8 +60,27 @@ class SkipLog:
             "consecutive_skips": float(max(self.runs)),
             "skip_rate": len(self.recent_skips()) / max(1, min(self.last_step, self.window)),
             "recovered_steps": 0.0,
+            "bad_losses": float(self.bad_losses),
         }
         return {**metrics, "loss_scale": self.loss_scale} if self.loss_scale else metrics
+
+    def _record_bad_loss(self, step: int, verdict: Verdict, report: FiniteReport) -> None:
+        """It may come at every step, so only each doubling of the count is a warning."""
+        self.bad_losses = count = self.bad_losses + 1
+        level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG
+        if logger.isEnabledFor(level):
+            logger.log(
+                level,
+                "step %d was taken, as its gradients are finite, but the loss is not finite%s "
+                "(%d so far; the next warning is at %d)\n%s\n%sA mean over nothing, as of a batch "
+                "with no label, does this. To skip such steps, pass check_loss=True.",
+                step,
+                verdict.where(Flag.LOSS),
+                count,
+                1 << count.bit_length(),
+                _findings(verdict, report),
+                "" if self.is_watched else _TRACE,
+            )
 
     def record(
         self, step: int, stepping: Sequence[int], verdict: Verdict, report: FiniteReport
@@ -72,8 +94,13 @@ class SkipLog:
                 logger.info("step %d is good again, after %d skips in a row", step, run)
             for index in stepping:
                 self.runs[index] = 0
+            if verdict.ranks_with(Flag.LOSS):
+                self._record_bad_loss(step, verdict, report)
             return None
         self.skipped += 1
+        if verdict.cause() == "replay":
+            logger.debug("step %d skipped to replay a bad batch", step)
+            return None
         if decision.routine:
             if logger.isEnabledFor(logging.DEBUG):
                 logger.debug("step %d skipped to lower the loss scale: %s", step, report)
@@ -110,11 +137,12 @@ class SkipLog:
 
 def _way_out(verdict: Verdict, report: FiniteReport) -> str:
     """The option with which this run would go on, as it might without a guard."""
-    cause, has_bad_gradient = verdict.cause(), bool(verdict.ranks_with(Flag.GRADIENT))
+    cause, faults = verdict.cause(), verdict.faults()
+    has_bad_gradient = Flag.GRADIENT in faults or Flag.HUGE in faults
     names = [bad.name.removesuffix(".grad") for bad in report.bad]
     if cause == "spike":
         return "To take such steps, pass spikes=None."
-    if cause == "loss" and not has_bad_gradient:
+    if cause == "loss" and not has_bad_gradient and not verdict.ranks_with(Flag.LOSS_EXCUSED):
         return "Every gradient is finite. If such a loss is meant, pass check_loss=False."
     if cause == "buffer" and not has_bad_gradient and names:
         return f"Every gradient is finite. If that is meant, pass ignore={names[:MOST_LISTED]}."
@@ -129,8 +157,15 @@ def _way_out(verdict: Verdict, report: FiniteReport) -> str:
     return ""
 
 
+def _findings(verdict: Verdict, report: FiniteReport) -> str:
+    if not verdict.distributed:
+        return str(report)
+    is_sound = report.ok and not verdict.own(Flag.HUGE)
+    return f"On this rank, {verdict.rank}, {'all is finite' if is_sound else report}"
+
+
 def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
-    found = [flag for flag in _CAUSES if verdict.ranks_with(flag)]
+    found = [flag for flag in verdict.faults() if flag in _CAUSES]
     if not found:
         spikes = [
             f"{name} spiked to {verdict.largest(measure):.3g}{verdict.where(flag)}"
@@ -139,8 +174,9 @@ def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
         ]
         return f"{'; '.join(spikes)}\nAll is finite. If such steps are meant, raise spikes."
     lines = ["; ".join(_CAUSES[flag] + verdict.where(flag) for flag in found)]
-    here = f"On this rank, {verdict.rank}, " if verdict.distributed else ""
-    lines.append(here + ("all is finite" if report.ok and here else str(report)))
+    if found == [Flag.STATE]:
+        return lines[0]
+    lines.append(_findings(verdict, report))
     largest_first = Counter(ledger.events()).most_common()
     events = [f"{label} {reason} {count}" for (label, reason), count in largest_first]
     lines.append(f"Values that numguard's ops have repaired: {listing(events) or 'none'}.")
@@ -148,6 +184,11 @@ def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
         lines.append(f"{advice}If it came with the data, numguard.CheckedDataset names the sample.")
     elif found[0] is Flag.BUFFER:
         lines.append(f"{advice}If the buffer is meant to hold it, list it in ignore.")
+    elif found[0] is Flag.HUGE:
+        lines.append(
+            "Adam and its kin keep each gradient's square. Look for an outlier in the batch, such "
+            "as a sentinel value. To clip such a gradient and take the step, pass max_grad_norm."
+        )
     else:
         lines.append(
             f"{advice}Backward often makes such a value from a sqrt, norm or division at zero."

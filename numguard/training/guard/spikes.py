@@ -62,7 +62,10 @@ def compare(
         verdict.flag(Measure.NORM_LEVEL).copy_(local_norm(gradients))
     for highest, (measure, flag) in zip(limits, _WATCHED.values(), strict=True):
         if highest < _LARGEST:
-            verdict.raise_if(flag, verdict.flag(measure) > highest)
+            is_spike = verdict.flag(measure) > highest
+            if flag is Flag.LOSS_SPIKE:  # an infinite loss is a finding of its own
+                is_spike &= verdict.flag(Flag.LOSS) == 0
+            verdict.raise_if(flag, is_spike)
 
 
 def is_as_high(again: Verdict, earlier: Verdict, scale: float) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,11 +16,11 @@ from numguard._torch import for_training as internals
 from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
-from numguard.training.guard import spikes
+from numguard.training.guard import huge, spikes
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms, check_named
-from numguard.training.guard.scaling import LossScale, reciprocal
+from numguard.training.guard.scaling import SMALLEST_SCALE, LossScale, reciprocal
 from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
 
 
@@ -29,6 +30,7 @@ class Checks(NamedTuple):
     limits: tuple[float, float] | None  # above which the loss and the gradient norm are spikes
     max_norm: float | None  # if clipping to it is the next thing to happen to the gradients
     must_unscale: bool
+    is_clipped: bool = False  # by the guard, which brings huge gradients down
 
 
 class Step:
@@ -145,14 +147,18 @@ class Step:
         if self._loss_scale is not None and self._scale is not None:
             verdict.flag(Measure.SCALE).copy_(self._scale.reshape(()))
             verdict.raise_if(Flag.HEADROOM, self._scale > self._loss_scale.minimum)
-            if self._unscaled_in_kernel:
-                # The kernel divides after the check, which is safe only for a scale of 1 or more.
-                # A smaller one can only have been loaded, and this skip lifts it to the minimum.
-                verdict.raise_if(Flag.GRADIENT, self._scale < 1)
+            verdict.raise_if(Flag.GRADIENT, self._scale < SMALLEST_SCALE)
             # One call for all, so that a parameter that two optimizers share is unscaled once.
             if scaled := self._named(self._to_unscale):
                 found_inf = verdict.flag(Flag.GRADIENT)
                 reports.append(check_named(scaled, found_inf, reciprocal(self._scale)))
+        found = [
+            group
+            for each in self._collected
+            for group in huge.find(self._named([each]), self._use(each, checks), self._scale)
+        ]
+        for _, marks in found:
+            verdict.raise_if(Flag.HUGE, marks.any())
         if checks.limits is not None:
             unique = {id(each): each for _, each in self._named(list(self._collected))}
             spikes.compare(checks.limits, values, list(unique.values()), verdict)
@@ -162,7 +168,11 @@ class Step:
         # Last, because it may wait for the device; but a bad loss spoils most gradients, and a
         # long report is cut short, so the buffers come before them.
         reports.insert(1, buffers.check(verdict.flag(Flag.BUFFER), may_wait))
-        return FiniteReport.merge(*reports)
+        return huge.StepReport(FiniteReport.merge(*reports), partial(huge.names_in, found))
+
+    def _use(self, each: Gradients, checks: Checks) -> huge.Use:
+        squares = not checks.is_clipped and huge.squares_gradients(each.optimizer)
+        return huge.Use(squares, each in self._unscaled_in_kernel)
 
     def _named(self, optimizers: Sequence[Gradients]) -> Terms:
         return [

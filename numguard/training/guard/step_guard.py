@@ -105,7 +105,7 @@ class StepGuard:
         spikes: float | None = None,
         rows: str | Iterable[str] = (),
         max_skip_rate: float | None = None,
-        check_loss: bool = True,
+        check_loss: bool = False,
         rewind: int | None = None,
         lenient: bool = False,
     ) -> None:
@@ -178,7 +178,7 @@ class StepGuard:
         is_replay = self.replaying
         if not is_replay:
             self.flush()
-        terms = loss_terms(loss) if self._options.check_loss else []
+        terms = loss_terms(loss)
         if accelerated.is_accumulating(self.optimizers[index] for index in stepping):
             parts.earlier_terms += copied(terms, " (earlier micro-batch)")
             return StepResult(self._steps + 1, parts.new_verdict(), FiniteReport(0, []), None)
@@ -405,11 +405,13 @@ class StepGuard:
             self._log.run_of(stepping)
         )
         raised = [Flag.IDLE] * is_idle + [Flag.PERSISTENT] * is_persistent
+        raised += [Flag.LOSS_EXCUSED] * (not self._options.check_loss)
         limits = None if self._spikes is None else self._spikes.limits(stepping)
         max_norm = None if self.max_grad_norm is None else float(self.max_grad_norm)
-        must_unscale = not (request.clip is None and max_norm is None and limits is None)
+        is_clipped = request.clip is not None or max_norm is not None
+        must_unscale = is_clipped or limits is not None
         max_norm = max_norm if request.clip is None else None
-        checks = Checks(request.terms, raised, limits, max_norm, must_unscale)
+        checks = Checks(request.terms, raised, limits, max_norm, must_unscale, is_clipped)
         report = step.check(checks, parts.buffers, may_wait)
         if zeroed is not None:
             step.verdict.flag(Measure.ZEROED_ROWS).copy_(zeroed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from numguard._text import listing
 
 
 class Flag(enum.IntEnum):
-    """The columns of the table of findings, as in csrc/core/step.h."""
+    """The columns of the table of findings, as in csrc/core/step.h. New ones go last."""
 
     LOSS = 0
     GRADIENT = 1
@@ -25,12 +26,15 @@ class Flag(enum.IntEnum):
     PERSISTENT = 7  # so many steps in a row were skipped that the loss scale is a suspect
     LOSS_SPIKE = 8
     NORM_SPIKE = 9
+    HUGE = 14  # a gradient is finite, but would overflow in its optimizer
+    REPLAY = 15  # the step's batch only stands in for a bad one, which is being replayed
+    LOSS_EXCUSED = 16  # a bad loss is no reason to skip, if gradients and buffers are sound
 
 
 class Measure(enum.IntEnum):
     """Further columns, which bring numbers to the host and to all ranks along with the flags."""
 
-    SCALE = len(Flag)  # the loss scale that this step's gradients carried
+    SCALE = 10  # the loss scale that this step's gradients carried
     LOSS_LEVEL = enum.auto()
     NORM_LEVEL = enum.auto()
     ZEROED_ROWS = enum.auto()
@@ -43,9 +47,13 @@ _CAUSES = {
     Flag.LOSS: "loss",
     Flag.BUFFER: "buffer",
     Flag.GRADIENT: "gradient",
+    Flag.HUGE: "gradient",
+    Flag.STATE: "state",
     Flag.LOSS_SPIKE: "spike",
     Flag.NORM_SPIKE: "spike",
+    Flag.REPLAY: "replay",
 }
+_causes_in = operator.itemgetter(*_CAUSES)
 
 
 class Decision(NamedTuple):
@@ -60,17 +68,24 @@ class Decision(NamedTuple):
     @classmethod
     def from_flags(cls, raised: Any) -> Decision:
         # `^ True` is a "not" that means the same for bools and for tensors.
-        beyond_scaling = raised[Flag.LOSS] | raised[Flag.BUFFER] | raised[Flag.IDLE]
+        bad_loss, is_void = _counts_loss(raised), raised[Flag.REPLAY] | raised[Flag.STATE]
+        beyond_scaling = bad_loss | is_void | raised[Flag.BUFFER] | raised[Flag.IDLE]
         beyond_scaling = beyond_scaling | raised[Flag.DEFERRED]
         spike = raised[Flag.LOSS_SPIKE] | raised[Flag.NORM_SPIKE]
-        skip = beyond_scaling | raised[Flag.GRADIENT] | spike
-        back_off = raised[Flag.GRADIENT] & ((raised[Flag.LOSS] ^ True) | raised[Flag.PERSISTENT])
+        skip = beyond_scaling | raised[Flag.GRADIENT] | raised[Flag.HUGE] | spike
+        back_off = raised[Flag.GRADIENT] & ((bad_loss ^ True) | raised[Flag.PERSISTENT])
+        back_off = back_off & (is_void ^ True)
         lowers_scale = back_off & raised[Flag.HEADROOM]
         routine = lowers_scale & (beyond_scaling ^ True)
         return cls(skip, back_off, lowers_scale, routine, roll_back=skip ^ routine)
 
 
-_GO_AHEAD = Decision.from_flags([False] * len(Flag))
+def _counts_loss(raised: Any) -> Any:
+    others = raised[Flag.GRADIENT] | raised[Flag.HUGE] | raised[Flag.BUFFER]
+    return raised[Flag.LOSS] & (others | (raised[Flag.LOSS_EXCUSED] ^ True))
+
+
+_GO_AHEAD = Decision.from_flags([False] * _COLUMNS)
 
 
 def reachable_device(preferred: torch.device, backends: str) -> torch.device:
@@ -152,10 +167,15 @@ class Verdict:
     def decide(self) -> Decision:
         """Decide on the host, which waits for the checks."""
         if self._decision is None:
-            raised = list(map(any, zip(*self._read(), strict=True)))
-            is_plain = not any(raised[: Flag.HEADROOM] + raised[Flag.STATE : len(Flag)])
-            self._decision = _GO_AHEAD if is_plain else Decision.from_flags(raised)
+            raised = self._raised()
+            self._decision = Decision.from_flags(raised) if any(_causes_in(raised)) else _GO_AHEAD
         return self._decision
+
+    def faults(self) -> list[Flag]:
+        """The findings on any rank that call for a skip, in the order of `cause`."""
+        raised = self._raised()
+        raised[Flag.LOSS] = _counts_loss(raised)
+        return [flag for flag in _CAUSES if raised[flag]]
 
     def cause(self) -> str | None:
         """Why the step is skipped. Of several findings, the one that tends to explain the rest."""
@@ -163,7 +183,7 @@ class Verdict:
             return None
         if self.decide().routine:
             return "overflow"
-        return next((cause for flag, cause in _CAUSES.items() if self.ranks_with(flag)), None)
+        return _CAUSES[self.faults()[0]]
 
     def largest(self, measure: Measure) -> float:
         return max(row[measure] for row in self._read())
@@ -182,6 +202,9 @@ class Verdict:
         if len(ranks) == len(self._ranks):
             return " on all ranks"
         return f" on rank{'s' * (len(ranks) > 1)} {listing([str(rank) for rank in ranks])}"
+
+    def _raised(self) -> list[bool]:
+        return list(map(any, zip(*self._read(), strict=True)))
 
     def _whole(self) -> Tensor:
         if self._table is None:

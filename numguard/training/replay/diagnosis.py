@@ -14,7 +14,7 @@ from numguard._text import listing
 from numguard._torch import for_tracing, for_training, seams
 from numguard.ops.finite.check import all_finite
 from numguard.tracing.session import Trace
-from numguard.training.guard import spikes
+from numguard.training.guard import huge, spikes
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request
 from numguard.training.guard.verdict import Flag, Measure
@@ -62,7 +62,11 @@ class Diagnosis:
         gaps = "".join(f" In the replay, {each}." for each in self._trace.unseen)
         if incident.reproduced is False:
             incident.origin = None  # a harm that the guard excuses, as in an ignored buffer
-            return f"{_CLEAN}, {self._clean}. The step stays skipped.{gaps}"
+            fate = "stays skipped" if self._call.taken.result.skipped else "was taken"
+            return f"{_CLEAN}, {self._clean}. The step {fate}.{gaps}"
+        if incident.reproduced and self._call.taken.verdict.faults()[:1] == [Flag.HUGE]:
+            incident.origin = None
+            return "had a huge gradient again when replayed, so the batch is the cause."
         incident.origin = self._trace.harm or incident.origin
         if incident.origin is not None:
             incident.reproduced = True
@@ -93,8 +97,12 @@ class Diagnosis:
         terms = [term for _, term in request.terms]
         if self._incident.cause == "loss":
             return not all_finite(terms)
+        is_scaled = parts.scale is not None and parts.scale.findings_of(stepping[0]) is None
+        if earlier.faults()[0] is Flag.HUGE:
+            scale = torch.tensor(earlier.own(Measure.SCALE))
+            found = huge.find(list(gradients.items()), huge.Use(True, is_scaled), scale)
+            return bool(earlier.own(Flag.HUGE) and huge.names_in(found))
         if self._incident.cause == "spike":
-            is_scaled = parts.scale is not None and parts.scale.findings_of(stepping[0]) is None
             again = parts.new_verdict()
             spikes.compare((math.inf, math.inf), terms, list(gradients.values()), again)
             return spikes.is_as_high(again, earlier, earlier.own(Measure.SCALE) if is_scaled else 1)
@@ -120,6 +128,8 @@ class Diagnosis:
                 f"step. The loop depends on {_NOT_PUT_BACK}. To name the line, run the loop's "
                 "body inside numguard.trace(model)"
             )
+        if not self._call.taken.result.skipped:
+            return "but with the weights that this step had moved, so it was not the same step"
         if not are_known or self._trace.unseen:
             return (
                 "but it may not have been the same step. It may depend on compiled code, or on "

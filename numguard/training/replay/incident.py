@@ -33,11 +33,11 @@ _FIELDS = "step", "cause", "report", "origin", "reproduced", "note", "batches", 
 
 @dataclasses.dataclass
 class Incident:
-    """A skipped step, and what its replay showed. `str(incident)` is what was logged.
+    """A bad step, and what its replay showed. `str(incident)` is what was logged.
 
     Attributes:
         step: the number of the step, from 1.
-        cause: why it was skipped, as `StepResult.cause`.
+        cause: why it was skipped, as `StepResult.cause`; "loss" if it was taken with a bad loss.
         report: this rank's `FiniteReport` of it.
         origin: the `Origin` of the bad value, if the replay met one.
         reproduced: whether the replay went bad too; None if there was none.
@@ -198,7 +198,13 @@ def save(incident: Incident, scene: dict[str, Any], folder: Path, rank: int | No
         report=str(incident.report), origin=incident.origin and incident.origin.to_dict()
     )
     with written_whole(path) as file:
-        torch.save({FORMAT_KEY: FORMAT_VERSION, "kind": _KIND, **described, **scene}, file)
+        try:
+            torch.save({FORMAT_KEY: FORMAT_VERSION, "kind": _KIND, **described, **scene}, file)
+        except RuntimeError as error:
+            # After a write has failed, torch tries to end the archive, and raises about that.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
     return path
 
 

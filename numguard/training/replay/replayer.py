@@ -95,7 +95,7 @@ class Replayer:
     def __init__(self, parts: Parts, found: list[Incident]) -> None:
         self._parts, self._incidents = parts, found
         self.loop: Loop | None = None
-        self._faults = 0
+        self._faults = collections.Counter[bool]()  # by whether the step was skipped
         self._is_unfinished = False  # whether the last loop ended with gradients half gathered
         # They stay between loops, or a compiled model would be compiled again for each.
         for module in entry_points(parts.model):
@@ -240,15 +240,19 @@ class Replayer:
         if loop.unjudged is None or not self._parts.is_flushed:
             return
         (bad, call), loop.unjudged = loop.unjudged, None
-        if not _is_worth_replaying(call.taken) or bad.has_fault or loop.fault is not None:
+        if not _is_worth_replaying(call.taken) or bad.has_fault:
             return
-        bad.has_fault, result = True, call.taken.result
-        self._faults += 1
+        # A step that was taken with a bad loss never costs a skipped one its replay.
+        result = call.taken.result
+        if loop.fault is not None and (loop.fault.call.taken.result.skipped or not result.skipped):
+            return
+        bad.has_fault = result.skipped
+        self._faults[result.skipped] = count = self._faults[result.skipped] + 1
         threshold = limit = loop.settings.limit
-        while 0 < threshold < self._faults:
+        while 0 < threshold < count:
             threshold *= _RARER
-        if self._faults <= limit or self._faults == threshold:
-            incident = Incident(result.step, result.cause, result.report)
+        if count <= limit or count == threshold:
+            incident = Incident(result.step, result.cause or "loss", result.report)
             loop.fault = _Fault(bad, call, incident, Snapshot([self._parts.buffers]))
 
     def _obstacle_on_any_rank(self, repeated: list[Round]) -> str:
@@ -324,6 +328,8 @@ class Replayer:
 def _is_worth_replaying(taken: Taken) -> bool:
     """Not if the loss scale has come down since, which alone could make the replay clean."""
     cause = taken.verdict.cause()
+    if cause is None:
+        return bool(taken.verdict.ranks_with(Flag.LOSS))
     if cause == "loss":
         return not taken.verdict.decide().lowers_scale
     return cause in ("buffer", "gradient", "spike")
