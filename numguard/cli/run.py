@@ -1,4 +1,4 @@
-"""`numguard run`: an unchanged script under `trace`."""
+"""`numguard run`: an unchanged script under `trace`, or behind a guard."""
 
 from __future__ import annotations
 
@@ -12,14 +12,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from numguard.cli.running import children, closing, program
+from numguard.cli.running import children, closing, guarded, program
 from numguard.cli.running.process import STOP_SIGNAL, Options, Stop, outcomes_of_children
 from numguard.tracing.capture.recorder import DEFAULT_MEMORY_LIMIT
 from numguard.tracing.harm.findings import Ignored
+from numguard.training.replay.watch import checked_options
+from numguard.training.unasked.every_optimizer import Settings
 
-SUMMARY = "run a script, and name the line behind the first NaN, inf or bad index that does harm"
+SUMMARY = "run a script, and name the line behind a NaN, inf or bad index; or keep it alive"
 
-_TAKING_A_VALUE = ("--ignore", "--start", "--json", "--memory-limit")
+_TAKING_A_VALUE = ("--ignore", "--start", "--json", "--memory-limit", "--dump", "--rewind")
+_ONLY_TRACED = "fast", "keep_going", "start", "outputs", "memory_limit"
+_ONLY_GUARDED = "dump", "rewind"
 _INTERRUPTED = 130
 
 
@@ -31,16 +35,25 @@ def main(argv: list[str]) -> int:
         parser.error("name a script, or a module after -m")
     if given.fast and given.start:
         parser.error("--fast finds the step by itself, so it takes no --start")
+    for name in _ONLY_TRACED if given.guard else _ONLY_GUARDED:
+        if getattr(given, name) != parser.get_default(name):
+            option = f"--{name.replace('_', '-')}"
+            parser.error(f"{option} {'does not go with' if given.guard else 'needs'} --guard")
+    if given.rewind == 0:
+        parser.error("--rewind is a number of steps above 0, such as 100")
     try:
         Ignored(given.ignore)
         json_path = given.json and _writable(given.json)
-    except ValueError as error:
+        dump = checked_options(given.dump, 0)
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     try:
         script = (program.module if given.as_module else program.script)(target, arguments)
     except OSError as error:
         print(f"numguard run: can't open file {target!r}: {error.strerror}", file=sys.stderr)
         return 2
+    if given.guard:
+        return guarded.run(script, Settings(dump, given.rewind, tuple(given.ignore)), json_path)
     folder = Path(tempfile.mkdtemp(prefix="numguard-run-"))
     settings = given.keep_going, tuple(given.ignore), given.start, given.outputs
     options = Options(folder, os.getpid(), *settings, given.memory_limit * 2**20, given.fast)
@@ -117,8 +130,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="numguard run",
         usage="%(prog)s [option ...] (script.py | -m module) [argument ...]",
         description=f"{SUMMARY.capitalize().replace('nan', 'NaN')}.",
-        epilog="The exit status is the script's own, but 1 in place of 0 if there was harm. For "
-        "several processes: torchrun --nproc-per-node 2 -m numguard run script.py",
+        epilog="The exit status is the script's own, but 1 in place of 0 if there was harm and no "
+        "--guard. For several processes: torchrun --nproc-per-node 2 -m numguard run script.py",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -126,13 +139,22 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--fast", action="store_true", help="run untraced, and trace a replay of the first bad step"
     )
+    add("--guard", action="store_true", help="run untraced, skip each bad step, and train on")
+    add("--dump", metavar="FOLDER", help="with --guard: save each bad step that is looked into")
+    add(
+        "--rewind",
+        type=_count,
+        metavar="STEPS",
+        help="with --guard: in place of giving up, go back at least this many good steps",
+    )
     add("--keep-going", action="store_true", help="report each line that does harm, and run on")
     add(
         "--ignore",
         action="append",
         default=[],
         metavar="PATTERN",
-        help="excuse the values made in a module or at file.py:LINE; * is a wildcard",
+        help="excuse the values made in a module or at file.py:LINE; with --guard, a buffer or "
+        "parameter that may be non-finite; * is a wildcard",
     )
     add(
         "--start",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import faulthandler
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from numguard._core import gateway
 from numguard._core.files import written_whole
 from numguard._text import counted, wants_color
 from numguard.tracing import Origin
@@ -87,6 +89,10 @@ def write_json(path: Path, outcome: Outcome, processes: int, status: int) -> Non
         "processes": processes,
         "unseen": outcome.unseen,
     }
+    write_report(path, report)
+
+
+def write_report(path: Path, report: dict[str, Any]) -> None:
     write_whole(path, (json.dumps(report, indent=2, allow_nan=False) + "\n").encode())
 
 
@@ -96,6 +102,17 @@ def write_whole(path: Path, contents: bytes) -> None:
         return
     with written_whole(path.resolve()) as file:
         file.write(contents)
+
+
+def explain_crashes(option: str) -> None:
+    """A NaN can crash a kernel before any step is checked, as in grid_sample's backward."""
+    if not faulthandler.is_enabled():
+        gateway.call(
+            "say_on_crash",
+            "numguard: the script died of a signal, at the lines above. A NaN or a bad index can "
+            f"crash a kernel: run it without {option} to name the line that made it\n",
+        )
+        faulthandler.enable(2)
 
 
 def report(origin: Origin, lead: str = "") -> None:

@@ -7,7 +7,6 @@ first process, which may be waiting for a result that will now never come.
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import pickle
 import signal
@@ -19,10 +18,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from numguard._core import gateway
 from numguard._text import counted
 from numguard._torch import seams, trials
-from numguard.cli.running.closing import Outcome, report, write_whole
+from numguard.cli.running.closing import Outcome, explain_crashes, report, write_whole
 from numguard.tracing import Origin, Trace
 from numguard.tracing.harm.failures import origin_of
 from numguard.training.loops.fast_run import FastRun
@@ -32,10 +30,6 @@ STOP_SIGNAL = signal.SIGURG
 # A launcher kills every rank when one exits, so a rank that only received the bad value lets the
 # rank that made it report first.
 _SECONDS_FOR_OTHER_RANKS = 10
-_CRASHED = (
-    "numguard: the script died of a signal, at the lines above. A NaN or a bad index can crash a "
-    "kernel: run it without --fast to name the line that made it\n"
-)
 
 
 class Options(NamedTuple):
@@ -75,10 +69,7 @@ class TracedProcess:
         trials.failed()  # now, so that no hook of ours takes a trial's step for the script's
         if self.options.fast:
             self._fast = FastRun(self._begin_tracing, self._give_up)
-            # A NaN can crash a kernel before any step is checked, as in grid_sample's backward.
-            if not faulthandler.is_enabled():
-                gateway.call("say_on_crash", _CRASHED)
-                faulthandler.enable(2)
+            explain_crashes("--fast")
         elif self.options.start == 0:
             self._begin_tracing(0)
         else:

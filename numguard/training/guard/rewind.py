@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from numguard.errors import NumguardError
+from numguard._core.messages import dtype_name
+from numguard.errors import NumguardError, TrainingStalledError
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.state_copy import SCHEDULED, StateCopy
 from numguard.training.guard.verdict import Flag
+
+if TYPE_CHECKING:
+    from numguard.training.replay.incident import Incident
 
 _MOST_IN_A_ROW = 3
 _MOST_COPIES = 2
@@ -87,3 +92,21 @@ class Rewinder:
         misfits = not all(each.copy.fits(parts.optimizers) for each in self._points)
         if parts.ask_all_ranks(misfits).ranks_with(Flag.STATE):
             self._points = []
+
+
+def advise_rewinding(error: NumguardError, incidents: Sequence[Incident], is_unasked: bool) -> None:
+    """Adds to the last line of an error at which a guard with no `rewind` gives up."""
+    cause, _, advice = str(error).rpartition("\n")
+    is_stall = isinstance(error, TrainingStalledError)
+    option = "run it with --rewind 100" if is_unasked else "pass rewind=100"
+    sentences = [] if is_unasked and is_stall else [advice]
+    origin = next((each.origin for each in reversed(incidents) if each.origin), None)
+    if is_stall and origin and (origin.cause, origin.phase) == ("overflow", "forward"):
+        layer = f" in the layer {origin.module!r}" if origin.module else ""
+        sentences = [
+            f"Finite values overflow {dtype_name(origin.dtype)} at {origin.op}{layer}. They have "
+            "grown with the weights, so skipping cannot help, unless the data has changed. Train "
+            "in a wider type, or with weight decay or a lower learning rate."
+        ]
+    sentences.append(f"To go back to earlier weights in place of giving up, {option}.")
+    error.args = (f"{cause}\n{' '.join(sentences)}",)

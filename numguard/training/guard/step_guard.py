@@ -46,7 +46,7 @@ from numguard.training.guard.result import (
     copied,
     loss_terms,
 )
-from numguard.training.guard.rewind import Rewinder
+from numguard.training.guard.rewind import Rewinder, advise_rewinding
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
 from numguard.training.guard.skip_log import SkipLog, logger
@@ -123,7 +123,7 @@ class StepGuard:
         spikes: float | None = None,
         rows: str | Iterable[str] = (),
         max_skip_rate: float | None = None,
-        check_loss: bool = True,
+        check_loss: bool = False,
         rewind: int | None = None,
         lenient: bool = False,
     ) -> None:
@@ -415,7 +415,7 @@ class StepGuard:
             self.flush()
             # These gradients belong to the weights that have just been given up.
             parts.must_skip |= parts.rewound_at != rewound_at and not must_undo
-        terms = loss_terms(loss) if self._options.check_loss else []
+        terms = loss_terms(loss)
         if is_accumulating:
             parts.earlier_terms += copied(terms, " (earlier micro-batch)")
             return StepResult(self._steps + 1, parts.new_verdict(), FiniteReport(0, []), None)
@@ -508,7 +508,10 @@ class StepGuard:
 
     def _give_up(self, error: NumguardError) -> None:
         """Raise it, unless going back to an earlier state may help."""
-        if self._rewinder is None or not isinstance(error, _CURED_BY_REWINDING):
+        if not isinstance(error, _CURED_BY_REWINDING):
+            raise error
+        if self._rewinder is None:
+            advise_rewinding(error, self.incidents, self.parts.is_unasked)
             raise error
         with torch.no_grad():
             self._rewinder.go_back(self.parts, self._steps, error)
@@ -525,7 +528,9 @@ class StepGuard:
         return None if goes_on else error
 
     def _raised_by_host(self) -> list[Flag]:
-        return [Flag.REPLAY] * self.parts.must_skip
+        raised = [Flag.LOSS_EXCUSED] * (not self._options.check_loss)
+        raised += [Flag.ALONE] * (self.parts.group is Alone.ALONE and has_other_ranks())
+        return raised + [Flag.REPLAY] * self.parts.must_skip
 
     def _check(self, step: Step, request: Request, is_idle: bool, may_wait: bool) -> FiniteReport:
         parts, stepping, zeroed = self.parts, request.stepping, None
@@ -535,11 +540,13 @@ class StepGuard:
             self._log.run_of(stepping)
         )
         raised = [Flag.IDLE] * is_idle + [Flag.PERSISTENT] * is_persistent
+        raised += self._raised_by_host()
         limits = None if self._spikes is None else self._spikes.limits(stepping)
         max_norm = None if self.max_grad_norm is None else float(self.max_grad_norm)
-        must_unscale = not (request.clip is None and max_norm is None and limits is None)
+        is_clipped = request.clip is not None or max_norm is not None
+        must_unscale = is_clipped or limits is not None
         max_norm = max_norm if request.clip is None else None
-        checks = Checks(request.terms, raised, limits, max_norm, must_unscale)
+        checks = Checks(request.terms, raised, limits, max_norm, must_unscale, is_clipped)
         report = step.check(checks, parts.buffers, may_wait)
         if zeroed is not None:
             step.verdict.flag(Measure.ZEROED_ROWS).copy_(zeroed)

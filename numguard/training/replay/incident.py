@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from numguard._core.arrays import dense_values
@@ -21,6 +22,7 @@ from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
 from numguard.training.guard.gathered import Model, as_module
 from numguard.training.guard.good_copies import overwrite
+from numguard.training.guard.skip_log import logger
 from numguard.training.replay.generators import Generators, States
 from numguard.training.replay.storing import home_of, loaded, sent_home, stored
 
@@ -33,11 +35,11 @@ _FIELDS = "step", "cause", "report", "origin", "reproduced", "note", "batches", 
 
 @dataclasses.dataclass
 class Incident:
-    """A skipped step, and what its replay showed. `str(incident)` is what was logged.
+    """A bad step, and what its replay showed. `str(incident)` is what was logged.
 
     Attributes:
         step: the number of the step, from 1.
-        cause: why it was skipped, as `StepResult.cause`.
+        cause: why it was skipped, as `StepResult.cause`; "loss" if it was taken with a bad loss.
         report: this rank's `FiniteReport` of it.
         origin: the `Origin` of the bad value, if the replay met one.
         reproduced: whether the replay went bad too; None if there was none.
@@ -177,17 +179,29 @@ def load_incident(path: str | os.PathLike[str]) -> StoredIncident:
     return StoredIncident(*described, loaded(batches), path, loaded(states), contents["tensors"])  # type: ignore[arg-type]
 
 
-def scene_of(model: nn.Module, batches: Sequence[Any], states: Sequence[States]) -> dict[str, Any]:
+def scene_if_possible(
+    step: int, model: nn.Module, batches: Sequence[Any], states: Sequence[States]
+) -> dict[str, Any] | None:
     """What a dump needs of a step's beginning, copied to the host."""
-    tensors = {name: stored(tensor) for name, tensor in _tensors_of(model).items()}
-    return {
-        "tensors": tensors,
-        "batches": stored(list(batches)),
-        "generators": stored(list(states)),
-    }
+    try:
+        tensors = {name: stored(tensor) for name, tensor in _tensors_of(model).items()}
+        items, generators = stored(list(batches)), stored(list(states))
+    except (MemoryError, RuntimeError) as error:
+        logger.warning("step %d cannot be saved: %s", step, error)
+        return None
+    return {"tensors": tensors, "batches": items, "generators": generators}
 
 
-def save(incident: Incident, scene: dict[str, Any], folder: Path, rank: int | None) -> Path:
+def save_if_possible(incident: Incident, scene: dict[str, Any], folder: Path) -> None:
+    """A full disk must not end the run."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+    try:
+        incident.path = _save(incident, scene, folder, rank)
+    except (OSError, RuntimeError) as error:
+        incident.note += f" It could not be saved in {folder}: {error}"
+
+
+def _save(incident: Incident, scene: dict[str, Any], folder: Path, rank: int | None) -> Path:
     """Under a name that no earlier run has taken."""
     stem = f"incident-step-{incident.step:06}" + ("" if rank is None else f"-rank-{rank}")
     path, tries = folder / f"{stem}.pt", 1
@@ -198,7 +212,13 @@ def save(incident: Incident, scene: dict[str, Any], folder: Path, rank: int | No
         report=str(incident.report), origin=incident.origin and incident.origin.to_dict()
     )
     with written_whole(path) as file:
-        torch.save({FORMAT_KEY: FORMAT_VERSION, "kind": _KIND, **described, **scene}, file)
+        try:
+            torch.save({FORMAT_KEY: FORMAT_VERSION, "kind": _KIND, **described, **scene}, file)
+        except RuntimeError as error:
+            # After a write has failed, torch tries to end the archive, and raises about that.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
     return path
 
 

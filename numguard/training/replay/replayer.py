@@ -10,8 +10,6 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from numguard._torch import for_training as internals
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard import accelerated
@@ -95,7 +93,7 @@ class Replayer:
     def __init__(self, parts: Parts, found: list[Incident]) -> None:
         self._parts, self._incidents = parts, found
         self.loop: Loop | None = None
-        self._faults = 0
+        self._faults = collections.Counter[bool]()  # by whether the step was skipped
         self._is_unfinished = False  # whether the last loop ended with gradients half gathered
         # They stay between loops, or a compiled model would be compiled again for each.
         for module in entry_points(parts.model):
@@ -240,15 +238,17 @@ class Replayer:
         if loop.unjudged is None or not self._parts.is_flushed:
             return
         (bad, call), loop.unjudged = loop.unjudged, None
-        if not _is_worth_replaying(call.taken) or bad.has_fault or loop.fault is not None:
+        is_past = call.taken.result.step <= self._parts.rewound_at
+        if not _is_worth_replaying(call.taken) or bad.has_fault or is_past:
             return
-        bad.has_fault, result = True, call.taken.result
-        self._faults += 1
-        threshold = limit = loop.settings.limit
-        while 0 < threshold < self._faults:
-            threshold *= _RARER
-        if self._faults <= limit or self._faults == threshold:
-            incident = Incident(result.step, result.cause, result.report)
+        # A step that was taken with a bad loss never costs a skipped one its replay.
+        result = call.taken.result
+        if loop.fault is not None and (loop.fault.call.taken.result.skipped or not result.skipped):
+            return
+        bad.has_fault = result.skipped
+        self._faults[result.skipped] = count = self._faults[result.skipped] + 1
+        if is_due_for_replay(count, loop.settings.limit):
+            incident = Incident(result.step, result.cause or "loss", result.report)
             loop.fault = _Fault(bad, call, incident, Snapshot([self._parts.buffers]))
 
     def _obstacle_on_any_rank(self, repeated: list[Round]) -> str:
@@ -299,21 +299,13 @@ class Replayer:
             replay.rerun.end()
         incident.note = note + _REPLACED * replay.rerun.has_replaced_parameters()
         if replay.scene is not None and (folder := loop.settings.folder) is not None:
-            rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
-            try:
-                incident.path = incidents.save(incident, replay.scene, folder, rank)
-            except (OSError, RuntimeError) as error:  # a full disk must not end the run
-                incident.note += f" It could not be saved in {folder}: {error}"
+            incidents.save_if_possible(incident, replay.scene, folder)
         self._publish(incident, incident.note)
 
     def _scene_of(self, fault: _Fault) -> dict[str, Any] | None:
         items = [turn.item.as_it_was() for turn in fault.round.turns]
         states = [turn.generators for turn in fault.round.turns]
-        try:
-            return incidents.scene_of(self._parts.model, items, states)
-        except (MemoryError, RuntimeError) as error:
-            logger.warning("step %d cannot be saved: %s", fault.incident.step, error)
-            return None
+        return incidents.scene_if_possible(fault.incident.step, self._parts.model, items, states)
 
     def _publish(self, incident: Incident, note: str) -> None:
         incident.note = note
@@ -321,9 +313,18 @@ class Replayer:
         logger.warning("%s", incident)
 
 
+def is_due_for_replay(faults: int, limit: int) -> bool:
+    threshold = limit
+    while 0 < threshold < faults:
+        threshold *= _RARER
+    return faults <= limit or faults == threshold
+
+
 def _is_worth_replaying(taken: Taken) -> bool:
     """Not if the loss scale has come down since, which alone could make the replay clean."""
     cause = taken.verdict.cause()
+    if cause is None:
+        return bool(taken.verdict.ranks_with(Flag.LOSS))
     if cause == "loss":
         return not taken.verdict.decide().lowers_scale
     return cause in ("buffer", "gradient", "spike")

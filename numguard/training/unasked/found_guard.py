@@ -14,7 +14,7 @@ from numguard._trees import NamePatterns
 from numguard.errors import NumguardError
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation, has_torchs_step
-from numguard.training.guard.result import StepResult, Taken
+from numguard.training.guard.result import Taken
 from numguard.training.guard.verdict import Alone, has_other_ranks
 from numguard.training.loops.losses import LossObserver
 from numguard.training.loops.stand_in import StandIn
@@ -51,7 +51,7 @@ class FoundGuard(StandIn):
         parts.auditor.forgives_state, parts.auditor.names_orphans = not options["rewind"], False
         self._has_met_ranks = self._has_unguarded_ranks = False
         self._moment: Moment | None = None
-        self._unjudged: tuple[StepResult, Moment] | None = None
+        self._unjudged: tuple[Taken, Moment] | None = None
 
     @property  # type: ignore[override]
     def optimizers(self) -> list[Optimizer]:
@@ -72,15 +72,6 @@ class FoundGuard(StandIn):
         self._join(company.group_that_ran(counts))
         return returned
 
-    def _step(self, *arguments: Any) -> StepResult:  # type: ignore[override]
-        result = super()._step(*arguments)
-        assert self._moment is not None
-        self._unjudged = result, self._moment
-        if self.parts.is_flushed:
-            self._judge()
-        self._looks.end_step(self, result)
-        return result
-
     def _begin_step(self, stepping: list[int]) -> tuple[int, bool]:
         self._moment = self._looks.begin_step(self, self._moment)
         self._judge()
@@ -88,7 +79,13 @@ class FoundGuard(StandIn):
 
     def _end_step(self, taken: Taken, late: bool, audit: bool) -> Taken:
         self._tally.note_step(id(self), taken.verdict, late)
-        return super()._end_step(taken, late, audit)
+        super()._end_step(taken, late, audit)
+        assert self._moment is not None
+        self._unjudged = taken, self._moment
+        if not late:
+            self._judge()
+        self._looks.end_step(self, taken)
+        return taken
 
     def _give_up(self, error: NumguardError) -> None:
         self._tally.gave_up = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
@@ -97,9 +94,9 @@ class FoundGuard(StandIn):
 
     def _judge(self) -> None:
         if self._unjudged is not None:
-            (result, moment), self._unjudged = self._unjudged, None
-            if result.skipped:
-                self._looks.consider(self, result, moment)
+            (taken, moment), self._unjudged = self._unjudged, None
+            if taken.result.skipped:
+                self._looks.consider(self, taken, moment)
 
     def _join(self, group: company.Group | None) -> None:
         if group is not None:

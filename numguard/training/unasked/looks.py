@@ -16,7 +16,7 @@ from numguard._torch import for_tracing, seams
 from numguard._torch.for_training import is_in_backward
 from numguard.tracing.origin import Origin
 from numguard.tracing.session import Trace
-from numguard.training.guard.result import StepResult
+from numguard.training.guard.result import Taken
 from numguard.training.guard.step_guard import StepGuard
 from numguard.training.replay import incident as incidents
 from numguard.training.replay.generators import Generators, States, are_equal, within_reach
@@ -55,7 +55,7 @@ class _Look:
     resumes_from: States | None = None
     trace: Trace | None = None
     passes: int = 0  # in the step to judge, until the trace had found harm
-    result: StepResult | None = None  # of that step
+    taken: Taken | None = None  # that step
 
 
 class Looks:
@@ -100,7 +100,7 @@ class Looks:
         self.passes += 1
         if (look := self._look) and look.trace and look.steps_left == 1 and not look.trace.harms:
             look.passes += 1
-        if look is not None and look.result is not None:  # it stepped inside the pass
+        if look is not None and look.taken is not None:  # it stepped inside the pass
             self.end_look()
 
     def begin_step(self, guard: StepGuard, last: Moment | None) -> Moment:
@@ -125,7 +125,7 @@ class Looks:
         earlier = [] if last is None else last.generators[-2:]
         return now._replace(spans=[], generators=[*earlier, self._saved[1]])
 
-    def end_step(self, guard: StepGuard, result: StepResult) -> None:
+    def end_step(self, guard: StepGuard, taken: Taken) -> None:
         if (look := self._look) is None or look.guard() is not guard:
             if look is not None and look.guard() is None:
                 self.end_look()
@@ -133,7 +133,7 @@ class Looks:
         if look.trace is not None or look.sources:
             look.steps_left -= 1
         if look.steps_left == 0:
-            look.result = result
+            look.taken = taken
         if is_in_backward():  # where no mode can be put on or taken off
             return
         if look.steps_left <= 0:
@@ -141,14 +141,15 @@ class Looks:
         elif look.trace is None and not look.sources:
             self._begin_tracing(look)
 
-    def consider(self, guard: StepGuard, result: StepResult, then: Moment) -> None:
+    def consider(self, guard: StepGuard, taken: Taken, then: Moment) -> None:
         """For a skipped step, before a later one has moved the weights."""
-        if self._look or then.passes <= self._known_until or result.cause not in _CAUSES:
+        result, cause = taken.result, taken.verdict.fault()
+        if self._look or then.passes <= self._known_until or cause not in _CAUSES:
             return
         self._known_until, self._faults = then.passes - (then.passes == 0), self._faults + 1
         if not is_due_for_replay(self._faults, _LIMIT) or guard.parts.rewound_at >= result.step:
             return
-        look = _Look(weakref.ref(guard), Incident(result.step, result.cause, result.report), None)
+        look = _Look(weakref.ref(guard), Incident(result.step, cause, result.report), None)
         obstacle = self._plan_with_loader(look, then) if then.spans else "it used no DataLoader"
         if self._folder is not None:
             look.scene = self._scene(guard, look, then)
@@ -166,12 +167,12 @@ class Looks:
         self._generators.restore(look.resumes_from or {})
         for source in filter(None, (each() for each in look.sources)):
             source.due, source.states = {}, {}
-        if look.trace is None or look.result is None:
+        if look.trace is None or look.taken is None:
             self._faults -= 1  # it cost nothing, and the next fault may be luckier
             self._conclude(look, "was not replayed: the loop ended first.")
             return
         self._known_until = self.passes - (self.passes == 0)
-        is_bad = look.result.cause in _CAUSES
+        is_bad = look.taken.verdict.fault() in _CAUSES
         if is_bad:
             incident.origin = look.trace.harm and _with_sample(look.trace.harm, look)
         if look.is_replay:
@@ -254,6 +255,8 @@ class Looks:
         look.incident.note = note
         if look.scene is not None and self._folder is not None:
             incidents.save_if_possible(look.incident, look.scene, self._folder)
+        if (guard := look.guard()) is not None:
+            guard.incidents.append(look.incident)
         self._publish(look.incident)
 
     def _find_generators(self) -> None:

@@ -13,10 +13,12 @@ _MOST_UNREAD = 1024
 
 @dataclasses.dataclass
 class Tally:
-    """Attributes:
-    skipped_steps: the bad ones, and the `replayed_steps`. A scaler's `overflows` are not lost.
-    bad_losses: steps that were taken, since the gradients were finite.
-    sound_steps: how many `run --start` may leave untraced, to meet the first bad value.
+    """Each optimizer's step counts as one.
+
+    Attributes:
+        skipped_steps: the bad ones and the `replayed_steps`, but not a scaler's `overflows`.
+        bad_losses: steps that were taken, since the gradients were finite.
+        sound_steps: how many `run --start` may leave untraced, to meet the first bad value.
     """
 
     steps: int = 0
@@ -55,8 +57,8 @@ class Tally:
             self._read(*self._unread.popitem()[1])
 
     def _read(self, verdict: Verdict, earlier: int) -> None:
-        cause, has_bad_loss = verdict.cause(), bool(verdict.ranks_with(Flag.LOSS))
-        if cause == "overflow" and not has_bad_loss:
+        cause, has_bad_loss = verdict.fault(), bool(verdict.ranks_with(Flag.LOSS))
+        if cause == "overflow":
             self.overflows += 1
         elif cause is not None or has_bad_loss:
             self.sound_steps = earlier if self.sound_steps is None else self.sound_steps

@@ -1,0 +1,151 @@
+"""What to fix after a run under `--guard`, as text and as JSON."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numguard._text import counted, listing, plural
+from numguard.cli.running.closing import JSON_FORMAT
+from numguard.tracing.origin import Origin, kind_of, short_place
+from numguard.training.replay.incident import Incident
+from numguard.training.unasked.tally import COUNTS, Tally
+
+_WIDTH = 100
+
+
+class _Line(NamedTuple):
+    """A line of the script, and the bad steps that were traced to it."""
+
+    origin: Origin
+    steps: list[int]
+    samples: list[Any]
+
+
+def text_of(tallies: Sequence[Tally]) -> str:
+    """Each line to fix, and then the share of steps that was lost."""
+    blocks = [_describe(each) for each in _lines(tallies)]
+    lead = "to fix:\n" + "\n".join(blocks) + "\nnumguard: " if blocks else ""
+    return lead + _summary(tallies)
+
+
+def json_of(tallies: Sequence[Tally], status: int) -> dict[str, Any]:
+    lines, counts = _lines(tallies), _counts(tallies)
+    incidents = [(tally.rank, each) for tally in tallies for each in tally.incidents]
+    return {
+        "format": JSON_FORMAT,
+        "exit_status": status,
+        "summary": _summary(tallies),
+        "harms": [each.origin.to_dict() for each in lines],
+        "escapes": [],
+        "swallowed": [],
+        "bad_step": None,
+        "ops": 0,
+        "steps": counts["steps"],
+        "processes": _processes(tallies),
+        "unseen": _unguarded(tallies),
+        "guard": {
+            **counts,
+            "share_lost": counts["skipped_steps"] / max(counts["steps"], 1),
+            "gave_up": _gave_up(tallies) or None,
+            "incidents": [_plain(each, rank) for rank, each in incidents],
+        },
+    }
+
+
+def _summary(tallies: Sequence[Tally]) -> str:
+    counts, processes = _counts(tallies), _processes(tallies)
+    steps, skipped = counts["steps"], counts["skipped_steps"]
+    own = max(each.own_guards for each in tallies)
+    where = f" in {processes} processes" * (processes > 1)
+    if skipped:
+        parts = [f"skipped {skipped:,} of {counted(steps, 'optimizer step')}{where}"]
+        parts[0] += f" ({100 * skipped / steps:.3g}%)"
+        if replayed := counts["replayed_steps"]:
+            parts[0] += f", {replayed:,} of them to replay a bad batch"
+    elif steps:
+        parts = [f"guarded {counted(steps, 'optimizer step')}{where}, and none was bad"]
+    elif own or _unguarded(tallies):
+        parts = []
+    else:
+        passes = counted(max(each.backward_passes for each in tallies), "backward pass")
+        parts = [f"saw {passes} and no optimizer step, so nothing was guarded"]
+    if bad_losses := counts["bad_losses"]:
+        parts[0] = parts[0].replace("none was bad", "skipped none")
+        parts.append(f"took {counted(bad_losses, 'step')} with finite gradients but a bad loss")
+    if counts["rewinds"]:
+        parts.append(f"went back to an earlier state {counted(counts['rewinds'], 'time')}")
+    if own:
+        parts.append(f"left {counted(own, 'optimizer')} to the script's own guard")
+    parts += _unguarded(tallies)
+    if gave_up := _gave_up(tallies):
+        parts[:1] = [each.replace(", and none was bad", "") for each in parts[:1]]
+        parts.append(f"gave up: {gave_up}")
+    starts = [each.sound_steps for each in tallies if each.sound_steps is not None]
+    if starts and not _lines(tallies) and not _has_only_finite_faults(tallies):
+        parts.append(f"to name the line, run it with --start {min(starts)} in place of --guard")
+    return "; ".join(parts)
+
+
+def _counts(tallies: Sequence[Tally]) -> dict[str, int]:
+    """Ranks take their steps together, and other processes each their own."""
+    return {
+        name: max((getattr(x, name) for x in tallies if x.rank is not None), default=0)
+        + sum(getattr(x, name) for x in tallies if x.rank is None)
+        for name in COUNTS
+    }
+
+
+def _processes(tallies: Sequence[Tally]) -> int:
+    return max(sum(each.steps > 0 for each in tallies), 1)
+
+
+def _unguarded(tallies: Sequence[Tally]) -> list[str]:
+    return list(dict.fromkeys(f"did not guard {x}" for each in tallies for x in each.unguarded))
+
+
+def _gave_up(tallies: Sequence[Tally]) -> str:
+    return next((each.gave_up for each in tallies if each.gave_up), "")
+
+
+def _has_only_finite_faults(tallies: Sequence[Tally]) -> bool:
+    """A trace has nothing to say of a gradient that is only huge."""
+    incidents = [each for tally in tallies for each in tally.incidents]
+    return bool(incidents) and all(x.cause == "gradient" and x.report.ok for x in incidents)
+
+
+def _lines(tallies: Sequence[Tally]) -> list[_Line]:
+    found = [(x.origin, x.step) for each in tallies for x in each.incidents if x.origin is not None]
+    lines: dict[object, _Line] = {}
+    for origin, step in sorted(found, key=lambda pair: pair[1]):
+        if origin.cause != "rank":  # that one only received the value
+            line = lines.setdefault(origin.line, _Line(origin, [], []))
+            line.steps.extend([step] * (step not in line.steps))
+            line.samples.extend([origin.sample] * (origin.sample not in (None, *line.samples)))
+    return list(lines.values())
+
+
+def _describe(line: _Line) -> str:
+    origin = line.origin
+    made = origin.headline or f"{origin.op} made {kind_of(origin.value)}"
+    place = short_place(origin.filename, origin.lineno)
+    facts = [f"{plural(len(line.steps), 'step')} {listing(list(map(str, line.steps)))}"]
+    if line.samples:
+        facts.append(
+            f"{plural(len(line.samples), 'sample')} {listing(list(map(repr, line.samples)))}"
+        )
+    hint = textwrap.fill(origin.hint, _WIDTH, initial_indent="    ", subsequent_indent="    ")
+    return f"  {place + ': ' if place else ''}{made} ({'; '.join(facts)})\n{hint}".rstrip()
+
+
+def _plain(incident: Incident, rank: int | None) -> dict[str, Any]:
+    return {
+        "step": incident.step,
+        "rank": rank,
+        "cause": incident.cause,
+        "reproduced": incident.reproduced,
+        "note": incident.note,
+        "origin": incident.origin and incident.origin.to_dict(),
+        "dump": incident.path and str(incident.path),
+    }
