@@ -99,7 +99,7 @@ def has_joined(joinable: Any) -> bool:
 
 def collectives_by_group() -> dict[Any, int]:
     """How many each of this rank's process groups has issued."""
-    groups = torch.distributed.distributed_c10d._world.pg_map
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
     counted = (each for each in groups if each._get_backend_name() in ("gloo", "nccl", "undefined"))
     return {each: each._get_sequence_number_for_group() for each in counted}
 

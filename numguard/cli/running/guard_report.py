@@ -130,11 +130,8 @@ def _describe(line: _Line) -> str:
     origin = line.origin
     made = origin.headline or f"{origin.op} made {kind_of(origin.value)}"
     place = short_place(origin.filename, origin.lineno)
-    facts = [f"{plural(len(line.steps), 'step')} {listing(list(map(str, line.steps)))}"]
-    if line.samples:
-        facts.append(
-            f"{plural(len(line.samples), 'sample')} {listing(list(map(repr, line.samples)))}"
-        )
+    named = ("step", line.steps), ("sample", line.samples)
+    facts = [f"{plural(len(x), noun)} {listing(list(map(repr, x)))}" for noun, x in named if x]
     hint = textwrap.fill(origin.hint, _WIDTH, initial_indent="    ", subsequent_indent="    ")
     return f"  {place + ': ' if place else ''}{made} ({'; '.join(facts)})\n{hint}".rstrip()
 

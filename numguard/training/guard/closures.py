@@ -27,8 +27,9 @@ class Invocation:
     must_undo: bool = False  # whatever the optimizer
     returned: Any = None  # what the caller is to get
 
-    def __call__(self, optimizer: Optimizer) -> None:
+    def __call__(self, optimizer: Optimizer) -> Any:
         self.returned = (self.step or optimizer.step)(*self.args, **self.kwargs)
+        return self.returned
 
     @property
     def closure(self) -> Closure | None:

@@ -103,10 +103,11 @@ def advise_rewinding(error: NumguardError, incidents: Sequence[Incident], is_una
     origin = next((each.origin for each in reversed(incidents) if each.origin), None)
     if is_stall and origin and (origin.cause, origin.phase) == ("overflow", "forward"):
         layer = f" in the layer {origin.module!r}" if origin.module else ""
-        sentences = [
+        sentences.insert(
+            0,
             f"Finite values overflow {dtype_name(origin.dtype)} at {origin.op}{layer}. They have "
             "grown with the weights, so skipping cannot help, unless the data has changed. Train "
-            "in a wider type, or with weight decay or a lower learning rate."
-        ]
+            "in a wider type, or with weight decay or a lower learning rate.",
+        )
     sentences.append(f"To go back to earlier weights in place of giving up, {option}.")
     error.args = (f"{cause}\n{' '.join(sentences)}",)

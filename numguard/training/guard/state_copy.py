@@ -62,8 +62,8 @@ class StateCopy:
         self, weights: Sequence[Tensor], modules: Sequence[nn.Module], outer: Sequence[Optimizer]
     ) -> None:
         self._weights, self._buffers, self._optimizers = [], [], []
-        for each in self._in_use:
-            self._spare.setdefault((each.shape, each.dtype), []).append(each)
+        for memory in self._in_use:
+            self._spare.setdefault((memory.shape, memory.dtype), []).append(memory)
         self._in_use, optimizers = [], with_inner(outer)
         trained = [parameter for each in outer for parameter in parameters_of(each)]
         self._trained = [(weakref.ref(each), each.shape) for each in trained]

@@ -41,7 +41,7 @@ class StandIn(StepGuard, abc.ABC):
     def stand_in(self, optimizer: Optimizer, call: Invocation) -> Any:
         """For `optimizer.step`."""
         if obstacle := self._obstacle(optimizer):
-            return self._unguarded(optimizer, obstacle, lambda: call(optimizer) or call.returned)
+            return self._unguarded(optimizer, obstacle, lambda: call(optimizer))
         self.parts.scale = self._given_scale
         return self._guarded(optimizer, call)
 

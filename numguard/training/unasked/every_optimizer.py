@@ -174,7 +174,7 @@ class EveryOptimizer:
         model = roots[0] if len(roots) == 1 else as_module(dict(zip(names, roots, strict=True)))
         ignore = NamePatterns([*self._settings.ignore, *found_models.too_large(model)])
         with torch.no_grad():
-            keeper = BufferKeeper(model, ignore, {}, lenient=True)
+            keeper = BufferKeeper(model, ignore, {})
         if roots:
             self._keepers.add(keeper)
         return keeper

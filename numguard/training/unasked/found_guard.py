@@ -53,7 +53,7 @@ class FoundGuard(StandIn):
         self._moment: Moment | None = None
         self._unjudged: tuple[Taken, Moment] | None = None
 
-    @property  # type: ignore[override]
+    @property
     def optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizers if (each := reference()) is not None]
 
