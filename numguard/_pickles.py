@@ -23,12 +23,14 @@ _STORED_MODULES = {
         "ops.": "bounds clip coordinates div grid_sample norm project report singular softmax "
         "sparse to_index",
         "optimizer_state.": "names",
+        "training.guard.": "gathered",
         "training.": "buffers good_copies live_state optimizer_state protection remap step verdict",
     }.items()
     for name in names.split()
 }
 _PRIVATE_CLASSES = {
     "NamePatterns": "numguard._trees",
+    "Gathered": "numguard.optimizer_state.gathered",
     "Protection": "numguard.training.loops.protection",
     "Verdict": "numguard.training.guard.verdict",
     "Decision": "numguard.training.guard.verdict",

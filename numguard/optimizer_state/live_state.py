@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from numguard._text import indented, listing
@@ -13,6 +13,7 @@ from numguard._trees import named_leaves
 from numguard.errors import OptimizerStateError
 from numguard.ops.finite.check import check_finite_
 from numguard.ops.finite.report import FiniteReport
+from numguard.optimizer_state.gathered import Model, as_module
 from numguard.optimizer_state.parameters import (
     Optimizers,
     as_optimizers,
@@ -22,13 +23,13 @@ from numguard.optimizer_state.parameters import (
 from numguard.optimizer_state.shapes import ShapeRule
 
 
-def check_optimizer_state(model: nn.Module, optimizer: Optimizers) -> None:
+def check_optimizer_state(model: Model, optimizer: Optimizers) -> None:
     """Raise `OptimizerStateError` unless an optimizer's state fits the model and is finite.
 
     It finds wrong shapes, parameters that the model no longer has, and NaN or inf moments.
 
     Args:
-        model: the module that is trained.
+        model: the module that is trained, or a dict or function as for `StepGuard`.
         optimizer: one optimizer, or a list or dict of them.
 
     Example:
@@ -38,7 +39,7 @@ def check_optimizer_state(model: nn.Module, optimizer: Optimizers) -> None:
         >>> optimizer.step()
         >>> check_optimizer_state(model, optimizer)
     """
-    optimizers = as_optimizers(optimizer)
+    model, optimizers = as_module(model), as_optimizers(optimizer)
     misfits, orphans, reports = [], [], []
     for each in optimizers:
         held = held_parameters(model, each)

@@ -51,11 +51,6 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def held_parameters(model: nn.Module, optimizer: Optimizer) -> list[HeldParameter]:
     """The optimizer's parameters in its own order."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be an nn.Module, not {type(model).__name__}. Several modules, or loose "
-            "parameters, can be gathered in an nn.ModuleDict or an nn.ParameterDict."
-        )
     require_optimizer(optimizer)
     aliases: dict[int, tuple[str, ...]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from numguard._text import counted, indented, listing
@@ -17,6 +17,7 @@ from numguard._torch.for_ops import is_dtensor
 from numguard._trees import without_wrappers
 from numguard.errors import OptimizerStateError
 from numguard.optimizer_state import loaded_rates
+from numguard.optimizer_state.gathered import Model, as_module
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.matching import Match, SavedNames, Slot, match_parameters
 from numguard.optimizer_state.parameters import HeldParameter, held_parameters, parameters_of
@@ -30,6 +31,13 @@ from numguard.optimizer_state.saved import (
     options_of,
     read_saved_parameters,
     require_same_algorithm,
+)
+from numguard.optimizer_state.schedulers import (
+    GroupOrder,
+    Schedulers,
+    loaded,
+    refuse_moved_rates,
+    require_pairs,
 )
 from numguard.typing import OnMismatch
 
@@ -68,13 +76,13 @@ class LoadReport:
         return "\n".join([f"optimizer state matched {basis}", *lines])
 
 
-def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_state_dict(model: Model, optimizer: Optimizer) -> dict[str, Any]:
     """`optimizer.state_dict()` with the model's names as `param_names`, and a format version.
 
     As with torch's, the tensors are the optimizer's own, not copies.
 
     Args:
-        model: the module that gives the parameters their names.
+        model: gives the parameters their names: a module, or a dict or function as for `StepGuard`.
         optimizer: the one to save.
 
     Returns:
@@ -86,7 +94,7 @@ def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, An
         >>> optimizer_state_dict(model, optimizer)["param_groups"][0]["param_names"]
         ['weight', 'bias']
     """
-    held = held_parameters(model, optimizer)
+    held = held_parameters(as_module(model), optimizer)
     _require_names(held)
     state = dict(optimizer.state_dict())
     state["param_groups"] = [
@@ -97,19 +105,20 @@ def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, An
 
 
 def load_optimizer_state(
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer,
     state: Mapping[str, Any],
     *,
     saved_names: SavedNames | None = None,
     rename: Mapping[str, str] | None = None,
     on_mismatch: OnMismatch = "raise",
+    schedulers: Schedulers | None = None,
     dry_run: bool = False,
 ) -> LoadReport:
     """Give each parameter the state that was saved for it, or raise and change nothing.
 
     Args:
-        model: the module that gives the parameters their names.
+        model: gives the parameters their names: a module, or a dict or function as for `StepGuard`.
         optimizer: the one to load into.
         state: an optimizer's `state_dict`. It is copied, never changed.
         saved_names: for state without `param_names`: the old optimizer's parameter names in its
@@ -117,6 +126,9 @@ def load_optimizer_state(
             checkpoint, or a dict of its parts' `state_dict`s.
         rename: old name prefixes to new ones, by whole dotted parts.
         on_mismatch: "raise", or "reset" to start unmatched parameters afresh.
+        schedulers: pairs of this optimizer's schedulers and their saved states, which are loaded
+            too, in the groups' new order. It is required if a scheduler was in use and groups with
+            different rates have moved. An empty list says that no scheduler is to be loaded.
         dry_run: report or raise as usual, but load nothing.
 
     Returns:
@@ -134,8 +146,12 @@ def load_optimizer_state(
     """
     if on_mismatch not in ("raise", "reset"):
         raise ValueError(f'on_mismatch must be "raise" or "reset", not {on_mismatch!r}')
-    held = list({id(each.tensor): each for each in held_parameters(model, optimizer)}.values())
+    held = list(
+        {id(each.tensor): each for each in held_parameters(as_module(model), optimizer)}.values()
+    )
     saved = read_saved_parameters(state)
+    pairs = list(schedulers or ())
+    require_pairs(pairs, optimizer)
     require_same_algorithm(optimizer, state["param_groups"], saved)
     match = match_parameters(saved, _slots(held), saved_names, rename)
     if not match.sources:
@@ -148,7 +164,7 @@ def load_optimizer_state(
     if is_flattened(saved):
         _require_same_layout(match, saved, held)
     _reject_nonfinite(match)
-    options, conflicts = _choose_options(optimizer, state["param_groups"], match, held)
+    origins, conflicts = _choose_origins(optimizer, state["param_groups"], match, held)
 
     # A frozen parameter that was never saved loses nothing.
     problems = [
@@ -164,15 +180,22 @@ def load_optimizer_state(
             'Pass rename={"old.prefix": "new.prefix"} for what was renamed, or '
             'on_mismatch="reset" to load the rest and start these afresh.'
         )
-    loaded = {at: old for at, old in sorted(match.sources.items()) if at not in match.unmatched}
-    if not dry_run:
-        entries = {held[position].tensor: old.entry for position, old in loaded.items()}
-        _install(optimizer, state, entries, options)
-        loaded_rates.remember(optimizer)
+    groups = state["param_groups"]
+    order = GroupOrder(origins, len(groups))
+    if schedulers is None:
+        refuse_moved_rates(optimizer, groups, order)
+    kept = {at: old for at, old in sorted(match.sources.items()) if at not in match.unmatched}
+    with loaded(pairs, order, dry_run):
+        if not dry_run:
+            entries = {held[position].tensor: old.entry for position, old in kept.items()}
+            options = [{} if at is None else options_of(groups[at]) for at in origins]
+            _install(optimizer, state, entries, options)
+            if not pairs:  # a scheduler may yet be built
+                loaded_rates.remember(optimizer)
     was_at = {old.key: position for position, old in enumerate(saved)}
     return LoadReport(
         verified=match.verified,
-        moved=[held[at].name for at, old in loaded.items() if was_at[old.key] != at],
+        moved=[held[at].name for at, old in kept.items() if was_at[old.key] != at],
         reset=[held[position].name for position in sorted(match.unmatched)],
         dropped=[old.label for old in match.dropped],
     )
@@ -190,7 +213,7 @@ def _require_names(held: Sequence[HeldParameter]) -> None:
             "the optimizer holds parameters that are not in the model, so they have no name to be "
             f"saved under:\n{indented(nameless)}\n"
             "If they were replaced, rebuild the optimizer or use numguard.remap_optimizer_rows. "
-            "If they live elsewhere, pass an nn.ModuleDict that holds everything being trained."
+            "If they live elsewhere, pass a dict that holds everything being trained as the model."
         )
 
 
@@ -239,14 +262,14 @@ def _reject_nonfinite(match: Match) -> None:
             match.unmatched[position] = f"its saved {name} is not finite ({counts})"
 
 
-def _choose_options(
+def _choose_origins(
     optimizer: Optimizer,
     saved_groups: Sequence[Mapping[str, Any]],
     match: Match,
     held: Sequence[HeldParameter],
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each group takes the options under which its members were saved, if those agree."""
-    options: list[dict[str, Any]] = []
+) -> tuple[list[int | None], list[str]]:
+    """Each group continues the one in which its members were saved, if their options agree."""
+    origins: list[int | None] = []
     conflicts = []
     for index in range(len(optimizer.param_groups)):
         members = {
@@ -254,16 +277,16 @@ def _choose_options(
         }
         # A group with no members still carries options that a scheduler expects to find.
         if not members and index < len(saved_groups) and not saved_groups[index]["params"]:
-            origins = [saved_groups[index]]
+            sources = [index]
         else:
-            origins = [saved_groups[group] for group in members]
-        if differing := differing_options(origins):
+            sources = list(members)
+        if differing := differing_options([saved_groups[at] for at in sources]):
             conflicts.append(
                 f"{listing([each.name for each in members.values()])}: share group {index} now, "
                 f"but were saved with different {listing(differing)}"
             )
-        options.append(options_of(origins[0]) if origins and not differing else {})
-    return options, conflicts
+        origins.append(sources[0] if sources and not differing else None)
+    return origins, conflicts
 
 
 def _install(

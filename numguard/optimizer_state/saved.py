@@ -169,11 +169,11 @@ def differing_options(groups: Sequence[Group]) -> list[str]:
     """The options on which `groups` do not all agree."""
     options = [options_of(group) for group in groups]
     keys = sorted({key for each in options for key in each})
-    values = {key: [_plain(each.get(key)) for each in options] for key in keys}
+    values = {key: [as_plain(each.get(key)) for each in options] for key in keys}
     return [key for key, found in values.items() if any(each != found[0] for each in found)]
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     return value.tolist() if isinstance(value, torch.Tensor) else value

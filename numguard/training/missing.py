@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from numguard._text import listing
 from numguard._torch.for_tracing import leaves_behind
 from numguard._trees import named_leaves
+from numguard.optimizer_state.gathered import Model, as_module
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers, held_parameters
 
 _ADVICE = {
@@ -48,11 +49,11 @@ class MissingGrad:
     reason: str
 
 
-def missing_grads(model: nn.Module, optimizer: Optimizers, loss: Any = None) -> list[MissingGrad]:
+def missing_grads(model: Model, optimizer: Optimizers, loss: Any = None) -> list[MissingGrad]:
     """The parameters that a step now would not update. Call it after `backward()`.
 
     Args:
-        model: the module that gives the parameters their names.
+        model: gives the parameters their names: a module, or a dict or function as for `StepGuard`.
         optimizer: one optimizer, or a list or dict of them.
         loss: a tensor or a nesting of them, with its graph. It tells a parameter that the loss does
             not depend on from one whose backward pass did not run.
@@ -67,6 +68,7 @@ def missing_grads(model: nn.Module, optimizer: Optimizers, loss: Any = None) -> 
         >>> [each.name for each in missing_grads(model, optimizer, loss)]
         ['bias']
     """
+    model = as_module(model)
     held = {
         id(parameter.tensor): parameter
         for each in as_optimizers(optimizer)

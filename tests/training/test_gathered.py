@@ -1,4 +1,4 @@
-"""`StepGuard` over dicts of models and optimizers."""
+"""`StepGuard` and the functions on optimizer state, over dicts of models and optimizers."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import numguard
 from numguard import StepGuard, remap_optimizer_rows
 from tests.training.runs import backward, make_model
 
@@ -48,3 +49,20 @@ def test_gathered_modules_are_named_and_their_buffers_restored(gather, prefix):
 def test_what_is_no_model_is_refused(model, cause):
     with pytest.raises(TypeError, match=cause):
         StepGuard(model, torch.optim.SGD(make_model().parameters()))
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+def test_optimizer_state_is_saved_loaded_and_checked_by_the_dicts_names(by_function):
+    net, means, spare = nn.Linear(2, 2, bias=False), *(nn.Parameter(torch.ones(2, 2)) for _ in "ab")
+    parts = {"net": net, "scene": {"means": means}, "spare": spare}
+    model = (lambda: parts) if by_function else parts
+    old, new = torch.optim.Adam([net.weight, means]), torch.optim.Adam([means, net.weight])
+    (net.weight + 3 * means).sum().backward()
+    old.step()
+    report = numguard.load_optimizer_state(model, new, numguard.optimizer_state_dict(model, old))
+    assert report.moved == ["scene.means", "net.weight"]
+    assert torch.equal(new.state[means]["exp_avg"], old.state[means]["exp_avg"])
+    assert [each.name for each in numguard.missing_grads(model, new)] == ["spare"]
+    new.state[means]["exp_avg"][0] = math.nan
+    with pytest.raises(numguard.OptimizerStateError, match=r"scene\.means\.exp_avg"):
+        numguard.check_optimizer_state(model, new)

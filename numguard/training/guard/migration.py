@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from numguard.optimizer_state.gathered import as_given
 from numguard.training.guard.counters import Stored
-from numguard.training.guard.gathered import as_given
 
 
 def migrated(old: dict[str, Any]) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
+from numguard.optimizer_state.gathered import Gathered
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard import accelerated
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
-from numguard.training.guard.gathered import Gathered
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms
 from numguard.training.guard.row_repair import RowRepair

@@ -20,6 +20,7 @@ from numguard._trees import NamePatterns, as_names
 from numguard.errors import MissingGradientError, NumguardError
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state import loaded_rates
+from numguard.optimizer_state.gathered import Model, as_given, as_module
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
 from numguard.training.guard import accelerated, surroundings
@@ -27,7 +28,6 @@ from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.counters import Stored
 from numguard.training.guard.fused_step import FusedStep
-from numguard.training.guard.gathered import Model, as_given, as_module
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.idle import idle_error
 from numguard.training.guard.migration import migrated

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
 from numguard._torch import seams
+from numguard.optimizer_state.gathered import Model
 from numguard.optimizer_state.parameters import Optimizers
 from numguard.training.guard import accelerated
-from numguard.training.guard.gathered import Model
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import StepResult
 from numguard.training.guard.scaling import LentScale, LossScale

@@ -17,9 +17,9 @@ from numguard._core.files import written_whole
 from numguard._text import listing
 from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.report import FiniteReport
+from numguard.optimizer_state.gathered import Model, as_module
 from numguard.optimizer_state.renaming import comparable_names
 from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_known_format
-from numguard.training.guard.gathered import Model, as_module
 from numguard.training.guard.good_copies import overwrite
 from numguard.training.replay.generators import Generators, States
 from numguard.training.replay.storing import home_of, loaded, sent_home, stored
