@@ -12,9 +12,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from numguard._torch import for_training as internals
 from numguard._torch import seams
 from numguard.training.guard.step_guard import StepGuard
 from numguard.training.loops.callback import TrainerGuard
+from numguard.training.loops.layerwise import Layerwise
+from numguard.training.loops.trainer_loss import TrainerLoss
 from numguard.training.replay import generators
 
 try:
@@ -64,15 +67,24 @@ class GuardCallback(TrainerGuard, TrainerCallback, ExportableState):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = _calling_trainer()
-        if (kind := trainer.accelerator.distributed_type.name) in _STEPS_BY_ITSELF:
-            raise TypeError(f"{kind} steps in its own way, which GuardCallback cannot guard")
         self._release()
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
+        if name := _own_way(trainer):
+            self._warn_unguarded(f"{name} steps in its own way")
+            return
         counters = saved.get("guard") if state.global_step and isinstance(saved, dict) else None
-        guard = self._start_guard(trainer.model, [trainer.optimizer], counters, [trainer, state])
+        optimizer, options = trainer.optimizer, {}
+        if layers := getattr(internals.innermost(optimizer), "optimizer_dict", None):
+            # By the time of the guard's step, good gradients have been used and are gone.
+            optimizer, options = Layerwise(layers), {"allow_idle": True, "check_loss": False}
+        guard = self._start_guard(trainer.model, [optimizer], counters, [trainer, state], **options)
+        if isinstance(optimizer, Layerwise):
+            self._overrides.enter_context(optimizer.checks(lambda: guard.replaying))
+        self._logs = TrainerLoss(trainer)
+        self._overrides.enter_context(self._logs.seam())
         note = functools.partial(self._training_step, guard, trainer, trainer.training_step)
         self._override(trainer, "training_step", note)
-        self._override(trainer.optimizer, "step", self._optimizer_step(guard, trainer.optimizer))
+        self._stand_behind(trainer.optimizer, self._step)
         self._override(trainer, "log", functools.partial(_log, guard, trainer.log))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -100,24 +112,38 @@ class GuardCallback(TrainerGuard, TrainerCallback, ExportableState):
             with contextlib.nullcontext() if is_step_due else trainer.accelerator.no_sync(model):
                 learn(batch)
             if is_step_due:
-                self._guarded_step(trainer.optimizer)
+                self._end_step()
 
         guard.replayer.note(inputs, again)
         guard.parts.buffers.begin_step()
         return learn(inputs)
 
-    def _optimizer_step(self, guard: StepGuard, optimizer: Any) -> Callable[..., None]:
-        plain = optimizer.step
+    def _step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        assert self.guard is not None
+        (optimizer,) = self.guard.optimizers
+        if isinstance(optimizer, Layerwise):
+            plain(*args, **kwargs)  # it moves nothing, but a scheduler looks for the call
+        self._end_step()
+        self._replay_bad_step(is_last=True)
+        is_overflow = self.last_result is not None and self.last_result.cause == "overflow"
+        if is_overflow and internals.is_fused(internals.innermost(optimizer)):
+            # Accelerate never learns of a fused optimizer's overflow, so its scheduler goes on.
+            internals.hide_overflow(optimizer)
 
-        @functools.wraps(plain)  # a scheduler looks for its own mark there
-        def step(*args: Any, **kwargs: Any) -> None:
-            if guard.parts.is_applying:
-                plain(*args, **kwargs)
-            else:
-                self._guarded_step(optimizer)
-                self._replay_bad_step(is_last=True)
+    def _end_step(self) -> None:
+        assert self.guard is not None
+        (optimizer,) = self.guard.optimizers
+        if isinstance(optimizer, Layerwise):
+            optimizer.show_bad_gradient()
+        self._guarded_step(optimizer)
 
-        return step
+
+def _own_way(trainer: Any) -> str | None:
+    """The name of what moves the weights where no `optimizer.step` can be held back."""
+    if (kind := trainer.accelerator.distributed_type.name) in _STEPS_BY_ITSELF:
+        return str(kind)
+    optimizer = internals.innermost(trainer.optimizer)
+    return type(optimizer).__name__ if hasattr(optimizer, "fused_backward") else None  # LOMO
 
 
 def _log(guard: StepGuard, log: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

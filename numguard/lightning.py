@@ -5,27 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.optim import Optimizer
 
 from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
 from numguard._torch import seams
-from numguard._trees import without_wrappers
+from numguard.optimizer_state.for_trainers import plan_resume, with_names
 from numguard.optimizer_state.parameters import parameters_of
-from numguard.optimizer_state.resume import (
-    LoadReport,
-    load_optimizer_state,
-    optimizer_state_dict,
-)
-from numguard.optimizer_state.saved import read_saved_parameters, with_names_aside
+from numguard.optimizer_state.resume import LoadReport
+from numguard.optimizer_state.saved import without_additions
+from numguard.optimizer_state.schedulers import drives
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.step_guard import StepGuard
 from numguard.training.loops.callback import TrainerGuard
+from numguard.training.loops.lightning_logs import LightningLogs
+from numguard.training.loops.stepless import settle_buffers
 from numguard.typing import OnMismatch
 
 __all__ = ["GuardCallback"]
@@ -93,38 +94,45 @@ class GuardCallback(TrainerGuard, Callback):
         self._on_mismatch = on_mismatch
         self._counters: dict[str, Any] = {}  # the guard's, while there is none
         self._logged_at = 0
+        self._steps_before = 0  # the guard's, as the present batch began
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         plugin, strategy = trainer.precision_plugin, trainer.strategy
-        if not _steps_plainly(plugin):
-            raise TypeError(
-                f"{type(plugin).__name__} steps the optimizer in its own way, which GuardCallback "
-                "cannot guard. It supports Lightning's plain and mixed precision."
-            )
         self._release()
+        if not _steps_plainly(plugin):
+            self._counters, self.guard = self.state_dict(), None
+            self._warn_unguarded(f"{type(plugin).__name__} steps the optimizer in its own way")
+            return
+        self._logs = LightningLogs(pl_module)
+        self._overrides.callback(self._logs.close)
         self._override(plugin, "optimizer_step", self._step)
         note = functools.partial(self._training_step, trainer, strategy.training_step)
         self._override(strategy, "training_step", note)
         clip = functools.partial(_clip_without_hiding, plugin.clip_grad_by_value)
         self._override(plugin, "clip_grad_by_value", clip)
         if _stores_plain_state(strategy):
-            resume = functools.partial(self._resume, trainer)
+            resume = functools.partial(self._resume, trainer, strategy.load_optimizer_state_dict)
             self._override(strategy, "load_optimizer_state_dict", resume)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._build_guard(trainer)
+        if _steps_plainly(trainer.precision_plugin):
+            self._build_guard(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.guard is not None and self.guard.optimizers != trainer.optimizers:
             self._build_guard(trainer)
         if self.guard is not None:
             self.guard.parts.buffers.begin_step()
+            self._steps_before = self.guard.steps
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self.guard is None:
+        if self.guard is None or self._losses is None:
             return
+        if self.guard.steps == self._steps_before and not self._losses.has_new:
+            is_bad = settle_buffers(self.guard.parts, "in a batch that takes no step")
+            self._logs.without_step(is_bad)
         self._replay_bad_step(
             trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
         )
@@ -137,6 +145,10 @@ class GuardCallback(TrainerGuard, Callback):
             self.guard.flush()
             self._stop_guard()
             self._log(trainer, self.guard)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.guard is not None:
+            settle_buffers(self.guard.parts, "after the last step")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
@@ -153,10 +165,7 @@ class GuardCallback(TrainerGuard, Callback):
             return
         states = checkpoint.get("optimizer_states", [])
         for index, optimizer in enumerate(trainer.optimizers[: len(states)]):
-            if _can_be_named(pl_module, optimizer):
-                named = optimizer_state_dict(pl_module, optimizer)
-                has_own_names = any("param_names" in group for group in optimizer.param_groups)
-                states[index] = named if has_own_names else with_names_aside(named)
+            states[index] = with_names(pl_module, optimizer, states[index])
 
     def state_dict(self) -> dict[str, Any]:
         return self._counters if self.guard is None else self.guard.state_dict()
@@ -179,6 +188,8 @@ class GuardCallback(TrainerGuard, Callback):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         module, optimizers = trainer.lightning_module, trainer.optimizers
         self._start_guard(module, optimizers, self._counters, [trainer], scaler=scaler)
+        for each in optimizers:
+            self._stand_behind(each, functools.partial(self._raw_step, trainer, each))
 
     def _training_step(
         self, trainer: Trainer, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
@@ -208,16 +219,19 @@ class GuardCallback(TrainerGuard, Callback):
     ) -> Any:
         trainer, plugin = model.trainer, model.trainer.precision_plugin
         output = closure()
-        has_loss = output is not None or (self._losses is not None and self._losses.has_new)
-        if model.automatic_optimization and not has_loss:
-            _run_before_step_hooks(plugin, model, optimizer)  # training_step asked for no step
+        scaler = getattr(plugin, "scaler", None)
+        is_declined = model.automatic_optimization and output is None
+        if is_declined and (scaler or all(x.grad is None for x in parameters_of(optimizer))):
+            # training_step gave no loss. Lightning steps all the same, unless it has a scaler.
+            _run_before_step_hooks(plugin, model, optimizer)
+            if scaler is None:
+                self._step_unchecked(optimizer, kwargs)
             return None
         if self.guard is None or optimizer not in self.guard.optimizers:
             self._build_guard(trainer)
         elif self.guard.replaying:
             self._guarded_step(optimizer)
             return output
-        scaler = getattr(plugin, "scaler", None)
         if scaler is not None and not internals.is_fused(optimizer):
             scaler.unscale_(optimizer)  # hooks expect true gradients
 
@@ -238,28 +252,62 @@ class GuardCallback(TrainerGuard, Callback):
         self._guarded_step(optimizer, clip=clip, step_kwargs=kwargs)
         return output
 
-    def _resume(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-        model, weights = trainer.lightning_module, checkpoint.get("state_dict", {})
-        loads = [
-            functools.partial(
-                load_optimizer_state,
-                model,
-                optimizer,
-                state,
-                saved_names=weights if _has_changed(model, weights, optimizer, state) else None,
-                rename=self._rename,
-                on_mismatch=self._on_mismatch,
-            )
-            for optimizer, state in zip(
-                trainer.optimizers, checkpoint["optimizer_states"], strict=False
-            )
-        ]
-        for load in loads:  # all or nothing, also across optimizers
-            load(dry_run=True)
-        self.load_reports = [load() for load in loads]
-        for report in self.load_reports:
-            if report.moved or report.reset or report.dropped:
-                logger.warning("on resuming, %s", report)
+    def _step_unchecked(self, optimizer: Optimizer, arguments: dict[str, Any]) -> None:
+        assert self.guard is not None
+        with seams.replaced(self.guard.parts, "is_applying", True):
+            optimizer.step(closure=_nothing, **arguments)
+
+    def _raw_step(
+        self,
+        trainer: Trainer,
+        optimizer: Optimizer,
+        plain: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A step that goes past Lightning, as with `self.optimizers(use_pl_optimizer=False)`."""
+        assert self.guard is not None and self._losses is not None
+        if self.guard.parts.scale is not None:
+            # The module drives the scaler too, which has made its check by now.
+            self._warn_unguarded("the module steps a raw optimizer under a gradient scaler")
+            self._losses.take(optimizer)
+            return None if self.guard.replaying else plain(*args, **kwargs)
+        _, *names = inspect.signature(type(optimizer).step).parameters
+        kwargs.update(zip(names, args, strict=False))
+        closure = kwargs.pop("closure", None)
+        with torch.enable_grad():
+            output = closure and closure()
+        self._guarded_step(optimizer, step_kwargs=kwargs)
+        return output
+
+    def _resume(
+        self, trainer: Trainer, plain: Callable[..., None], checkpoint: dict[str, Any]
+    ) -> None:
+        module, weights = trainer.lightning_module, checkpoint.get("state_dict", {})
+        states, schedules = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs][: len(schedules)]
+        plans = []  # all before any is loaded
+        for optimizer, state in zip(trainer.optimizers, states, strict=False):
+            own = {at: each for at, each in enumerate(schedulers) if drives(each, optimizer)}
+            pairs = [(each, schedules[at]) for at, each in own.items()]
+            options = pairs, self._rename, self._on_mismatch
+            plans.append((optimizer, own, plan_resume(module, optimizer, state, weights, *options)))
+        with contextlib.ExitStack() as stack:
+            for optimizer, own, (report, load) in plans:
+                if load is not None:
+                    load()
+                    logger.warning("on resuming, %s", report)
+                    # Lightning goes on to load both by position.
+                    stack.enter_context(seams.replaced(optimizer, "load_state_dict", _nothing))
+                    for at, each in own.items():
+                        schedules[at] = each.state_dict()
+            plain({**checkpoint, "optimizer_states": list(map(without_additions, states))})
+        self.load_reports = [plan.report for _, _, plan in plans]
+
+
+def _nothing(*_: Any, **__: Any) -> Any:
+    return None
 
 
 @contextlib.contextmanager
@@ -269,7 +317,7 @@ def _replaying(trainer: Trainer, accumulates: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(seams.replaced(trainer, "callbacks", []))
         for method in ("log", "on_before_backward", "on_after_backward"):
-            stack.enter_context(seams.replaced(module, method, lambda *_, **__: None))
+            stack.enter_context(seams.replaced(module, method, _nothing))
         if accumulates and hasattr(strategy, "block_backward_sync"):
             stack.enter_context(strategy.block_backward_sync())
         yield
@@ -303,24 +351,3 @@ def _stores_plain_state(strategy: Strategy) -> bool:
         all(getattr(type(strategy), each) is getattr(plain, each) for each in methods)
         for plain in (package.strategies.Strategy for package in _PACKAGES)
     )
-
-
-def _has_changed(
-    model: LightningModule,
-    weights: Mapping[str, Any],
-    optimizer: Optimizer,
-    state: Mapping[str, Any],
-) -> bool:
-    """If not, key order is no evidence: an optimizer with an order of its own is right as it is."""
-    saved_keys = dict.fromkeys(map(without_wrappers, weights))
-    # A checkpoint may leave out frozen weights.
-    keys = [key for key in map(without_wrappers, model.state_dict()) if key in saved_keys]
-    count = len(read_saved_parameters(state))
-    return keys != list(saved_keys) or count != len(parameters_of(optimizer))
-
-
-def _can_be_named(model: LightningModule, optimizer: Optimizer) -> bool:
-    """A checkpoint is worth more than its names, so an unusual optimizer is saved as it is."""
-    known = set(map(id, model.parameters()))
-    is_sharded = hasattr(optimizer, "consolidate_state_dict")
-    return not is_sharded and all(id(each) in known for each in parameters_of(optimizer))

@@ -202,3 +202,49 @@ def note_scaler_step(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor
 def end_scaler_step(scaler: GradScaler) -> None:
     """Forget which optimizers were unscaled, as `scaler.update()` does."""
     scaler._per_optimizer_states.clear()
+
+
+def logger_connector(trainer: Any) -> Any:
+    """Lightning tells it when a batch starts and ends, and when an epoch's end is reached."""
+    return trainer._logger_connector
+
+
+def callback_metrics(trainer: Any) -> dict[str, Tensor]:
+    """The dict behind `trainer.callback_metrics`, as it was at the last update."""
+    return trainer._logger_connector._callback_metrics
+
+
+def training_results(trainer: Any) -> Any:
+    """A dict with a torchmetrics `Metric` for each name that `self.log` was given in training."""
+    return trainer.fit_loop.epoch_loop._results
+
+
+# Beside its states, a torchmetrics `Metric` has these attributes.
+UPDATE_COUNT, STEP_VALUE, COMPUTED_VALUE = "_update_count", "_forward_cache", "_computed"
+
+
+def metric_defaults(metric: Any) -> dict[str, Any]:
+    """The first value of each state of a torchmetrics `Metric`: a tensor, or an empty list."""
+    return metric._defaults
+
+
+# transformers' `Trainer` calls it with its sum of losses and the gradient norm.
+AFTER_TRAINER_STEP = "_maybe_log_save_evaluate"
+
+
+def forget_trainer_step(trainer: Any) -> None:
+    """Have transformers' `Trainer` average its next logged loss over one step less."""
+    trainer._globalstep_last_logged += 1
+
+
+def add_to_trainer_loss(trainer: Any, amount: float) -> float:
+    """To the sum of all losses that transformers' `Trainer` has logged, which is returned."""
+    trainer._total_loss_scalar += amount
+    return float(trainer._total_loss_scalar)
+
+
+def hide_overflow(prepared: Any) -> None:
+    """Leave Accelerate and torch's schedulers believing that the optimizer has stepped."""
+    tell_accelerate(prepared, False)
+    for each in prepared, innermost(prepared):
+        each._opt_called = True

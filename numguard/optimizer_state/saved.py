@@ -74,14 +74,20 @@ def is_optimizer_state(candidate: object) -> bool:
     )
 
 
-def with_names_aside(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with its `param_names` where torch's loader does not see them.
+def with_names_aside(state: Mapping[str, Any], names: list[list[str]]) -> dict[str, Any]:
+    """`state` with the names of each group's parameters, where torch's loader does not see them.
 
-    An optimizer that has loaded names refuses any later group that has none.
+    An optimizer that has loaded `param_names` refuses any later group that has none.
     """
-    groups = [dict(group) for group in state["param_groups"]]
-    names = {FORMAT_KEY: FORMAT_VERSION, "groups": [group.pop("param_names") for group in groups]}
-    return {**state, "param_groups": groups, NAMES_KEY: names}
+    aside = {FORMAT_KEY: FORMAT_VERSION, "groups": names}
+    return {**state, FORMAT_KEY: FORMAT_VERSION, NAMES_KEY: aside}
+
+
+def without_additions(state: Any) -> Any:
+    """The state as its optimizer gave it."""
+    if not isinstance(state, Mapping) or FORMAT_KEY not in state:
+        return state
+    return {key: state[key] for key in state if key not in (FORMAT_KEY, NAMES_KEY)}
 
 
 def _named_groups(state: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:

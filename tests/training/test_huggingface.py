@@ -6,9 +6,12 @@ import linecache
 import pytest
 import torch
 
+from numguard import NumguardWarning
 from tests.training.runs import assert_identical
 
 transformers = pytest.importorskip("transformers")
+
+import accelerate  # noqa: E402
 
 from numguard.huggingface import GuardCallback  # noqa: E402
 
@@ -163,3 +166,101 @@ def test_a_checkpoint_that_was_saved_without_it_resumes(tmp_path):
 def test_a_wrong_option_is_refused_at_once(name, message):
     with pytest.raises(TypeError, match=message):
         GuardCallback(**{name: 1})
+
+
+class Spoiling(transformers.Trainer):
+    """At a depth of 3 the loss is far off but finite, and the gradients are NaN."""
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        loss = model(**inputs)["loss"]
+        return loss + 100 + (loss * 0).sqrt() if inputs["depth"] == 3 else loss
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("depth", [0.0, 3.0])
+def test_a_skipped_step_is_left_out_of_the_logged_loss_and_norm(tmp_path, accumulation, depth):
+    def history(every):
+        depths = [1.0] * 6 * accumulation
+        depths[4 * accumulation - 1] = depth
+        options = {"gradient_accumulation_steps": accumulation, "logging_nan_inf_filter": False}
+        trainer = train(
+            tmp_path, depths, GuardCallback(), kind=Spoiling, logging_steps=every, **options
+        )
+        return trainer.state.log_history
+
+    *single, end = history(1)
+    losses = {each["step"]: each["loss"] for each in single}
+    assert list(losses) == [1, 2, 3, 5, 6] and max(losses.values()) < 10
+    assert end["train_loss"] == pytest.approx(sum(losses.values()) / 5, abs=1e-3)
+    first, second, third, _ = history(2)
+    assert "grad_norm" in first and "grad_norm" not in second
+    assert second["loss"] == pytest.approx(losses[3], abs=1e-3)
+    assert third["loss"] == pytest.approx((losses[5] + losses[6]) / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_healthy_run_logs_the_same_with_its_scalers_overflows(tmp_path, optim):
+    def history(*callbacks):
+        scaler = torch.amp.GradScaler("cpu", init_scale=3e38, backoff_factor=1e-3)
+        trainer = train(tmp_path, [0.01] * 4, *callbacks, scaler=scaler, optim=optim)
+        keys = "loss", "grad_norm", "learning_rate", "train_loss"
+        return [[str(each.get(key)) for key in keys] for each in trainer.state.log_history]
+
+    assert history(callback := GuardCallback()) == history()
+    assert callback.guard.skipped_steps
+
+
+class InBackward(transformers.Trainer):
+    """As `optim="galore_adamw_layerwise"` sets things up."""
+
+    def create_optimizer(self, *_, **__):
+        optimizers = {each: torch.optim.Adam([each]) for each in self.model.parameters()}
+
+        def step(parameter):
+            optimizers[parameter].step()
+            optimizers[parameter].zero_grad()
+
+        for each in optimizers:
+            each.register_post_accumulate_grad_hook(step)
+        self.optimizer = transformers.trainer_pt_utils.LayerWiseDummyOptimizer(optimizers)
+        return self.optimizer
+
+
+@pytest.mark.filterwarnings("ignore:.*optimizer.step", "error::numguard.NumguardWarning")
+def test_optimizers_that_step_inside_backward_are_guarded(tmp_path):
+    def weights(depths, *callbacks):
+        options = {"kind": InBackward, "lr_scheduler_type": "constant"}
+        return train(tmp_path, depths, *callbacks, **options).model.state_dict()
+
+    assert_identical(weights([1.0, 1.0], GuardCallback()), healthy := weights([1.0, 1.0]))
+    assert_identical(weights([1.0, 1.0, 0.0], callback := GuardCallback()), healthy)
+    (incident,) = callback.guard.incidents
+    assert linecache.getline(incident.origin.filename, incident.origin.lineno).endswith("origin\n")
+    after = weights([1.0, 1.0, 0.0, 1.0], callback)
+    assert (callback.guard.steps, callback.guard.skipped_steps) == (4, 1)
+    assert not torch.equal(after["lm_head.weight"], healthy["lm_head.weight"])
+
+
+@pytest.mark.parametrize("name", ["Lomo", "DEEPSPEED"])
+def test_what_cannot_be_guarded_runs_as_it_would_with_one_warning(tmp_path, monkeypatch, name):
+    class Lomo(torch.optim.SGD):
+        fused_backward = None
+
+    class OwnWay(transformers.Trainer):
+        def create_optimizer(self, *_, **__):
+            self.optimizer = (Lomo if name == "Lomo" else torch.optim.SGD)(self.model.parameters())
+            return self.optimizer
+
+    class Pretending(GuardCallback):
+        def on_train_begin(self, *args, **kwargs):
+            with monkeypatch.context() as patch:
+                if name == "DEEPSPEED":
+                    kind = accelerate.DistributedType.DEEPSPEED
+                    patch.setattr(accelerate.Accelerator, "distributed_type", kind)
+                super().on_train_begin(*args, **kwargs)
+
+    options = {"kind": OwnWay, "save_strategy": "epoch"}
+    with pytest.warns(NumguardWarning, match=f"{name} steps in its own way") as caught:
+        guarded = state(train(tmp_path, [1.0] * 2, Pretending(), **options))
+    assert [each.category for each in caught].count(NumguardWarning) == 1
+    assert_identical(guarded, state(train(tmp_path, [1.0] * 2, **options)))

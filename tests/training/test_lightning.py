@@ -5,7 +5,12 @@ import pickle
 import pytest
 import torch
 
-from numguard import MissingGradientError, OptimizerStateError, TrainingStalledError
+from numguard import (
+    MissingGradientError,
+    NumguardWarning,
+    OptimizerStateError,
+    TrainingStalledError,
+)
 from tests.training.runs import assert_identical
 
 pl = pytest.importorskip("lightning.pytorch")
@@ -153,13 +158,15 @@ def test_a_body_unfrozen_on_resume_is_refused_by_name_or_reset(tmp_path):
     assert (state[module.left.bias]["step"], state[module.body[0].bias]["step"]) == (2, 1)
 
 
-def test_what_cannot_be_guarded_is_refused():
+def test_what_cannot_be_guarded_runs_as_it_would_with_one_warning():
     class OwnStep(pl.plugins.Precision):
         def optimizer_step(self, optimizer, model, closure):
             return optimizer.step(closure)
 
-    with pytest.raises(TypeError, match="OwnStep steps the optimizer in its own way"):
-        fit(Regression(), ["none"], GuardCallback(), plugins=OwnStep())
+    with pytest.warns(NumguardWarning, match="OwnStep steps the optimizer in its own") as caught:
+        guarded = fit(Regression(), ["none"] * 2, GuardCallback(), epochs=2, plugins=OwnStep())
+    assert [each.category for each in caught].count(NumguardWarning) == 1
+    assert_same_weights(guarded, fit(Regression(), ["none"] * 2, epochs=2, plugins=OwnStep()))
     with pytest.raises(TypeError, match="scaler is the Trainer's"):
         GuardCallback(scaler=None)
 
@@ -241,3 +248,95 @@ def test_a_skip_keeps_an_epochs_writes_and_undoes_the_batchs():
         3,
         3,
     ]
+
+
+class Raw(Regression):
+    def __init__(self, style):
+        super().__init__()
+        self.automatic_optimization, self.style = False, style
+
+    def training_step(self, batch):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+
+        def learn():
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+
+        if self.style == "closure":
+            optimizer.step(learn)
+        elif self.style == "scaler":
+            learn()
+            self.trainer.precision_plugin.scaler.step(optimizer)
+            self.trainer.precision_plugin.scaler.update()
+        else:
+            learn()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("style", ["plain", "closure"])
+def test_a_raw_optimizer_is_guarded(style):
+    guarded = fit(Raw(style), ["none", "input", "none"], callback := GuardCallback())
+    assert_same_weights(guarded, fit(Raw(style), ["none", None, "none"]))
+    assert (callback.guard.steps, len(callback.guard.incidents)) == (3, 1)
+    assert "step" not in vars(guarded.optimizers[0])
+
+
+def test_a_raw_optimizer_is_left_to_the_modules_own_scaler_with_one_warning():
+    with pytest.warns(NumguardWarning, match="raw optimizer under a gradient scaler") as caught:
+        guarded = fit(Raw("scaler"), ["none"] * 4, GuardCallback(), scale=256.0)
+    assert [each.category for each in caught].count(NumguardWarning) == 1
+    assert_same_weights(guarded, fit(Raw("scaler"), ["none"] * 4, scale=256.0))
+
+
+@pytest.mark.parametrize("poisons", [["input", "none", "none"], ["none", "input", "none"]])
+def test_the_closing_pass_of_weight_averaging_loses_only_its_bad_batch(poisons, caplog):
+    def run(poisons, *callbacks):
+        averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, device="cpu")
+        return fit(Regression(), poisons, [*callbacks, averaging], epochs=2)
+
+    clean = run([None if each == "input" else each for each in poisons])
+    assert_same_weights(run(poisons, GuardCallback(limit=0)), clean)
+    assert "in a batch that takes no step, buffers were spoilt" in caplog.text
+
+
+def test_a_batch_that_the_module_declines_after_its_forward_pass_costs_no_step():
+    class Wary(Regression):
+        def training_step(self, batch):
+            return loss if (loss := self.loss(batch)).isfinite() else None
+
+    guarded = fit(Wary(), ["none", "input", "none", "input"], callback := GuardCallback())
+    assert_same_weights(guarded, fit(Wary(), ["none", None, "none"]))
+    assert callback.guard.skipped_steps == 0
+
+
+def test_a_pass_after_the_last_step_is_rolled_back_and_a_meant_infinity_is_not():
+    class Closing(Regression):
+        def __init__(self, poison):
+            super().__init__()
+            self.register_buffer("lowest", torch.zeros(()))
+            self.closing = poison
+
+        def on_train_end(self):
+            if self.closing:
+                self.loss((9, self.closing))
+            else:
+                self.lowest.fill_(torch.inf)
+
+    guarded = fit(Closing("input"), ["none"], GuardCallback())
+    assert_identical(
+        guarded.model.body.state_dict(), fit(Regression(), ["none"]).model.body.state_dict()
+    )
+    assert fit(Closing(None), ["none"], GuardCallback()).model.lowest == torch.inf
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 256.0, "accumulate_grad_batches": 2}], ids=["momentum", "scaler"]
+)
+def test_a_declined_batch_steps_where_lightning_does(options):
+    class KeepingZeros(Regression):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+
+    poisons = ["none", "declined", "none", "none"]
+    guarded = fit(KeepingZeros(), poisons, GuardCallback(), **options)
+    assert_same_weights(guarded, fit(KeepingZeros(), poisons, **options))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from numguard import ledger
 from numguard._torch import seams
 from numguard.training.guard.options import kept_for_later
 from numguard.training.guard.result import StepResult
@@ -34,7 +37,7 @@ class TrainerGuard:
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "guard", "last_result", "_losses", "_overrides"
+        running = "guard", "last_result", "_losses", "_logs", "_overrides", "_warned"
         return {key: value for key, value in vars(self).items() if key not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -43,10 +46,31 @@ class TrainerGuard:
         self.guard: StepGuard | None = None
         self.last_result: StepResult | None = None
         self._losses: LossObserver | None = None
+        self._logs: Any = None  # what is told each step's result, to drop a skipped one's logs
         self._overrides = contextlib.ExitStack()
+        self._warned: set[str] = set()
 
     def _override(self, owner: object, method: str, replacement: Any) -> None:
         self._overrides.enter_context(seams.replaced(owner, method, replacement))
+
+    def _stand_behind(self, optimizer: Optimizer, take: Callable[..., Any]) -> None:
+        """Calls `take(plain step, its arguments)` for each step but the guard's own."""
+        plain, guard = optimizer.step, self.guard
+        assert guard is not None
+
+        @functools.wraps(plain)  # a scheduler looks for its own mark there
+        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_over = self.guard is not guard or self._losses is None
+            if is_over or guard.parts.is_applying:
+                return plain(*args, **kwargs)
+            return take(plain, *args, **kwargs)
+
+        self._override(optimizer, "step", types.MethodType(step, optimizer))
+
+    def _warn_unguarded(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            ledger.warn(f"{reason}, which GuardCallback cannot guard. Training goes on unguarded.")
 
     def _start_guard(
         self,
@@ -74,6 +98,7 @@ class TrainerGuard:
         result = self.guard.step(self._losses.take(optimizer), only=optimizer, **arguments)
         if not self.guard.replaying:
             self.last_result = result
+            self._logs.after_step(result)
 
     def _replay_bad_step(self, is_last: bool) -> None:
         """If there was one. With `is_last`, it waits for a deferred verdict."""
