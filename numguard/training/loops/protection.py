@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
 from numguard._torch import seams
+from numguard.optimizer_state.gathered import Model
 from numguard.optimizer_state.parameters import Optimizers, as_optimizers
 from numguard.training.guard import wrappers
 from numguard.training.guard.closures import Invocation
-from numguard.training.guard.gathered import Model
 from numguard.training.loops.losses import LossObserver
 from numguard.training.loops.stand_in import StandIn
 from numguard.training.loops.unseen_steps import UnseenSteps

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from numguard._torch import for_training as internals
 from numguard.ops.finite.check import all_finite
+from numguard.optimizer_state.gathered import Model
 from numguard.optimizer_state.parameters import Optimizers, parameters_of
 from numguard.training.guard import accelerated, surroundings
 from numguard.training.guard.closures import Invocation
-from numguard.training.guard.gathered import Model
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import StepResult
 from numguard.training.guard.scaling import LentScale, LossScale

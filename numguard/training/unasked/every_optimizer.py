@@ -20,11 +20,11 @@ from torch.optim import Optimizer
 from numguard._torch import seams, trials
 from numguard._torch.for_training import never_compiled_method
 from numguard._trees import NamePatterns
+from numguard.optimizer_state.gathered import as_module
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard import wrappers
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation
-from numguard.training.guard.gathered import as_module
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.verdict import has_other_ranks
 from numguard.training.loops import found_models
