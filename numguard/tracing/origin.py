@@ -114,7 +114,7 @@ class Origin:
 
     def to_dict(self) -> dict[str, Any]:
         """Its fields and its `report`, in types that JSON has. NaN and inf become text."""
-        return _plain(dataclasses.replace(self, headline=_headline(self))) | {"report": str(self)}
+        return _plain(dataclasses.replace(self, headline=headline_of(self))) | {"report": str(self)}
 
     def noted(self, label: str, text: str) -> Origin:
         """The same, with one more line in its report."""
@@ -174,7 +174,7 @@ def _cells(step: Step) -> tuple[str, ...]:
 
 
 def _report(origin: Origin, paint: Paint) -> str:
-    lines = [paint(_headline(origin), RED)]
+    lines = [paint(headline_of(origin), RED)]
     for frame in origin.stack:
         is_blamed = frame[:2] == (origin.filename, origin.lineno)
         place = f'  File "{frame.filename}", line {frame.lineno}, in {frame.function}'
@@ -199,7 +199,7 @@ def _report(origin: Origin, paint: Paint) -> str:
     return "\n".join(lines)
 
 
-def _headline(origin: Origin) -> str:
+def headline_of(origin: Origin) -> str:
     if origin.headline:
         return origin.headline
     value = number(origin.value)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numguard._text import counted, listing, plural
 from numguard.cli.running.closing import JSON_FORMAT
-from numguard.tracing.origin import Origin, kind_of, short_place
+from numguard.tracing.origin import Origin, headline_of, short_place
 from numguard.training.replay.incident import Incident
 from numguard.training.unasked.tally import COUNTS, Tally
 
@@ -128,7 +128,7 @@ def _lines(tallies: Sequence[Tally]) -> list[_Line]:
 
 def _describe(line: _Line) -> str:
     origin = line.origin
-    made = origin.headline or f"{origin.op} made {kind_of(origin.value)}"
+    made = headline_of(origin)
     place = short_place(origin.filename, origin.lineno)
     named = ("step", line.steps), ("sample", line.samples)
     facts = [f"{plural(len(x), noun)} {listing(list(map(repr, x)))}" for noun, x in named if x]

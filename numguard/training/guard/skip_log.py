@@ -47,6 +47,8 @@ class SkipLog:
         self.recent: tuple[int, ...] = ()  # the latest skipped steps, but for routine ones
         self.loss_scale = 0.0
         self.is_watched = False  # whether a replay may name the line
+        self.is_brief = False  # whether skips that are not in a row are logged more rarely too
+        self._faults = 0
 
     def run_of(self, stepping: Sequence[int]) -> int:
         return max(self.runs[index] for index in stepping)
@@ -113,14 +115,18 @@ class SkipLog:
         self.recent = (*self.recent_skips(), step)
         for index in stepping:
             self.runs[index] += 1
-        loud = run <= _ALWAYS_WARNED or run.bit_count() == 1
+        self._faults += not verdict.ranks_with(Flag.REPLAY)
+        # A run that nobody is to stop may lose a step in every twenty, for days.
+        count = self._faults if self.is_brief else run
+        loud = count <= _ALWAYS_WARNED or count.bit_count() == 1
+        loud = loud and not verdict.ranks_with(Flag.REPLAY)
         level = logging.WARNING if loud else logging.DEBUG
         if logger.isEnabledFor(level):
-            count = f" ({run} in a row)" if run > 1 else ""
-            quieter = f"\nSkips before number {2 * run} are logged at debug level."
-            tail = quieter if loud and run >= _ALWAYS_WARNED else ""
+            row = f" ({run} in a row)" if run > 1 else ""
+            quieter = f"\nSkips before number {2 * count} are logged at debug level."
+            tail = quieter if loud and count >= _ALWAYS_WARNED else ""
             why = _explain(verdict, report, "" if self.is_watched else _TRACE)
-            logger.log(level, "step %d skipped%s: %s%s", step, count, why, tail)
+            logger.log(level, "step %d skipped%s: %s%s", step, row, why, tail)
         if self._limit is not None and run >= self._limit:
             stall = f"{run} steps in a row were skipped, and none of them changed the weights"
             option = "max_consecutive_skips"

@@ -86,6 +86,7 @@ class LossObserver:
         marks = {key: list(map(_mark, each)) for key, each in watched.items()}
         yield
         if self._are_used:  # by a step inside the pass
+            self._on_pass()
             return
         for key in [None] if None in self._losses else watched:
             # A loop that has dropped its gradients has given up on the losses behind them.

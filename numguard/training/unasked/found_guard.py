@@ -49,6 +49,7 @@ class FoundGuard(StandIn):
         parts.is_unasked, parts.group = True, Alone.ALONE
         parts.covers = lambda weight: is_first and not weight.requires_grad
         parts.auditor.forgives_state, parts.auditor.names_orphans = not options["rewind"], False
+        self._log.is_brief = True
         self._has_met_ranks = self._has_unguarded_ranks = False
         self._moment: Moment | None = None
         self._unjudged: tuple[Taken, Moment] | None = None

@@ -1,0 +1,315 @@
+"""`numguard run --guard`: an unchanged script stays alive, and ends with what to fix."""
+
+import json
+import signal
+
+import pytest
+import torch
+
+import numguard
+
+HEADER = """\
+import copy, gc, os, pickle, random, signal, sys, weakref
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+torch.manual_seed(0)
+rays = torch.randn(96, 3)
+model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+def loss_of(batch):
+    return model(batch / batch.norm(dim=1, keepdim=True)).square().mean()  # origin
+
+def learn(batch):
+    optimizer.zero_grad()
+    loss_of(batch).backward()
+    optimizer.step()
+
+def show():
+    print([each.tolist() for each in model.state_dict().values()])
+"""
+ORIGIN = f"train.py:{HEADER[: HEADER.index('# origin')].count(chr(10)) + 1}: div made NaN"
+ONE_AHEAD = """
+def ahead(loader):
+    batches = iter(loader)
+    present = next(batches)
+    for following in batches:
+        yield present
+        present = following
+    yield present
+"""
+
+
+@pytest.fixture
+def guarded(run_script, tmp_path):
+    """The result, with the JSON report as `.report`."""
+
+    def launch(body, *options, status=0):
+        result = run_script(HEADER + body, "--guard", "--json", "report.json", *options)
+        assert result.returncode == status, result.stderr
+        result.report = json.loads((tmp_path / "report.json").read_text())
+        assert result.report["exit_status"] == status
+        assert result.stderr.endswith(f"numguard: {result.report['summary']}\n")
+        return result
+
+    return launch
+
+
+@pytest.fixture
+def plain(python):
+    return lambda body: python("plain.py", files={"plain.py": HEADER + body})
+
+
+def test_a_healthy_script_prints_what_it_does_under_python(guarded, plain):
+    body = """
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 30)
+scaler = torch.amp.GradScaler("cpu", 2.0**19)
+for batch in DataLoader(rays, 4, shuffle=True):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_of(nn.functional.dropout(batch, 0.01) + 0.1)
+    scaler.scale(loss).backward()
+    print(scaler.step(optimizer), scaler.update(), scaler.get_scale(), random.Random(1).random())
+    scheduler.step()
+model, optimizer = pickle.loads(pickle.dumps(copy.deepcopy((model, optimizer))))
+learn(rays), show(), print(torch.rand(1), sys.argv[1:], optimizer.state_dict())
+sys.exit(3)
+"""
+    result, expected = guarded(body, status=3), plain(body)
+    assert result.stdout == expected.stdout
+    assert result.report["summary"] == "guarded 25 optimizer steps, and none was bad"
+    assert result.stderr.count("\n") == expected.stderr.count("\n") + 1
+    assert result.report["guard"]["overflows"] > 0
+
+
+@pytest.mark.parametrize("micro_batches", [1, 3])
+@pytest.mark.parametrize("fetch", ["iter", "ahead"])
+def test_the_bad_batch_takes_the_place_of_a_later_one(guarded, plain, fetch, micro_batches):
+    body = f"""{ONE_AHEAD}
+rays[28] = 0
+for at, batch in enumerate({fetch}(DataLoader(rays, 4))):
+    if at // {micro_batches} not in LEFT_OUT:
+        loss_of(batch).backward()
+        if (at + 1) % {micro_batches} == 0:
+            optimizer.step(), optimizer.zero_grad()
+show(), print(at)
+"""
+    bad = 7 // micro_batches
+    result = guarded(body.replace("LEFT_OUT", "()"))
+    assert (
+        result.stdout
+        == plain(body.replace("LEFT_OUT", f"{bad, bad + 1 + (fetch == 'ahead')}")).stdout
+    )
+    assert f"{ORIGIN} in the forward pass (step {bad + 1}; sample 28)" in result.stderr
+    steps = 24 // micro_batches
+    assert result.report["summary"] == (
+        f"skipped 2 of {steps} optimizer steps ({200 / steps:.3g}%), 1 of them to replay a bad batch"
+    )
+
+
+def test_a_clean_replay_takes_no_step(guarded, plain):
+    body = """
+for at, batch in enumerate(DataLoader(rays, 8)):
+    if at not in LEFT_OUT:
+        learn(batch * (at != 4))
+show()
+"""
+    result = guarded(body.replace("LEFT_OUT", "()"))
+    assert result.stdout == plain(body.replace("LEFT_OUT", "(4, 5)")).stdout
+    assert result.report["guard"]["incidents"][0]["reproduced"] is False
+    assert result.report["summary"].endswith("run it with --start 4 in place of --guard")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_came_bad_is_loaded_again_to_name_its_line(guarded, workers):
+    result = guarded(f"""
+class Rays(torch.utils.data.Dataset):
+    def __len__(self):
+        return 96
+    def __getitem__(self, index):
+        assert (torch.utils.data.get_worker_info() is not None) == {workers}
+        return (rays[index] * 0 + (index != 21)).log() + rays[index]
+for batch in DataLoader(Rays(), 8, num_workers={workers}):
+    learn(batch)
+""")
+    (harm,) = result.report["harms"]
+    assert (harm["op"], harm["sample"]) == ("log", 21)
+
+
+def test_replays_become_rare_and_so_does_the_log(guarded):
+    result = guarded("""
+rays[9] = 0
+for epoch in range(20):
+    for batch in DataLoader(rays, 8):
+        learn(batch)
+""")
+    counts = result.report["guard"]
+    assert (counts["skipped_steps"], counts["replayed_steps"]) == (24, 4)
+    assert result.stderr.count(" skipped:") == 6 and result.stderr.count("went bad again") == 1
+
+
+def test_a_bad_first_batch_leaves_the_buffers_sound(guarded, plain):
+    body = "for batch in rays.split(8){}:\n    learn(batch)\nshow()"
+    assert guarded("rays[0] = 0\n" + body.format("")).stdout == plain(body.format("[1:]")).stdout
+
+
+def test_no_batch_is_handed_to_a_loop_that_fits_each_by_itself(guarded):
+    result = guarded("""
+rays[9] = 0
+for at, batch in enumerate(DataLoader(rays[:32], 8)):
+    assert batch.equal(rays[8 * at :][:8])
+    for _ in range(5):
+        learn(batch)
+""")
+    assert ORIGIN in result.stderr and result.report["guard"]["skipped_steps"] == 5
+
+
+def test_a_row_of_bad_steps_is_survived_and_traced_with_no_loader(guarded):
+    result = guarded("for step in range(340):\n    learn(rays * (not 10 <= step < 330))")
+    assert ORIGIN in result.stderr and result.report["guard"]["skipped_steps"] == 320
+
+
+@pytest.mark.parametrize("draws_ahead", [False, True])
+def test_a_fault_in_random_batches_is_replayed_once_it_has_come_again(guarded, draws_ahead):
+    result = guarded(f"""
+rays[9] = 0
+draw = lambda: rays[torch.randint(96, (4,))]
+ahead = draw()
+for step in range(200):
+    batch, ahead = (ahead, draw()) if {draws_ahead} else (draw(), None)
+    learn(batch)
+""")
+    replays = [each["reproduced"] for each in result.report["guard"]["incidents"]]
+    assert replays[:3] == [None, not draws_ahead, True] and ORIGIN in result.stderr
+
+
+def test_a_bad_loss_with_finite_gradients_changes_nothing(guarded, plain):
+    body = """
+for at, batch in enumerate(DataLoader(rays, 8)):
+    optimizer.zero_grad()
+    (loss_of(batch) + (torch.nan if at == 3 else 0)).backward()
+    optimizer.step()
+show()
+"""
+    result = guarded(body)
+    assert result.stdout == plain(body).stdout
+    assert "took 1 step with finite gradients but a bad loss" in result.report["summary"]
+
+
+SPOILT = """
+for step in range(30):
+    learn(rays)
+    if step == 20:
+        model[0].bias.data[0] = torch.nan
+"""
+
+
+def test_it_gives_up_on_spoilt_weights_unless_it_may_rewind(guarded):
+    result = guarded(SPOILT, status=1)
+    assert "0.bias" in result.stderr and "run it with --rewind 100" in result.stderr
+    assert "gave up: step 22 was skipped, and the weights are not" in result.report["summary"]
+    assert guarded(SPOILT, "--rewind", "5").report["guard"]["rewinds"] == 1
+
+
+def test_it_gives_up_after_a_thousand_skips(guarded):
+    result = guarded("learn(rays)\nwhile True:\n    learn(rays * 0)", status=1)
+    assert result.report["guard"]["gave_up"].startswith("1000 steps in a row were skipped")
+    assert "max_consecutive_skips" not in result.stderr
+
+
+def test_spoilt_state_beside_sound_weights_is_one_warning(guarded):
+    result = guarded("""
+learn(rays)
+optimizer.state[model[0].bias]["exp_avg_sq"][0] = torch.inf
+for step in range(250):
+    learn(rays)
+""")
+    assert result.stderr.count("0.bias.exp_avg_sq") == 1
+
+
+@pytest.mark.parametrize(
+    "own", ["numguard.protect(model, optimizer)", "numguard.StepGuard(model, optimizer)"]
+)
+def test_an_optimizer_that_the_script_guards_is_left_alone(guarded, plain, own):
+    body = f"""
+import numguard
+guard = {own}
+rays[9] = 0
+for batch in DataLoader(rays, 8):
+    optimizer.zero_grad()
+    loss_of(batch).backward()
+    guard.step() if type(guard) is numguard.StepGuard else optimizer.step()
+show(), print(guard.metrics())
+"""
+    result = guarded(body)
+    assert result.stdout == plain(body).stdout
+    assert result.report["summary"] == "left 1 optimizer to the script's own guard"
+
+
+def test_a_script_with_no_optimizer_step_is_told_that_nothing_was_guarded(guarded):
+    result = guarded("for _ in range(3):\n    loss_of(rays).backward()")
+    assert "3 backward passes and no optimizer step, so nothing was guarded" in result.stderr
+
+
+def test_several_optimizers_and_steps_inside_backward(guarded):
+    result = guarded("""
+optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+for each in optimizers:
+    each.register_post_accumulate_grad_hook(lambda x: optimizers[x].step() or optimizers[x].zero_grad())
+rays[9] = 0
+for batch in DataLoader(rays, 8):
+    loss_of(batch).backward()
+assert all(each.isfinite().all() for each in model.state_dict().values())
+assert torch._C._len_torch_dispatch_stack() == 0
+""")
+    assert ORIGIN in result.stderr and result.report["guard"]["skipped_steps"] == 2 * 6
+
+
+def test_a_model_and_its_optimizer_are_freed_as_they_would_be(guarded):
+    guarded("""
+learn(rays)
+gc.collect(), gc.disable()
+learn(rays)
+weight = weakref.ref(model[0].weight)
+del model, optimizer
+assert weight() is None
+""")
+
+
+def test_a_dump_reproduces_the_step(guarded, tmp_path):
+    result = guarded("rays[20] = 0\nfor x in DataLoader(rays, 8):\n    learn(x)", "--dump", "bad")
+    saved = numguard.load_incident(result.report["guard"]["incidents"][0]["dump"])
+    layers = torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)
+    (batch,) = saved.replay(model := torch.nn.Sequential(*layers))
+    assert not batch[4].any() and model[1].num_batches_tracked == 2
+    assert (saved.step, saved.origin["sample"], saved.path.parent) == (3, 20, tmp_path / "bad")
+
+
+@pytest.mark.parametrize("writes_before", [0, 1], ids=["the dump", "the report"])
+def test_a_killed_process_leaves_no_half_written_file(run_script, tmp_path, writes_before):
+    body = f"""
+fsync, left = os.fsync, iter(range({writes_before}, -1, -1))
+os.fsync = lambda file: fsync(file) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
+rays[20] = 0
+for batch in DataLoader(rays, 8):
+    learn(batch)
+"""
+    result = run_script(HEADER + body, "--guard", "--dump", ".", "--json", "report.json")
+    assert result.returncode == -signal.SIGKILL and not (tmp_path / "report.json").exists()
+    assert [numguard.load_incident(x).step for x in tmp_path.glob("inc*")] == [3] * writes_before
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--guard", "--fast"], "--fast does not go with --guard"),
+        (["--rewind", "5"], "--rewind needs --guard"),
+        (["--guard", "--rewind", "0"], "above 0"),
+        (["--guard", "--dump", "train.py"], "is a file"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused_before_the_script_runs(run_script, options, words):
+    result = run_script("print('ran')", *options)
+    assert (result.returncode, result.stdout) == (2, "") and words in result.stderr
