@@ -74,7 +74,8 @@ class GuardCallback(TrainerGuard, TrainerCallback, ExportableState):
             return
         counters = saved.get("guard") if state.global_step and isinstance(saved, dict) else None
         optimizer, options = trainer.optimizer, {}
-        if layers := getattr(internals.innermost(optimizer), "optimizer_dict", None):
+        layers = getattr(internals.innermost(optimizer), "optimizer_dict", None)
+        if layers and all(isinstance(each, Tensor) for each in layers):
             # By the time of the guard's step, good gradients have been used and are gone.
             optimizer, options = Layerwise(layers), {"allow_idle": True, "check_loss": False}
         guard = self._start_guard(trainer.model, [optimizer], counters, [trainer, state], **options)

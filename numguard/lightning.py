@@ -10,9 +10,11 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
@@ -189,7 +191,18 @@ class GuardCallback(TrainerGuard, Callback):
         module, optimizers = trainer.lightning_module, trainer.optimizers
         self._start_guard(module, optimizers, self._counters, [trainer], scaler=scaler)
         for each in optimizers:
-            self._stand_behind(each, functools.partial(self._raw_step, trainer, each))
+            self._stand_behind(each, functools.partial(self._raw_step, each))
+        hook = internals.never_compiled(functools.partial(self._note_other_step, WeakSet()))
+        self._overrides.enter_context(register_optimizer_step_pre_hook(hook))
+
+    def _note_other_step(self, seen: WeakSet[Optimizer], optimizer: Optimizer, *_: Any) -> None:
+        if self.guard is None or self.guard.parts.is_applying or optimizer in seen:
+            return
+        seen.add(optimizer)
+        own = set(map(id, self.guard.model.parameters()))
+        unguarded = own - set(map(id, self.guard.parts.parameters()))
+        if not unguarded.isdisjoint(map(id, parameters_of(optimizer))):
+            self._warn_unguarded("the module steps an optimizer that configure_optimizers left out")
 
     def _training_step(
         self, trainer: Trainer, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
@@ -259,7 +272,6 @@ class GuardCallback(TrainerGuard, Callback):
 
     def _raw_step(
         self,
-        trainer: Trainer,
         optimizer: Optimizer,
         plain: Callable[..., Any],
         /,

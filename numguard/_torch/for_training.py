@@ -247,4 +247,4 @@ def hide_overflow(prepared: Any) -> None:
     """Leave Accelerate and torch's schedulers believing that the optimizer has stepped."""
     tell_accelerate(prepared, False)
     for each in prepared, innermost(prepared):
-        each._opt_called = True
+        vars(each)["_opt_called"] = True

@@ -84,13 +84,15 @@ def plan_resume(
         schedulers=schedulers,
     )
     try:
-        report = load(dry_run=True)
+        report = load(dry_run=True, schedulers=[])
     except OptimizerStateError:
         is_unmoved = all(place in (None, at) for at, place in enumerate(places))
         if not (fits and is_unmoved and _fits_by_position(model, optimizer, state)):
             raise
         return _by_position(optimizer, "its parameters have other names now (see rename)")
-    return Plan(report, None if fits and report == LoadReport(report.verified) else load)
+    if fits and report == LoadReport(report.verified):
+        return Plan(report)
+    return Plan(load(dry_run=True), load)
 
 
 def _by_position(optimizer: Optimizer, doubt: str) -> Plan:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from numguard._text import counted, indented, listing
 from numguard._torch.for_ops import is_dtensor
+from numguard._torch.for_training import innermost
 from numguard._trees import without_wrappers
 from numguard.errors import OptimizerStateError
 from numguard.optimizer_state import loaded_rates
@@ -314,13 +315,14 @@ def _install(
     known = "state", "param_groups", FORMAT_KEY, NAMES_KEY
     extras = {key: state[key] for key in state if key not in known}
 
-    before = optimizer.state, optimizer.param_groups
+    before = [(vars(each), dict(vars(each))) for each in (optimizer, innermost(optimizer))]
     try:
         optimizer.load_state_dict(
             {**copy.deepcopy(extras), "state": packed, "param_groups": groups}
         )
     except Exception as error:
-        optimizer.state, optimizer.param_groups = before
+        for attributes, as_they_were in before:
+            attributes.update(as_they_were)
         raise OptimizerStateError(
             f"{type(optimizer).__name__} refused the state, and nothing was loaded: {error!r}"
         ) from error

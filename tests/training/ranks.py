@@ -266,13 +266,25 @@ def under_lightning():
     from tests.training.lightning_runs import Regression, fit
 
     os.environ["LOCAL_RANK"] = str(dist.get_rank())  # tells Lightning that the ranks are running
-    module, callback = Regression(), GuardCallback()
+
+    class Logging(Regression):
+        def training_step(self, batch):
+            loss, options = self.loss(batch), {"on_epoch": True, "sync_dist": True, "batch_size": 2}
+            self.log("loss", loss, **options)
+            if batch[0] == dist.get_rank():  # on rank 1, only in the step that is skipped
+                self.log("once", 5.0 + batch[0], on_step=False, **options)
+            return loss
+
+    module, callback = Logging(), GuardCallback()
     poisons = ["none", on_rank_1("loss") or "none", "none"]
-    fit(module, poisons, callback, devices=2, strategy="ddp", use_distributed_sampler=False)
+    trainer = fit(
+        module, poisons, callback, devices=2, strategy="ddp", use_distributed_sampler=False
+    )
     replays = [each.reproduced for each in callback.guard.incidents]
     return {
         "skipped": callback.guard.skipped_steps,
         "replays": replays,
+        "logged": dict(trainer.callback_metrics),
         "weights": dict(module.state_dict()),
     }
 

@@ -114,4 +114,6 @@ def test_lightning_with_ddp_skips_on_both_ranks(outcomes):
     first, second = outcomes("under_lightning")
     assert first["skipped"] == second["skipped"] == 1
     assert first["replays"] == second["replays"] == [True]
+    assert_identical(first["logged"], second["logged"])
+    assert first["logged"]["loss_epoch"].isfinite() and first["logged"]["once"] == 5
     assert_identical(first["weights"], second["weights"])

@@ -288,6 +288,21 @@ def test_a_raw_optimizer_is_left_to_the_modules_own_scaler_with_one_warning():
     assert_same_weights(guarded, fit(Raw("scaler"), ["none"] * 4, scale=256.0))
 
 
+def test_an_optimizer_that_lightning_does_not_know_is_warned_of_once():
+    class Hiding(TakingTurns):
+        def configure_optimizers(self):
+            known, self.hidden = super().configure_optimizers()
+            return known
+
+        def optimizers(self):
+            return super().optimizers(), self.hidden
+
+    with pytest.warns(NumguardWarning, match="configure_optimizers left out") as caught:
+        guarded = fit(Hiding(), ["none"] * 2, GuardCallback())
+    assert [each.category for each in caught].count(NumguardWarning) == 1
+    assert_same_weights(guarded, fit(Hiding(), ["none"] * 2))
+
+
 @pytest.mark.parametrize("poisons", [["input", "none", "none"], ["none", "input", "none"]])
 def test_the_closing_pass_of_weight_averaging_loses_only_its_bad_batch(poisons, caplog):
     def run(poisons, *callbacks):

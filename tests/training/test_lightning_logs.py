@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import numguard
-from tests.training.runs import assert_identical, make_batch
+from tests.training.runs import assert_identical, guarded_step, kind, make_batch, make_guard
 
 pl = pytest.importorskip("lightning.pytorch")
 import torchmetrics  # noqa: E402
 
 from numguard.lightning import GuardCallback  # noqa: E402
 from numguard.training.guard.verdict import Verdict  # noqa: E402
+from numguard.training.loops import lightning_logs  # noqa: E402
 from numguard.training.loops.lightning_logs import LightningLogs  # noqa: E402
 from tests.training.lightning_runs import Regression, fit  # noqa: E402
 
@@ -30,6 +31,7 @@ class Logging(Regression):
         self.grouped = torchmetrics.MetricCollection(
             {"a": torchmetrics.MeanSquaredError(), "b": torchmetrics.MeanSquaredError(False)}
         )
+        self.composed = torchmetrics.MeanSquaredError() * 2
         self.epochs = []
 
     def training_step(self, batch):
@@ -48,6 +50,8 @@ class Logging(Regression):
             self.log("rare", loss, on_step=False, on_epoch=True, batch_size=1)
         self.called(*pair)
         self.log("called", self.called, on_epoch=True)
+        self.composed(*pair)
+        self.log("composed", self.composed, on_step=False, on_epoch=True)
         for metric in self.in_place, self.grouped:
             metric.update(*pair)
         self.listed.update(pair[0])
@@ -101,6 +105,17 @@ def test_a_deferred_verdict_is_not_read_before_the_next_step(monkeypatch):
     monkeypatch.setattr(Verdict, "_read", note)
     fit(module := Counting(), ["none"] * 5, callback := GuardCallback(defer=True))
     assert reads == [(2, 3), (3, 4), (4, 5), (5, 5)]
+
+
+@pytest.mark.usefixtures("on_device")
+def test_the_device_knows_a_bad_step_before_the_host_does():
+    guard = make_guard(fused=True, defer=True)
+    guarded_step(guard, 0)
+    for poison in None, "input", None, "gradient":
+        result = guarded_step(guard, 1, poison)
+        is_bad = lightning_logs._is_bad_on_device(result)
+        assert not lightning_logs._is_read(result) and is_bad.device.type == kind()
+        assert is_bad.item() == result.skipped == bool(poison)
 
 
 def test_a_monitor_finds_its_name_after_a_bad_first_step():

@@ -366,12 +366,22 @@ def test_state_of_another_algorithm_is_refused(kind):
     assert_refused(model, make_optimizer(model, kind), Original().named, kind.__name__)
 
 
-def test_a_load_that_fails_half_way_is_undone():
+class Wrapper(torch.optim.Optimizer):
+    state = property(lambda self: self.optimizer.state)
+    param_groups = property(lambda self: self.optimizer.param_groups)
+
+    def __init__(self, optimizer):
+        self.optimizer, self.defaults = optimizer, optimizer.defaults
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Wrapper], ids=["bare", "wrapped"])
+def test_a_load_that_fails_half_way_is_undone(wrap):
     model = build()
     optimizer = make_optimizer(model)
     train(model, optimizer, steps=1)
     optimizer.register_load_state_dict_post_hook(lambda _: 1 / 0)
-    assert_refused(model, optimizer, Original().named, "ZeroDivisionError")
+    assert_refused(model, wrap(optimizer), Original().named, "ZeroDivisionError")
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,9 @@ class LightningLogs:
         # wait for this one's.
         for each in internals.training_results(self._trainer).values():
             source = each if each.is_tensor else each.value
-            if self._trainer.world_size == 1 and not getattr(source, internals.UPDATE_COUNT):
+            is_counted = internals.metric_defaults(source)  # unlike one that is made of others
+            is_empty = is_counted and not getattr(source, internals.UPDATE_COUNT)
+            if is_empty and self._trainer.world_size == 1:
                 each.has_reset = True
 
     def _show_earlier_values(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +24,7 @@ def metrics_among(objects: Iterable[object]) -> list[Any]:
 def mark_of(metric: Any) -> tuple[Any, ...]:
     """Changes whenever the metric does. It reads no tensor."""
     states = (getattr(metric, key) for key in internals.metric_defaults(metric))
-    marks = [(id(x), internals.write_count(x) if isinstance(x, Tensor) else len(x)) for x in states]
+    marks = [(id(each), _writes_to(each)) for each in states]
     return getattr(metric, UPDATE_COUNT), id(getattr(metric, STEP_VALUE)), marks
 
 
@@ -49,7 +50,8 @@ class Share:
             before = {key: _copy(each, now[key]) for key, each in defaults.items()}
             before |= {UPDATE_COUNT: 0, STEP_VALUE: None}
         self._before, self._count, self._step_value = before, now[UPDATE_COUNT], now[STEP_VALUE]
-        self._lengths = {key: len(now[key]) for key in defaults if isinstance(now[key], list)}
+        lists = [key for key in defaults if type(before[key]) is type(now[key]) is list]
+        self._lengths = {key: len(now[key]) for key in lists}
         self._tensors = [key for key in defaults if key not in self._lengths]
 
     def take_out_if(self, is_bad: Tensor) -> None:
@@ -57,8 +59,8 @@ class Share:
         if not all(self._can_choose(key, is_bad) for key in self._tensors):
             return
         for key in self._tensors + [STEP_VALUE] * self._can_choose(STEP_VALUE, is_bad):
-            now = getattr(self.metric, key)
-            setattr(self.metric, key, torch.where(is_bad, self._before[key].to(now.dtype), now))
+            old, now = self._before[key].detach(), getattr(self.metric, key)
+            setattr(self.metric, key, torch.where(is_bad, old.to(now.dtype), now))
         self._tensors, self._step_value = [], getattr(self.metric, STEP_VALUE)
 
     def take_out(self, values: Values) -> None:
@@ -87,8 +89,14 @@ class Share:
         )
 
 
+def _writes_to(state: Any) -> int:
+    if isinstance(state, Tensor):
+        return internals.write_count(state)
+    return len(state) if isinstance(state, list) else 0
+
+
 def _copy(state: Any, beside: Any = None) -> Any:
     if not isinstance(state, Tensor):
-        return list(state)
+        return copy.copy(state)
     device = beside.device if isinstance(beside, Tensor) else state.device
     return state.detach().to(device, copy=True, non_blocking=device.type != "cpu")
