@@ -80,7 +80,7 @@ def first_error(step):
 
 
 def poisoned(wrapper, mode, poison):
-    guard, (model, optimizer) = make_guard(wrapper, mode), wrapped(wrapper, mode)
+    guard, (model, optimizer) = make_guard(wrapper, mode, check_loss=True), wrapped(wrapper, mode)
     results = []
     for step in range(5):
         bad = step in (0, 3)
@@ -97,7 +97,7 @@ def poisoned(wrapper, mode, poison):
 
 
 def stalled(wrapper, mode):
-    guard = make_guard(wrapper, mode, max_consecutive_skips=2)
+    guard = make_guard(wrapper, mode, max_consecutive_skips=2, check_loss=True)
 
     def step(index):
         guarded_step(guard, batch(index), on_rank_1("loss") if index else None)
@@ -153,7 +153,7 @@ def collectives(wrapper, mode):
 
 def at_odds(wrapper, mode, local_state):
     """The calls that may hold collectives, in a bad step of which rank 1 knows more."""
-    guard = make_guard(wrapper, mode, max_grad_norm=1.0, allow_idle=True)
+    guard = make_guard(wrapper, mode, max_grad_norm=1.0, allow_idle=True, check_loss=True)
     optimizer, layers = guard.optimizers[0], getattr(guard.model, "module", guard.model)
     guarded_step(guard, batch(0))
     optimizer.register_step_post_hook(lambda *_: dist.all_reduce(torch.zeros(1)))
@@ -177,6 +177,14 @@ def spiked(wrapper, mode):
         backward(guard.model, batch(step))
         causes.append(guard.step(-1.0 if on_rank_1(step == 22) else -5.0))
     return [result.cause for result in causes], guard.state_dict()
+
+
+def finite_faults(wrapper, mode):
+    guard = make_guard(wrapper, mode)
+    causes = [guarded_step(guard, batch(step), on_rank_1("loss")).cause for step in range(2)]
+    if on_rank_1(True):
+        local(guard.optimizers[0].param_groups[0]["params"][0].grad)[0, 0] = 1e30
+    return [*causes, guard.step().cause], guard.skipped_steps, guard.metrics()["bad_losses"]
 
 
 def with_rows(wrapper, mode):
@@ -257,7 +265,9 @@ def own_groups():
     """Two independent runs, each in a process group of its own."""
     group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
     model = make_model()
-    guard = numguard.StepGuard(model, torch.optim.SGD(model.parameters()), process_group=group)
+    guard = numguard.StepGuard(
+        model, torch.optim.SGD(model.parameters()), process_group=group, check_loss=True
+    )
     return guarded_step(guard, 0, on_rank_1("loss")).skipped
 
 
@@ -266,7 +276,7 @@ def under_lightning():
     from tests.training.lightning_runs import Regression, fit
 
     os.environ["LOCAL_RANK"] = str(dist.get_rank())  # tells Lightning that the ranks are running
-    module, callback = Regression(), GuardCallback()
+    module, callback = Regression(), GuardCallback(check_loss=True)
     poisons = ["none", on_rank_1("loss") or "none", "none"]
     fit(module, poisons, callback, devices=2, strategy="ddp", use_distributed_sampler=False)
     replays = [each.reproduced for each in callback.guard.incidents]
@@ -283,7 +293,7 @@ def run_scenarios():
     scenarios = [(own_groups,)]
     for setting in ((wrapper, mode) for wrapper in WRAPPERS for mode in MODES):
         scenarios += [(poisoned, *setting, poison) for poison in POISONS]
-        scenarios.append((with_rows, *setting))
+        scenarios += [(with_rows, *setting), (finite_faults, *setting)]
         scenarios += [(at_odds, *setting, each) for each in LOCAL_STATES]
         scenarios += [(replayed, *setting, each) for each in ("repeatable", "transient", "changed")]
         others = stalled, idle, spoilt_state, scaled_and_clipped, collectives, resumed, spiked

@@ -18,7 +18,12 @@ def guard(request):
     model = make_model()
     model.register_buffer("epoch", torch.tensor(0))
     model.register_buffer("average", torch.zeros(2))
-    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True), defer=request.param)
+    guard = StepGuard(
+        model,
+        torch.optim.Adam(model.parameters(), fused=True),
+        defer=request.param,
+        check_loss=True,
+    )
     guarded_step(guard, 0)
     return guard
 

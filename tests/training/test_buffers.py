@@ -24,7 +24,7 @@ def guard_with(request):
         model = make_model()
         model.register_buffer("extra", buffer)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        guard = StepGuard(model, optimizer, defer=request.param, **options)
+        guard = StepGuard(model, optimizer, defer=request.param, check_loss=True, **options)
         assert not guarded_step(guard, 0).skipped
         return guard
 
@@ -170,7 +170,7 @@ def test_a_scripted_model_is_protected():
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
 def test_a_guarded_model_can_be_copied_and_the_copy_is_on_its_own(duplicate):
-    guard = make_guard()
+    guard = make_guard(check_loss=True)
     twin = duplicate(guard.model)
     guard.model[1].running_mean.data.fill_(3)
     twin.load_state_dict(guard.model.state_dict())

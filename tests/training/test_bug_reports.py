@@ -126,8 +126,8 @@ def ignored_labels(outputs):
 
 
 @pytest.mark.parametrize("loss_of", [empty_ray, ignored_labels])
-def test_nerf_and_openrlhf_a_nan_loss_with_finite_gradients_is_skipped(loss_of):
-    guard = make_guard(torch.optim.AdamW)
+def test_nerf_and_openrlhf_a_nan_loss_with_finite_gradients_can_be_skipped(loss_of):
+    guard = make_guard(torch.optim.AdamW, check_loss=True)
     before = snapshot(guard.model, guard.optimizers[0])
     loss = loss_of(guard.model(torch.eye(5)))
     loss.backward()

@@ -31,7 +31,7 @@ def test_flags_are_read_one_step_late_except_when_state_is_checked(algorithm, re
 
 
 def test_a_parameter_that_gets_its_first_gradient_is_decided_on_the_host(reads):
-    guard = make_guard(fused=True, defer=True)
+    guard = make_guard(fused=True, defer=True, check_loss=True)
     late_starter = guard.model[3].weight.requires_grad_(False)
     guarded_step(guard, 0)
     late_starter.requires_grad_()
@@ -50,7 +50,7 @@ def test_the_log_and_the_error_come_at_the_next_step(caplog):
 
 
 def test_reading_counters_never_raises_and_does_not_lose_the_error():
-    guard = make_guard(fused=True, defer=True, max_consecutive_skips=1)
+    guard = make_guard(fused=True, defer=True, max_consecutive_skips=1, check_loss=True)
     guarded_step(guard, 0)
     assert guarded_step(guard, 1, "loss").skipped
     assert guard.state_dict()["skipped_steps"] == guard.consecutive_skips == 1
@@ -98,7 +98,7 @@ def test_a_step_on_cuda_does_not_sync(scaled, max_grad_norm):
 def test_a_buffer_on_the_host_costs_a_wait_only_when_a_step_writes_it():
     model = make_model()
     model.register_buffer("calls", torch.zeros((), device="cpu"))
-    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True))
+    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True), check_loss=True)
     guarded_step(guard, 0)
     for poison in (None, "loss"):
         loss = backward(model, 1, poison)

@@ -78,6 +78,12 @@ def test_a_spike_on_one_rank_is_skipped_by_both(outcomes, setting):
     assert "spiked to -1 on rank 1" in outcomes("spiked", *setting, part="log")[0][0]
 
 
+def test_a_bad_loss_on_one_rank_is_stepped_and_a_huge_gradient_skipped_by_both(outcomes, setting):
+    assert outcomes("finite_faults", *setting) == [([None, None, "gradient"], 1, 2)] * 2
+    healthy, faulty = (log[-1] for log in outcomes("finite_faults", *setting, part="log"))
+    assert "optimizer on rank 1" in healthy and "0.weight.grad" in faulty
+
+
 def test_rows_are_repaired_on_each_rank_but_not_in_shards(outcomes, setting):
     first, second = outcomes("with_rows", *setting)
     if setting[0] == "fsdp2":

@@ -42,7 +42,7 @@ pytestmark = pytest.mark.usefixtures("on_device")
     ],
 )
 def test_the_report_and_the_log_name_the_step_and_the_tensor(poison, name, index, caplog):
-    guard = make_guard()
+    guard = make_guard(check_loss=True)
     assert guarded_step(guard, 0).report.ok
     assert not caplog.records
     result = guarded_step(guard, 1, poison)
@@ -64,7 +64,7 @@ def test_the_report_and_the_log_name_the_step_and_the_tensor(poison, name, index
     ],
 )
 def test_the_forms_of_a_loss(wrap, names):
-    guard = make_guard()
+    guard = make_guard(check_loss=True)
     result = guard.step(wrap(backward(guard.model, 0)))
     assert [bad.name for bad in result.report.bad] == names
     assert result.skipped == bool(names)
@@ -73,21 +73,21 @@ def test_the_forms_of_a_loss(wrap, names):
 def test_the_log_quotes_the_ledger(caplog):
     numguard.events(reset=True)
     numguard.check_finite_(torch.full((3,), math.nan), on_bad="fill", name="depth")
-    guarded_step(make_guard(), 0, "loss")
+    guarded_step(make_guard(check_loss=True), 0, "loss")
     assert "depth nonfinite_input 3" in caplog.text
 
 
 def test_the_log_quotes_only_the_largest_counts(caplog):
     for count in range(1, 101):
         numguard.check_finite_(torch.full((count,), math.nan), on_bad="fill", name=f"ray{count}")
-    guarded_step(make_guard(), 0, "loss")
+    guarded_step(make_guard(check_loss=True), 0, "loss")
     assert "have repaired: ray100 nonfinite_input 100, ray99 " in caplog.text
     assert "ray93 nonfinite_input 93 and 92 more." in caplog.text
 
 
 def test_a_long_run_of_skips_is_logged_whole_but_warns_rarely(caplog):
     caplog.set_level(logging.DEBUG, "numguard")
-    guard = make_guard(max_consecutive_skips=None)
+    guard = make_guard(max_consecutive_skips=None, check_loss=True)
     for index in range(70):
         guarded_step(guard, index, "loss")
     warned = [at + 1 for at, each in enumerate(caplog.records) if each.levelno == logging.WARNING]
@@ -98,7 +98,7 @@ def test_a_long_run_of_skips_is_logged_whole_but_warns_rarely(caplog):
 
 
 def test_the_skip_that_reaches_the_limit_raises():
-    guard = make_guard(max_consecutive_skips=3)
+    guard = make_guard(max_consecutive_skips=3, check_loss=True)
     for poison in ("loss", "loss", None, "loss", "buffer"):
         guarded_step(guard, 0, poison)
     before = snapshot(guard.model, guard.optimizers[0])
@@ -237,7 +237,7 @@ def test_a_replaced_layer_is_pointed_out_once(caplog):
 
 def test_adam_in_float16_is_caught_after_the_first_step_that_is_taken():
     model = nn.Linear(2, 1).half()
-    guard = StepGuard(model, torch.optim.Adam(model.parameters()))
+    guard = StepGuard(model, torch.optim.Adam(model.parameters()), check_loss=True)
     model(torch.tensor([1.0, 0.0]).half()).sum().backward()
     assert guard.step(math.nan).skipped
     with pytest.raises(OptimizerStateError, match=r"(?s)after step 2.*weight.*float32") as info:
@@ -252,7 +252,7 @@ def test_an_overflowed_second_moment_is_caught_at_the_hundredth_step(defer):
     model.weight.grad = torch.ones(1, 2)
     for step in range(1, 100):
         model.weight.grad.fill_(1e30 if step == 2 else 1.0)
-        assert not guard.step().skipped
+        assert not guard.step(clip=lambda: None).skipped  # a clip is trusted with huge gradients
     with pytest.raises(OptimizerStateError, match=r"(?s)after step 100.*weight\.exp_avg_sq"):
         guard.step()
 
@@ -304,13 +304,13 @@ def test_bad_models_and_optimizers_are_refused():
 
 
 def test_the_counters_survive_a_checkpoint():
-    guard = make_guard()
+    guard = make_guard(check_loss=True)
     for poison in ("loss", None, "loss", "loss"):
         guarded_step(guard, 0, poison)
     file = io.BytesIO()
     torch.save(guard.state_dict(), file)
     file.seek(0)
-    resumed = make_guard(max_consecutive_skips=3)
+    resumed = make_guard(max_consecutive_skips=3, check_loss=True)
     resumed.load_state_dict(torch.load(file, weights_only=True))
     assert (resumed.steps, resumed.skipped_steps, resumed.consecutive_skips) == (4, 3, 2)
     with pytest.raises(TrainingStalledError, match="step 5"):
@@ -346,7 +346,7 @@ def test_a_compiled_model_is_guarded_under_its_plain_names():
 
 
 def test_a_step_inside_a_compiled_function_runs_outside_the_graph():
-    guard, graphs = make_guard(), []
+    guard, graphs = make_guard(check_loss=True), []
 
     @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
     def finish(loss):

@@ -50,7 +50,7 @@ def assert_same_weights(trainer, other):
     ids=["plain", "norm", "value", "bf16"],
 )
 def test_poisoned_batches_leave_no_trace(poison, options, caplog):
-    callback = GuardCallback()
+    callback = GuardCallback(check_loss=True)
     guarded = fit(Regression(), [poison, "none", poison, "none"], callback, **options)
     assert_same_weights(guarded, fit(Regression(), [None, "none", None, "none"], **options))
     assert (callback.guard.steps, callback.guard.skipped_steps) == (4, 2)
@@ -60,7 +60,7 @@ def test_poisoned_batches_leave_no_trace(poison, options, caplog):
 
 def test_a_bad_loss_early_in_an_accumulation_drops_it():
     poisons = ["none", "none", "loss", "none", "none", "declined"]
-    guarded = fit(Regression(), poisons, GuardCallback(), accumulate_grad_batches=2)
+    guarded = fit(Regression(), poisons, GuardCallback(check_loss=True), accumulate_grad_batches=2)
     poisons[2:4] = None, None
     assert_same_weights(guarded, fit(Regression(), poisons, accumulate_grad_batches=2))
 
@@ -79,20 +79,20 @@ def test_float16_with_a_scaler_equals_the_unguarded_run_without_the_bad_batch(fu
 
 @pytest.mark.parametrize("poison", ["input", "loss"])
 def test_manual_optimization_with_two_optimizers(poison):
-    guarded = fit(TakingTurns(), ["none", poison, "none"], GuardCallback())
+    guarded = fit(TakingTurns(), ["none", poison, "none"], GuardCallback(check_loss=True))
     assert_same_weights(guarded, fit(TakingTurns(), ["none", None, "none"]))
 
 
 def test_errors_reach_the_caller_and_a_deferred_one_is_not_lost_at_the_end():
     with pytest.raises(MissingGradientError, match=r"not_in_graph.*body\.0\.weight"):
         fit(Regression(), ["detached"], GuardCallback())
-    callback = GuardCallback(max_consecutive_skips=2, defer=True)
+    callback = GuardCallback(max_consecutive_skips=2, defer=True, check_loss=True)
     with pytest.raises(TrainingStalledError, match="step 3"):
         fit(Regression(fused=True), ["none", "loss", "loss"], callback)
 
 
 def test_the_trainer_is_left_as_it_was_and_the_callback_pickles():
-    callback = GuardCallback()
+    callback = GuardCallback(check_loss=True)
     trainer = fit(Regression(), ["loss", "none"], callback)
     overridden = {"optimizer_step", "pre_backward", "clip_gradients", "load_optimizer_state_dict"}
     overridden.add("clip_grad_by_value")
@@ -237,7 +237,9 @@ def test_a_skip_keeps_an_epochs_writes_and_undoes_the_batchs():
             self.counts[1] += 1
             return self.loss(batch)
 
-    assert fit(Counting(), ["loss", "none"], GuardCallback(), epochs=3).model.counts.tolist() == [
+    assert fit(
+        Counting(), ["loss", "none"], GuardCallback(check_loss=True), epochs=3
+    ).model.counts.tolist() == [
         3,
         3,
     ]

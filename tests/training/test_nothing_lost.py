@@ -38,7 +38,9 @@ def pair(algorithm, form, **options):
     """A plain model with its optimizer, and a guard over their twins."""
     models = make_model(), make_model()
     optimizers = [ALGORITHMS[algorithm](model.parameters(), **FORMS[form]) for model in models]
-    guard = StepGuard(models[1], optimizers[1], defer=form == "deferred", **options)
+    guard = StepGuard(
+        models[1], optimizers[1], defer=form == "deferred", check_loss=True, **options
+    )
     return models[0], optimizers[0], guard
 
 

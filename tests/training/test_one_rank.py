@@ -15,7 +15,7 @@ def assert_a_poisoned_run_equals_the_clean_one(backend, device, fused):
     with one_rank(backend):
         clean, poisoned = (DistributedDataParallel(make_model().to(device)) for _ in range(2))
         plain, guarded = (torch.optim.Adam(x.parameters(), fused=fused) for x in (clean, poisoned))
-        guard = numguard.StepGuard(poisoned, guarded)
+        guard = numguard.StepGuard(poisoned, guarded, check_loss=True)
         for index, poison in enumerate(["input", "gradient", "loss"]):
             plain_step(clean, plain, index)
             guarded_step(guard, index)

@@ -34,7 +34,7 @@ def build(fused=None):
 def test_a_poisoned_run_ends_as_the_clean_one(poison, scaled, defer):
     (model, optimizer), clean = build(defer), build(defer)
     scalers = [torch.amp.GradScaler(kind(), 64.0) if scaled else None for _ in range(2)]
-    guard = protect(model, optimizer, defer=defer)
+    guard = protect(model, optimizer, defer=defer, check_loss=True)
     for index in range(5):
         model.zero_grad()
         backward(model, index, poison if index == 2 else None, scalers[0])
@@ -71,9 +71,9 @@ def test_a_loss_that_the_loop_has_given_up_on_skips_nothing():
 @pytest.mark.parametrize("first", ["guard", "scheduler"])
 def test_closures_schedulers_and_hooks_work(first, recwarn):
     model, optimizer = build()
-    guard = protect(model, optimizer) if first == "guard" else None
+    guard = protect(model, optimizer, check_loss=True) if first == "guard" else None
     scheduler, calls = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), []
-    guard = guard or protect(model, optimizer)
+    guard = guard or protect(model, optimizer, check_loss=True)
     optimizer.register_step_post_hook(lambda *_: calls.append(1))
 
     def closure(poison):
@@ -99,7 +99,7 @@ def test_watch_names_the_line():
 
 def test_a_compiled_training_step_is_guarded():
     model, optimizer = build()
-    guard = protect(model, optimizer)
+    guard = protect(model, optimizer, check_loss=True)
 
     @torch.compile(backend="eager")
     def train(inputs, offset):
@@ -156,7 +156,7 @@ def test_another_threads_loss_is_not_taken_for_its_own():
 
 def test_a_loss_that_reaches_only_a_middle_parameter_is_seen():
     model = nn.ParameterList([torch.ones(2) for _ in range(3)])
-    guard = protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    guard = protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), check_loss=True)
     (model[1].sum() + math.inf).backward()
     optimizer.step()
     assert guard.last_result.cause == "loss"

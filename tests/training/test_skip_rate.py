@@ -24,7 +24,7 @@ def test_the_cause_is_the_finding_that_explains_the_rest(mode):
 
 def test_a_routine_overflow_is_a_cause_but_no_part_of_the_rate(mode):
     scaler = torch.amp.GradScaler(kind(), init_scale=8.0)
-    guard = make_guard(scaler=scaler, **mode)
+    guard = make_guard(scaler=scaler, check_loss=True, **mode)
     results = [guarded_step(guard, 0, each, scaler) for each in (None, "gradient", None, "loss")]
     guard.flush()
     assert results[1].cause == "overflow"
@@ -34,12 +34,13 @@ def test_a_routine_overflow_is_a_cause_but_no_part_of_the_rate(mode):
         "consecutive_skips": 1,
         "skip_rate": 0.25,
         "recovered_steps": 0,
+        "bad_losses": 0,
         "loss_scale": 4,
     }
 
 
 def test_metrics_never_read_a_deferred_verdict(monkeypatch):
-    guard = make_guard(fused=True, defer=True)
+    guard = make_guard(fused=True, defer=True, check_loss=True)
     assert set(guard.metrics().values()) == {0}
     for poison in (None, "loss", "loss"):
         guarded_step(guard, 0, poison)
@@ -49,17 +50,20 @@ def test_metrics_never_read_a_deferred_verdict(monkeypatch):
 
 
 def test_frequent_skips_raise_also_across_a_checkpoint(mode):
-    guard = make_guard(max_skip_rate=0.2, **mode)
+    guard = make_guard(max_skip_rate=0.2, check_loss=True, **mode)
     with pytest.raises(TrainingStalledError, match="21 of the last 42 steps"):
         for index in range(44):
             guarded_step(guard, index, "loss" if index % 2 else None)
             if index == 30:
-                state, guard = guard.state_dict(), make_guard(max_skip_rate=0.2, **mode)
+                state, guard = (
+                    guard.state_dict(),
+                    make_guard(max_skip_rate=0.2, check_loss=True, **mode),
+                )
                 guard.load_state_dict(state)
 
 
 def test_skips_at_the_allowed_rate_go_on_for_ever():
-    guard = make_guard(max_skip_rate=0.2)
+    guard = make_guard(max_skip_rate=0.2, check_loss=True)
     for index in range(250):
         guarded_step(guard, index, None if index % 5 else "loss")
     assert guard.metrics()["skip_rate"] == 0.2

@@ -30,7 +30,13 @@ def mode(request):
 
 def skips_among(losses, defer=False):
     model = nn.ParameterDict({"weight": torch.zeros(1)})
-    guard = StepGuard(model, torch.optim.SGD(model.parameters(), fused=True), spikes=6, defer=defer)
+    guard = StepGuard(
+        model,
+        torch.optim.SGD(model.parameters(), fused=True),
+        spikes=6,
+        defer=defer,
+        check_loss=True,
+    )
     model["weight"].grad = torch.ones(1)
     results = [guard.step(loss) for loss in losses]
     return [index for index, result in enumerate(results) if result.skipped]

@@ -25,7 +25,11 @@ def train(accelerate, batches, micro_batches, scaled, clip=None, guard_options=N
     optimizer, scheduler = accelerator.prepare(
         inner, torch.optim.lr_scheduler.StepLR(inner, 1, 0.9)
     )
-    guard = None if guard_options is None else StepGuard(model, optimizer, **guard_options)
+    guard = (
+        None
+        if guard_options is None
+        else StepGuard(model, optimizer, check_loss=True, **guard_options)
+    )
     for index, offset in batches:
         with accelerator.accumulate(model):
             inputs, targets = make_batch(index)
