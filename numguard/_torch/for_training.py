@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -170,6 +171,16 @@ def scale_tensor(scaler: GradScaler) -> Tensor | None:
     return scaler._scale
 
 
+@contextlib.contextmanager
+def at_scale(scaler: GradScaler, scale: Tensor) -> Iterator[None]:
+    """For the length of a block, the scaler has another scale."""
+    live, scaler._scale = scaler._scale, scale
+    try:
+        yield
+    finally:
+        scaler._scale = live
+
+
 def growth_tracker(scaler: GradScaler) -> Tensor:
     """The live count of good steps since the scale last changed."""
     assert scaler._growth_tracker is not None
@@ -202,6 +213,11 @@ def note_scaler_step(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor
     scaler._per_optimizer_states[id(optimizer)].update(
         stage=OptState.STEPPED, found_inf_per_device={found_inf.device: found_inf}
     )
+
+
+def has_scaler_stepped(scaler: GradScaler) -> bool:
+    """Whether any optimizer has, since the last `scaler.update()`."""
+    return any(each["stage"] is OptState.STEPPED for each in scaler._per_optimizer_states.values())
 
 
 def end_scaler_step(scaler: GradScaler) -> None:

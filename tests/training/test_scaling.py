@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from numguard import StepGuard, TrainingStalledError
+from numguard import StepGuard, TrainingStalledError, protect
 from tests.training.runs import assert_identical, backward, guarded_step, kind, make_guard
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -178,3 +178,143 @@ def test_a_loss_that_no_scale_cures_gets_its_scale_back(mode):
         guarded_step(guard, 0, poison, scaler)
         scales.append(scaler.get_scale())
     assert scales[:6] == [8, 8, 8, 4, 2, 1] and scales[8:] == [8] * 6
+
+
+def regress(way, fused=None, steps=70, target=100.0, spoil=lambda step: 0.0, **options):
+    """A float16 run whose scale, no power of two, settles below 1."""
+    torch.manual_seed(0)
+    model, scaler = nn.Linear(8, 1), make_scaler(1000.0, growth_interval=9)
+    optimizer, guard = torch.optim.Adam(model.parameters(), 1.0, fused=fused), None
+    if way == "guard":
+        guard = StepGuard(model, optimizer, scaler=scaler, **options)
+    elif way == "protect":
+        guard = protect(model, optimizer, **options)
+    scales, error = [], ""
+    try:
+        for step in range(steps):
+            inputs = torch.randn(512, 8)
+            optimizer.zero_grad()
+            with torch.autocast(kind(), torch.float16):
+                loss = (model(inputs).float() - target * inputs[:, :1]).square().sum()
+            scaler.scale(loss).backward()
+            model.bias.grad += spoil(step)
+            if way == "guard":
+                guard.step(loss)
+            else:
+                scaler.step(optimizer), scaler.update()
+            scales.append(scaler.get_scale())
+    except TrainingStalledError as stall:
+        error = str(stall)
+    if way == "protect":
+        guard.remove()
+    return model.state_dict(), [*scales, scaler.get_scale()], error
+
+
+@pytest.mark.parametrize("way", ["guard", "protect"])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_scale_falls_below_one_as_the_scalers_own_does(mode, way):
+    expected = regress("plain", mode.get("fused"))
+    assert min(expected[1]) < 0.5 and expected[0]["weight"][0, 0] > 20
+    assert_identical(regress(way, **mode), expected)
+
+
+@pytest.mark.parametrize("way", ["guard", "protect"])
+def test_min_scale_is_a_floor_that_the_error_names(way):
+    update = torch.amp.GradScaler.update
+    _, scales, error = regress(way, min_scale=3.0)
+    assert min(scales) == scales[-1] == 3 and "min_scale=3. To go lower" in error
+    assert torch.amp.GradScaler.update is update
+
+
+@pytest.mark.parametrize("way", ["guard", "protect"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample(3)
+def test_a_gradient_that_no_scale_cures_stalls_and_gets_its_scale_back(mode, way):
+    _, scales, error = regress(way, steps=200, spoil=lambda step: math.nan, **mode)
+    assert "no overflow" in error and min(scales) < 1e-37 and scales[-1] == 1000
+
+
+@pytest.mark.parametrize("way", ["guard", "protect"])
+def test_the_scale_comes_back_from_the_bottom_once_the_gradients_do(way):
+    def spoil(step):
+        return math.nan if step < 145 else 0.0
+
+    weights, scales, error = regress(way, steps=190, spoil=spoil)
+    assert not error and scales[146] == 1000 and weights["weight"][0, 0] > 5
+
+
+def test_a_loss_that_no_scale_cures_gets_its_scale_back_under_protect():
+    _, scales, error = regress("protect", target=math.nan)
+    assert "loss is not finite" in error and 0.1 < min(scales) < 1 and scales[-5:] == [1000] * 5
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_gradient_that_a_small_scale_would_unscale_to_infinity_is_skipped(fused):
+    model, scaler = nn.Linear(1, 1), make_scaler(2.0**-10)
+    guard = StepGuard(model, torch.optim.SGD(model.parameters(), fused=fused), scaler=scaler)
+    scaler.scale(model.weight.sum()).backward()
+    model.weight.grad.fill_(2.0**118)
+    assert guard.step().skipped and model.weight.isfinite()
+
+
+def clip_in_place(parameter, scaler):
+    parameter.grad.mul_(0.5)
+
+
+def replace(parameter, scaler):
+    parameter.grad = parameter.grad * 0.5
+
+
+def backward_elsewhere(parameter, scaler):
+    scaler.scale(torch.ones((), requires_grad=True)).backward()
+    parameter.grad.mul_(0.5)
+
+
+@pytest.mark.parametrize("between", [clip_in_place, replace, backward_elsewhere])
+@pytest.mark.parametrize("unscales", ["first", "each in turn", "last one early", "never"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.each_value_once
+def test_what_comes_between_two_optimizers_steps_never_changes_the_unscaling(
+    mode, unscales, between
+):
+    def train(is_guarded):
+        weights = nn.ParameterList(torch.zeros(1) for _ in range(3))
+        optimizers = [torch.optim.SGD([each], 1, fused=mode.get("fused")) for each in weights]
+        scaler = make_scaler(growth_interval=1)  # so the scale moves at each first step
+        guard = is_guarded and StepGuard(weights, optimizers, scaler=scaler, defer="defer" in mode)
+        for _ in range(3):
+            weights.zero_grad()
+            scaler.scale(sum(weights).sum()).backward()
+            due = {"first": [[0, 1, 2], [], []], "each in turn": [[0], [1], [2]]}
+            due["last one early"] = [[], [2], []]
+            for place, optimizer in enumerate(optimizers):
+                for index in due.get(unscales, [[]] * 3)[place]:
+                    scaler.unscale_(optimizers[index])
+                between(weights[place], scaler)
+                guard.step(only=optimizer) if is_guarded else scaler.step(optimizer)
+            if not is_guarded:
+                scaler.update()
+        return weights.state_dict(), scaler.state_dict()
+
+    assert_identical(train(True), train(False))
+
+
+@pytest.mark.parametrize("how", ["backward", "zeroed", "assigned", "scaled ahead"])
+def test_optimizers_that_take_turns_are_unscaled_by_the_scale_of_their_own_pass(how):
+    weights, scaler = (
+        nn.ParameterList(torch.zeros(1) for _ in range(2)),
+        make_scaler(growth_interval=1),
+    )
+    optimizers = [torch.optim.SGD([each], 1) for each in weights]
+    guard = StepGuard(weights, optimizers, scaler=scaler)
+    for _ in range(3):
+        ahead = how == "scaled ahead" and scaler.scale([sum(weights).sum() for _ in weights])
+        for place, optimizer in enumerate(optimizers):
+            optimizer.zero_grad(set_to_none=how != "zeroed")
+            loss = ahead[place] if ahead else scaler.scale(sum(weights).sum())
+            if how == "assigned":
+                (weights[place].grad,) = torch.autograd.grad(loss, weights[place])
+            else:
+                loss.backward()
+            guard.step(only=optimizer)
+    assert [each.item() for each in weights] == [-3, -3]

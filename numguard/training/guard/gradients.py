@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from numguard._core.arrays import dense_values
 from numguard._torch import for_training as internals
 from numguard._torch.for_ops import is_dtensor
 from numguard.optimizer_state.parameters import HeldParameter, held_parameters
@@ -73,12 +74,14 @@ class Gradients:
 
     def stamp(self) -> Any:
         """Something by which to tell later whether the gradients are still the present ones."""
-        first = next((each for each in self.collect() if each is not None), None)
-        return None if first is None else (weakref.ref(first), internals.write_count(first))
+        present = [each for each in self.collect() if each is not None]
+        shards = map(dense_values, present) if self.is_sharded else ()  # FSDP adds to these
+        counts = list(map(internals.write_count, itertools.chain(present, shards)))
+        return list(map(weakref.ref, present)), counts
 
     def has_stamp(self, stamp: Any) -> bool:
         now = self.stamp()
-        return bool(now and stamp) and now[0]() is stamp[0]() and now[1] == stamp[1]
+        return now[1] == stamp[1] and _are_same(*([x() for x in each[0]] for each in (now, stamp)))
 
     def follow_parameters(self) -> None:
         # Groups can be added and parameters replaced at any time, but naming them is slow.

@@ -21,7 +21,7 @@ class Options:
     scaler: GradScaler | None
     max_grad_norm: float | None
     max_consecutive_skips: int | None
-    min_scale: float
+    min_scale: float | None
     allow_idle: bool
     ignore: list[str]
     process_group: dist.ProcessGroup | None
@@ -38,13 +38,14 @@ class Options:
         for name in ("max_grad_norm", "max_consecutive_skips", "spikes", "max_skip_rate"):
             if getattr(self, name) is not None:
                 _require_positive(name, getattr(self, name))
-        _require_positive("min_scale", self.min_scale)
+        if self.min_scale is not None:
+            _require_positive("min_scale", self.min_scale)
         _require_positive("check_every", self.check_every)
         if isinstance(self.spikes, bool):
             raise TypeError("spikes is a number of deviations, such as 6.0")
         if (rate := self.max_skip_rate) is not None and rate >= 1:
             raise ValueError(f"max_skip_rate is a share, and must be below 1, not {rate}")
-        if math.isinf(self.min_scale):
+        if math.isinf(self.min_scale or 0):
             raise ValueError("min_scale must be finite")
         if self.scaler is not None and not isinstance(self.scaler, GradScaler):
             raise TypeError(f"scaler must be a GradScaler, not {type(self.scaler).__name__}")

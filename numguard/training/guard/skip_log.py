@@ -37,8 +37,14 @@ _TRACE = (
 class SkipLog:
     """The guard's counters. Each optimizer has its own run of skips, as they may take turns."""
 
-    def __init__(self, optimizers: int, limit: int | None, max_rate: float | None) -> None:
-        self._limit, self.max_rate = limit, max_rate
+    def __init__(
+        self,
+        optimizers: int,
+        limit: int | None,
+        max_rate: float | None,
+        min_scale: float | None = None,
+    ) -> None:
+        self._limit, self.max_rate, self._min_scale = limit, max_rate, min_scale
         # The window holds ten skips at the highest rate allowed, since a few skips are no rate.
         self.window = max(_RECENT_STEPS, math.ceil(10 / (max_rate or 1)))
         self.skipped = self.last_step = 0
@@ -128,14 +134,16 @@ class SkipLog:
             )
         else:
             return None
-        advice = _way_out(verdict, report) or f"To go on skipping, pass {option}=None."
+        advice = (
+            _way_out(verdict, report, self._min_scale) or f"To go on skipping, pass {option}=None."
+        )
         return TrainingStalledError(
             f"{stall}. At the last, step {step}, {_explain(verdict, report, _TRACE)}\n{advice}",
             report=report,
         )
 
 
-def _way_out(verdict: Verdict, report: FiniteReport) -> str:
+def _way_out(verdict: Verdict, report: FiniteReport, min_scale: float | None) -> str:
     """The option with which this run would go on, as it might without a guard."""
     cause, faults = verdict.cause(), verdict.faults()
     has_bad_gradient = Flag.GRADIENT in faults or Flag.HUGE in faults
@@ -146,6 +154,16 @@ def _way_out(verdict: Verdict, report: FiniteReport) -> str:
         return "Every gradient is finite. If such a loss is meant, pass check_loss=False."
     if cause == "buffer" and not has_bad_gradient and names:
         return f"Every gradient is finite. If that is meant, pass ignore={names[:MOST_LISTED]}."
+    is_at_floor = verdict.largest(Measure.SCALE) and not verdict.ranks_with(Flag.HEADROOM)
+    if faults[0] is Flag.GRADIENT and is_at_floor:
+        if min_scale is not None:
+            return (
+                f"The loss scale is at min_scale={min_scale:g}. To go lower, pass min_scale=None."
+            )
+        return (
+            "This is no overflow: the gradient is not finite even at a loss scale of 1e-38. The "
+            "scale has been put back."
+        )
     few = all(
         bad.shape and 10 * (bad.nan + bad.posinf + bad.neginf) <= bad.shape[0] for bad in report.bad
     )

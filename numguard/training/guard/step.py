@@ -128,7 +128,7 @@ class Step:
         for each in self._collected:
             if (findings := loss_scale.findings_of(each)) is not None:
                 earlier_findings += findings
-            elif not must_unscale and loss_scale.lets_unscale(each.optimizer):
+            elif not must_unscale and internals.is_fused(each.optimizer):
                 self._unscaled_in_kernel.append(each)
             else:
                 self._to_unscale.append(each)

@@ -58,7 +58,7 @@ class StepGuard:
         scaler: a `GradScaler`, whose `step` and `update` the guard then does itself.
         max_grad_norm: clip the unscaled gradients of all stepping optimizers to this 2-norm.
         max_consecutive_skips: raise `TrainingStalledError` at this many in a row; None never does.
-        min_scale: the loss scale does not back off below this.
+        min_scale: the loss scale does not back off below this. By default it has no floor.
         allow_idle: let an optimizer have no gradient at all.
         ignore: buffers and parameters that may be non-finite. Such buffers are not restored.
         process_group: the ranks that skip together; by default all of them.
@@ -96,7 +96,7 @@ class StepGuard:
         scaler: GradScaler | None = None,
         max_grad_norm: float | None = None,
         max_consecutive_skips: int | None = 25,
-        min_scale: float = 1.0,
+        min_scale: float | None = None,
         allow_idle: bool = False,
         ignore: str | Iterable[str] = (),
         process_group: dist.ProcessGroup | None = None,
@@ -195,6 +195,8 @@ class StepGuard:
         self._read_last_step()
         error, self._error, self.parts.is_flushed = self._error, None, True
         if error is not None:
+            if self.parts.scale is not None:
+                self.parts.scale.give_back()
             raise error
 
     def watch(
@@ -310,7 +312,7 @@ class StepGuard:
         self._options, self.max_grad_norm = options, options.max_grad_norm
         self.incidents = []
         limits = options.max_consecutive_skips, options.max_skip_rate
-        self._log = SkipLog(len(self.optimizers), *limits)
+        self._log = SkipLog(len(self.optimizers), *limits, options.min_scale)
         self._spikes = None if options.spikes is None else SpikeDetector(options.spikes)
         self._steps = 0
         self._unread = self._error = self._replayer = None
@@ -449,7 +451,7 @@ class StepGuard:
         if self._spikes is not None:
             self._spikes.record(stepping, verdict)
         if self.parts.scale is not None:
-            self.parts.scale.review(verdict)
+            self.parts.scale.review(stepping, verdict)
         if self.parts.rows is not None:
             self.parts.rows.record(result.step, verdict)
         is_skipped = verdict.decide().skip
