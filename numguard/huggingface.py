@@ -126,10 +126,6 @@ class GuardCallback(TrainerGuard, TrainerCallback, ExportableState):
             plain(*args, **kwargs)  # it moves nothing, but a scheduler looks for the call
         self._end_step()
         self._replay_bad_step(is_last=True)
-        is_overflow = self.last_result is not None and self.last_result.cause == "overflow"
-        if is_overflow and internals.is_fused(internals.innermost(optimizer)):
-            # Accelerate never learns of a fused optimizer's overflow, so its scheduler goes on.
-            internals.hide_overflow(optimizer)
 
     def _end_step(self) -> None:
         assert self.guard is not None

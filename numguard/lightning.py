@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -24,6 +22,7 @@ from numguard.optimizer_state.parameters import parameters_of
 from numguard.optimizer_state.resume import LoadReport
 from numguard.optimizer_state.saved import without_additions
 from numguard.optimizer_state.schedulers import drives
+from numguard.training.guard.closures import Invocation
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.step_guard import StepGuard
 from numguard.training.loops.callback import TrainerGuard
@@ -231,18 +230,30 @@ class GuardCallback(TrainerGuard, Callback):
         **kwargs: Any,
     ) -> Any:
         trainer, plugin = model.trainer, model.trainer.precision_plugin
-        output = closure()
-        scaler = getattr(plugin, "scaler", None)
+        if self.guard is None or optimizer not in self.guard.optimizers:
+            self._build_guard(trainer)
+        assert self.guard is not None
+        scaler, outputs = getattr(plugin, "scaler", None), list[Any]()
+
+        def evaluate() -> Any:
+            """As Lightning's own closure, but the first evaluation may have been made below."""
+            if outputs:
+                return outputs.pop()
+            output = closure()
+            _run_before_step_hooks(plugin, model, optimizer)
+            return output
+
+        call = Invocation((), kwargs if scaler else {"closure": evaluate, **kwargs})
+        if not self.guard.replaying and self.guard.parts.habits.must_undo([optimizer], call):
+            return self._guarded_step(optimizer, call)
+        outputs.append(output := closure())
         is_declined = model.automatic_optimization and output is None
         if is_declined and (scaler or all(x.grad is None for x in parameters_of(optimizer))):
             # training_step gave no loss. Lightning steps all the same, unless it has a scaler.
             _run_before_step_hooks(plugin, model, optimizer)
-            if scaler is None:
-                self._step_unchecked(optimizer, kwargs)
-            return None
-        if self.guard is None or optimizer not in self.guard.optimizers:
-            self._build_guard(trainer)
-        elif self.guard.replaying:
+            with self.guard.parts.applying():
+                return None if scaler else call(optimizer)
+        if self.guard.replaying:
             self._guarded_step(optimizer)
             return output
         if scaler is not None and not internals.is_fused(optimizer):
@@ -262,13 +273,8 @@ class GuardCallback(TrainerGuard, Callback):
         with seams.replaced(plugin, "clip_gradients", request_clip):
             _run_before_step_hooks(plugin, model, optimizer)
         clip = (lambda: [request() for request in requests]) if requests else None
-        self._guarded_step(optimizer, clip=clip, step_kwargs=kwargs)
-        return output
-
-    def _step_unchecked(self, optimizer: Optimizer, arguments: dict[str, Any]) -> None:
-        assert self.guard is not None
-        with seams.replaced(self.guard.parts, "is_applying", True):
-            optimizer.step(closure=_nothing, **arguments)
+        returned = self._guarded_step(optimizer, call, clip)
+        return output if scaler else returned
 
     def _raw_step(
         self,
@@ -285,13 +291,7 @@ class GuardCallback(TrainerGuard, Callback):
             self._warn_unguarded("the module steps a raw optimizer under a gradient scaler")
             self._losses.take(optimizer)
             return None if self.guard.replaying else plain(*args, **kwargs)
-        _, *names = inspect.signature(type(optimizer).step).parameters
-        kwargs.update(zip(names, args, strict=False))
-        closure = kwargs.pop("closure", None)
-        with torch.enable_grad():
-            output = closure and closure()
-        self._guarded_step(optimizer, step_kwargs=kwargs)
-        return output
+        return self._guarded_step(optimizer, Invocation(args, kwargs, plain))
 
     def _resume(
         self, trainer: Trainer, plain: Callable[..., None], checkpoint: dict[str, Any]

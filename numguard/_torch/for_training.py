@@ -247,6 +247,11 @@ def end_scaler_step(scaler: GradScaler) -> None:
     scaler._per_optimizer_states.clear()
 
 
+def is_in_lightning_fit(module: nn.Module) -> bool:
+    trainer = vars(module).get("_trainer")
+    return hasattr(trainer, "_logger_connector") and bool(getattr(trainer, "training", False))
+
+
 def logger_connector(trainer: Any) -> Any:
     """Lightning tells it when a batch starts and ends, and when an epoch's end is reached."""
     return trainer._logger_connector

@@ -105,7 +105,8 @@ show(), print(at)
     assert f"{ORIGIN} in the forward pass (step {bad + 1}; sample 28)" in result.stderr
     steps = 24 // micro_batches
     assert result.report["summary"] == (
-        f"skipped 2 of {steps} optimizer steps ({200 / steps:.3g}%), 1 of them to replay a bad batch"
+        f"skipped 2 of {steps} optimizer steps ({200 / steps:.3g}%), "
+        "1 of them to replay a bad batch"
     )
 
 
@@ -257,7 +258,8 @@ def test_several_optimizers_and_steps_inside_backward(guarded):
     result = guarded("""
 optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
 for each in optimizers:
-    each.register_post_accumulate_grad_hook(lambda x: optimizers[x].step() or optimizers[x].zero_grad())
+    each.register_post_accumulate_grad_hook(lambda x: optimizers[x].step())
+    each.register_post_accumulate_grad_hook(lambda x: optimizers[x].zero_grad())
 rays[9] = 0
 for batch in DataLoader(rays, 8):
     loss_of(batch).backward()

@@ -16,6 +16,7 @@ from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard import accelerated
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
+from numguard.training.guard.closures import Habits
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms
 from numguard.training.guard.row_repair import RowRepair
@@ -38,6 +39,7 @@ class Parts:
     earlier_terms: Terms = dataclasses.field(default_factory=list)
     # Whatever finds the loop's losses for the guard. A replay puts their attributes back.
     observers: list[object] = dataclasses.field(default_factory=list)
+    habits: Habits = dataclasses.field(default_factory=Habits)
     is_flushed: bool = True  # whether every rank has read the last step's verdict
     is_applying: bool = False  # whether the guard itself is calling `optimizer.step`
     # Which of the model's parameters that no optimizer here holds are this guard's concern.

@@ -93,6 +93,11 @@ class StepResult:
             self._verdict = Verdict.from_state(state["_verdict"])
 
     @property
+    def verdict(self) -> Verdict:
+        """For numguard's own adapters."""
+        return self._verdict
+
+    @property
     def skipped(self) -> bool:
         """The same on every rank."""
         return bool(self._verdict.decide().skip)

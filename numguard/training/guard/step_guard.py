@@ -31,7 +31,7 @@ from numguard.optimizer_state.saved import FORMAT_KEY, FORMAT_VERSION, require_k
 from numguard.training.guard import accelerated, surroundings, wrappers
 from numguard.training.guard.audit import Auditor
 from numguard.training.guard.buffers import BufferKeeper
-from numguard.training.guard.closures import Habits, Invocation
+from numguard.training.guard.closures import Invocation
 from numguard.training.guard.counters import Stored
 from numguard.training.guard.fused_step import FusedStep
 from numguard.training.guard.gradients import Gradients
@@ -191,9 +191,7 @@ class StepGuard:
         """
         arguments = {**(step_kwargs or {}), **({} if closure is None else {"closure": closure})}
         call = Invocation((), arguments)
-        return self._step(
-            self._select(only), call, lambda x: _returned(x) if loss is None else loss, clip
-        )
+        return self.carry_out(call, only, lambda x: _returned(x) if loss is None else loss, clip)
 
     def flush(self) -> None:
         """Log the last step and raise its error, if that was deferred. Call it on every rank."""
@@ -332,7 +330,7 @@ class StepGuard:
         self._steps = 0
         self._unread = self._error = self._replayer = self._first_skip = None
         self._rewinder = None if options.rewind is None else Rewinder(options.rewind)
-        self._habits, self._before_step = Habits(), StateCopy()
+        self._before_step = StateCopy()
         self._warned_of_anomaly_mode = False
         self._warnings: set[str] = set()
 
@@ -395,23 +393,27 @@ class StepGuard:
             raise ValueError("only names an optimizer that this guard was not built with")
         return [self.optimizers.index(optimizer) for optimizer in chosen]
 
-    def _step(
+    @internals.never_compiled
+    def carry_out(
         self,
-        stepping: list[int],
         call: Invocation,
+        only: Optimizers | None,
         loss_of: Callable[[Any], Any],
         clip: Callable[[], object] | None = None,
     ) -> StepResult:
-        """`loss_of` is given what a closure has returned, or None."""
+        """For numguard's own adapters. `loss_of` is given what a closure returned, or None."""
         surroundings.refuse_capture()
         if not self._warned_of_anomaly_mode:
             self._warned_of_anomaly_mode = surroundings.warn_of_anomaly_mode()
-        parts, replayer, is_replay = self.parts, self._replayer, self.replaying
+        stepping, parts, replayer = self._select(only), self.parts, self._replayer
+        is_replay = self.replaying
         optimizers = [parts.gradients[index].optimizer for index in stepping]
         is_accumulating = accelerated.is_accumulating(optimizers)
-        must_undo = not (is_replay or is_accumulating) and self._habits.must_undo(optimizers, call)
+        must_undo = not (is_replay or is_accumulating) and self.parts.habits.must_undo(
+            optimizers, call
+        )
         evaluates = call.closure is not None and not must_undo
-        loss = loss_of(self._habits.evaluate_first(optimizers, call) if evaluates else None)
+        loss = loss_of(self.parts.habits.evaluate_first(optimizers, call) if evaluates else None)
         if not is_replay:
             rewound_at = parts.rewound_at
             self.flush()
@@ -471,20 +473,21 @@ class StepGuard:
         norm = self._apply(step, request, decision, audit) if is_applied else None
         step.update_scale(decision)
         for optimizer in accelerated.prepared(each.optimizer for each in gradients):
-            is_counted = is_plain_overflow and internals.is_fused(internals.innermost(optimizer))
-            internals.tell_accelerate(optimizer, decision.skip and not is_counted)
+            internals.tell_accelerate(optimizer, decision.skip)
+            if is_plain_overflow and internals.is_fused(internals.innermost(optimizer)):
+                internals.hide_overflow(optimizer)
         taken = Taken(StepResult(number, step.verdict, report, norm), stepping, step.verdict, idle)
         return self._end_step(taken, late, audit)
 
     def _take_and_undo(self, request: Request) -> Taken:
         step = UndoableStep(self.parts, request, self.max_grad_norm)
         number, audit = self._begin_step(request.stepping)
-        verdict, report = step.take(self._before_step, self._habits, self._raised_by_host())
+        verdict, report = step.take(self._before_step, self._raised_by_host())
         self._steps, self.parts.must_skip = number, False
         for optimizer in accelerated.prepared(step.optimizers):
             internals.tell_accelerate(optimizer, verdict.decide().skip)
         request.call.must_undo = False
-        if not self._habits.must_undo(step.optimizers, request.call):
+        if not self.parts.habits.must_undo(step.optimizers, request.call):
             self._before_step = StateCopy()  # its memory will not be needed again
         elif self._spikes or self.parts.rows:
             name = type(step.optimizers[0]).__name__

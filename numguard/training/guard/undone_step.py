@@ -14,7 +14,6 @@ from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.parameters import parameters_of
-from numguard.training.guard.closures import Habits
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request, Terms, check_named, copied, loss_terms
 from numguard.training.guard.state_copy import StateCopy
@@ -38,14 +37,12 @@ class UndoableStep:
         self._losses: list[Terms] = []
         self.norms: list[Tensor] = []
 
-    def take(
-        self, copy: StateCopy, habits: Habits, raised: Sequence[Flag]
-    ) -> tuple[Verdict, FiniteReport]:
+    def take(self, copy: StateCopy, raised: Sequence[Flag]) -> tuple[Verdict, FiniteReport]:
         """Step, decide with the other ranks, and go back if the step has ended badly."""
         parts = self._parts
         with torch.no_grad():
             copy.take([], [], self.optimizers)
-        spoilt, verdict = self._run(copy, habits), parts.new_verdict()
+        spoilt, verdict = self._run(copy), parts.new_verdict()
         with torch.no_grad():
             parts.buffers.refresh()
             terms = self._request.terms or next(iter(self._losses), [])
@@ -60,10 +57,10 @@ class UndoableStep:
             parts.buffers.settle(verdict.decide().roll_back)
         return verdict, FiniteReport.merge(loss, buffers, spoilt)
 
-    def _run(self, copy: StateCopy, habits: Habits) -> FiniteReport:
+    def _run(self, copy: StateCopy) -> FiniteReport:
         """Returns what the step has spoilt."""
         call, stepping, auditor = self._request.call, self._request.stepping, self._parts.auditor
-        closure, moves = call.closure, list[bool]()
+        closure, moves, habits = call.closure, list[bool](), self._parts.habits
         is_new = closure is not None and any(map(habits.is_new, self.optimizers))
 
         def evaluate() -> Any:

@@ -180,6 +180,15 @@ class Verdict:
         self.start_reading()
         return decision
 
+    @property
+    def is_read(self) -> bool:
+        return self._rows is not None
+
+    def rolls_back_on_device(self) -> Tensor:
+        """After `start_reading`. This copy is queued behind the one to pinned memory."""
+        table = self._table.to(self.device, non_blocking=True)
+        return Decision.from_flags(table.any(0).unbind()).roll_back
+
     def start_reading(self) -> None:
         """Start the copy that a later `decide()` will read."""
         if self._table.is_cuda:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from numguard import ledger
 from numguard._torch import seams
+from numguard.training.guard.closures import Invocation
 from numguard.training.guard.options import kept_for_later
 from numguard.training.guard.result import StepResult
 from numguard.training.guard.step_guard import StepGuard
@@ -93,12 +94,20 @@ class TrainerGuard:
         guard.replayer.begin_loop(Settings(self._folder, self._limit, own, drivers))
         return guard
 
-    def _guarded_step(self, optimizer: Optimizer, **arguments: Any) -> None:
-        assert self.guard is not None and self._losses is not None
-        result = self.guard.step(self._losses.take(optimizer), only=optimizer, **arguments)
-        if not self.guard.replaying:
+    def _guarded_step(
+        self,
+        optimizer: Optimizer,
+        call: Invocation | None = None,
+        clip: Callable[[], object] | None = None,
+    ) -> Any:
+        """Returns what the optimizer's `step` does."""
+        guard, losses, call = self.guard, self._losses, call or Invocation((), {})
+        assert guard is not None and losses is not None
+        result = guard.carry_out(call, optimizer, lambda _: losses.take(optimizer), clip)
+        if not guard.replaying:
             self.last_result = result
             self._logs.after_step(result)
+        return call.returned
 
     def _replay_bad_step(self, is_last: bool) -> None:
         """If there was one. With `is_last`, it waits for a deferred verdict."""

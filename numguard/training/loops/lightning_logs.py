@@ -8,12 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from numguard._torch import for_training as internals
 from numguard._torch import seams
 from numguard.training.guard.result import StepResult
-from numguard.training.guard.verdict import Decision
 from numguard.training.loops.metric_values import Share, Values, mark_of, metrics_among, values_of
 
 
@@ -21,7 +20,7 @@ class LightningLogs:
     """Takes a skipped step out of `self.log`'s results, and out of the module's torchmetrics.
 
     Make one for a `LightningModule` that has its trainer, and call `after_step` after each guarded
-    optimizer step. It follows the trainer's batches by itself, until `close`.
+    optimizer step. It follows the trainer's batches by itself, until `close` or the end of `fit`.
 
     A step's logs run from its first micro-batch to the end of the batch in which it is taken. They
     are dropped there if any optimizer has skipped, other than for a scaler's routine overflow.
@@ -40,14 +39,21 @@ class LightningLogs:
         self._results: list[StepResult] = []
         self._is_dropped: bool | None = None  # of a batch without a step
         self._unread: tuple[list[StepResult], list[Share]] = [], []  # the last step, if deferred
-        self._seams = contextlib.ExitStack()
+        self._seams, self.is_closed = contextlib.ExitStack(), False
         for event, method in {
             "on_batch_start": self._begin_batch,
             "on_batch_end": self._end_batch,
             "epoch_end_reached": self._end_epoch,
+            "teardown": lambda run: (self.close(), run())[1],
         }.items():
             connector = internals.logger_connector(self._trainer)
             self._seams.enter_context(seams.wrapped(connector, event, method))
+
+    @classmethod
+    def if_in_training(cls, model: nn.Module) -> LightningLogs | None:
+        """For any model: is it a `LightningModule` under `fit`, wrapped or not?"""
+        modules = filter(internals.is_in_lightning_fit, internals.all_modules(model))
+        return next(map(cls, modules), None)
 
     def after_step(self, result: StepResult) -> None:
         self._results.append(result)
@@ -57,6 +63,7 @@ class LightningLogs:
         self._is_dropped = is_bad
 
     def close(self) -> None:
+        self.is_closed = True
         self._seams.close()
         self._read_last_step()
 
@@ -95,12 +102,14 @@ class LightningLogs:
     def _end_step(self) -> None:
         self._read_last_step()  # the guard has, before it took this one
         shares = [Share(each, self._before.get(key)) for key, each in self._touched.items()]
-        unread = [each for each in self._results if not _is_read(each)]
-        if self._is_dropped or any(_is_bad(each) for each in self._results if _is_read(each)):
+        unread = [each for each in self._results if not each.verdict.is_read]
+        if self._is_dropped or any(_is_bad(each) for each in self._results if each.verdict.is_read):
             self._show_earlier_values()
             self._take_out(shares)
         elif unread and shares:
-            is_bad = functools.reduce(operator.or_, map(_is_bad_on_device, unread))
+            is_bad = functools.reduce(
+                operator.or_, (x.verdict.rolls_back_on_device() for x in unread)
+            )
             for share in shares:
                 share.take_out_if(is_bad)
             self._unread = unread, shares
@@ -137,15 +146,4 @@ class LightningLogs:
 
 
 def _is_bad(result: StepResult) -> bool:
-    return result.skipped and result.cause != "overflow"
-
-
-def _is_read(result: StepResult) -> bool:
-    return result._verdict._rows is not None
-
-
-def _is_bad_on_device(result: StepResult) -> Tensor:
-    """The verdict is on its way to pinned memory, and this copy is queued behind that one."""
-    verdict = result._verdict
-    table = verdict._table.to(verdict.device, non_blocking=True)
-    return Decision.from_flags(table.any(0).unbind()).roll_back
+    return result.verdict.fault() not in (None, "overflow")

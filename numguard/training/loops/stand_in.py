@@ -66,8 +66,7 @@ class StandIn(StepGuard, abc.ABC):
     def _loss_of(self, optimizer: Optimizer) -> Any: ...
 
     def _guarded(self, optimizer: Optimizer, call: Invocation) -> Any:
-        stepping = self._select(optimizer)
-        self.last_result = self._step(stepping, call, lambda _: self._loss_of(optimizer))
+        self.last_result = self.carry_out(call, optimizer, lambda _: self._loss_of(optimizer))
         return call.returned
 
     def _unguarded(self, optimizer: Optimizer, obstacle: str, run: Callable[[], Any]) -> Any:

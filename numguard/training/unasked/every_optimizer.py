@@ -28,6 +28,7 @@ from numguard.training.guard.closures import Invocation
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.verdict import has_other_ranks
 from numguard.training.loops import found_models
+from numguard.training.loops.lightning_logs import LightningLogs
 from numguard.training.loops.losses import LossObserver
 from numguard.training.replay.incident import Incident
 from numguard.training.unasked import company
@@ -45,12 +46,21 @@ class Settings(NamedTuple):
     ignore: tuple[str, ...] = ()
 
 
+@dataclasses.dataclass(eq=False)
+class _Model:
+    """What the guards of one model share. It is made early, since the first batch may be bad."""
+
+    buffers: BufferKeeper
+    logs: LightningLogs | None = None
+    has_guard: bool = False
+
+
 @dataclasses.dataclass
 class _Place:
-    """What an optimizer holds. Its buffers are copied early, since the first batch may be bad."""
+    """What an optimizer holds."""
 
     owner: int  # a wrapper may take over the attributes of the optimizer inside it
-    buffers: BufferKeeper | None
+    model: _Model | None
     guard: FoundGuard | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,8 +80,7 @@ class EveryOptimizer:
         self._looks = Looks(settings.dump, self._publish)
         self._losses = LossObserver(on_pass=self._looks.end_pass)
         self._inside = threading.local()  # `.step` is set during one
-        self._keepers: weakref.WeakSet[BufferKeeper] = weakref.WeakSet()
-        self._used_keepers: weakref.WeakSet[BufferKeeper] = weakref.WeakSet()
+        self._models: weakref.WeakSet[_Model] = weakref.WeakSet()
         self._steps: weakref.WeakSet[Any] = weakref.WeakSet()  # the methods that it has wrapped
         self._began, self._searches, self._seconds_searched = time.monotonic(), 0, 0.0
         self._seams = contextlib.ExitStack()
@@ -145,29 +154,32 @@ class EveryOptimizer:
             return None
         place = self._place_of(optimizer)
         if wrappers.is_claimed(optimizer):
-            self.tally.own_guards += place.buffers is not None
-            place.buffers = place.guard = None
+            self.tally.own_guards += place.model is not None
+            place.model = place.guard = None
             return None
         if place.guard is None:
-            buffers = place.buffers = place.buffers or self._keeper_for(optimizer)
-            is_first, settings = buffers not in self._used_keepers, self._settings
-            self._used_keepers.add(buffers)
+            model = place.model = place.model or self._model_of(optimizer)
+            is_first, model.has_guard, settings = not model.has_guard, True, self._settings
+            if model.logs is None or model.logs.is_closed:
+                model.logs = LightningLogs.if_in_training(model.buffers.model)
             shared = self._losses, self._looks, self.tally
             options = {"rewind": settings.rewind, "ignore": settings.ignore}
-            place.guard = FoundGuard(optimizer, buffers, is_first, shared, **options)
+            place.guard = FoundGuard(
+                optimizer, model.buffers, is_first, model.logs, shared, **options
+            )
         return place.guard
 
     def _place_of(self, optimizer: Optimizer) -> _Place:
         place = vars(optimizer).get(_ATTRIBUTE)
         if place is None or place.owner != id(optimizer):
-            place = vars(optimizer)[_ATTRIBUTE] = _Place(id(optimizer), self._keeper_for(optimizer))
+            place = vars(optimizer)[_ATTRIBUTE] = _Place(id(optimizer), self._model_of(optimizer))
         return place
 
-    def _keeper_for(self, optimizer: Optimizer) -> BufferKeeper:
+    def _model_of(self, optimizer: Optimizer) -> _Model:
         trained = set(map(id, parameters_of(optimizer)))
-        for keeper in self._keepers:
-            if trained.issubset(map(id, nn.Module.parameters(keeper.model))):
-                return keeper
+        for known in self._models:
+            if trained.issubset(map(id, nn.Module.parameters(known.buffers.model))):
+                return known
         roots = self._owners(optimizer)
         names = [type(each).__name__ for each in roots]
         names = [x if names.count(x) == 1 else f"{x}{at}" for at, x in enumerate(names)]
@@ -175,9 +187,10 @@ class EveryOptimizer:
         ignore = NamePatterns([*self._settings.ignore, *found_models.too_large(model)])
         with torch.no_grad():
             keeper = BufferKeeper(model, ignore, {})
+        found = _Model(keeper)
         if roots:
-            self._keepers.add(keeper)
-        return keeper
+            self._models.add(found)
+        return found
 
     def _owners(self, optimizer: Optimizer) -> list[nn.Module]:
         self._searches, began = self._searches + 1, time.monotonic()

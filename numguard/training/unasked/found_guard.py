@@ -16,6 +16,7 @@ from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation, has_torchs_step
 from numguard.training.guard.result import Taken
 from numguard.training.guard.verdict import Alone, has_other_ranks
+from numguard.training.loops.lightning_logs import LightningLogs
 from numguard.training.loops.losses import LossObserver
 from numguard.training.loops.stand_in import StandIn
 from numguard.training.unasked import company
@@ -39,10 +40,11 @@ class FoundGuard(StandIn):
         optimizer: Optimizer,
         buffers: BufferKeeper,
         is_first: bool,
+        logs: LightningLogs | None,
         shared: tuple[LossObserver, Looks, Tally],
         **options: Any,
     ) -> None:
-        self._buffers = buffers
+        self._buffers, self._logs = buffers, logs
         self._losses, self._looks, self._tally = shared
         super().__init__(buffers.model, optimizer, max_consecutive_skips=MOST_SKIPS, **options)
         parts = self.parts
@@ -81,6 +83,8 @@ class FoundGuard(StandIn):
     def _end_step(self, taken: Taken, late: bool, audit: bool) -> Taken:
         self._tally.note_step(id(self), taken.verdict, late)
         super()._end_step(taken, late, audit)
+        if self._logs is not None:
+            self._logs.after_step(taken.result)
         assert self._moment is not None
         self._unjudged = taken, self._moment
         if not late:
