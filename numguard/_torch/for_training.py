@@ -54,6 +54,16 @@ def own_buffers(module: nn.Module) -> Any:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> Any:
+    """The module's own table of parameters, which includes those that are None."""
+    return module._parameters
+
+
+def is_gathered_on_use(parameter: Tensor) -> bool:
+    """Whether FSDP or DeepSpeed gives the parameter its memory only while a layer runs."""
+    return not vars(parameter).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
 def member_tables(module: nn.Module) -> tuple[Any, Any]:
     """The dicts of its submodules and buffers. torch replaces one only after it has changed it."""
     return module._modules, module._buffers

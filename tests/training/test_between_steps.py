@@ -52,6 +52,16 @@ def test_an_earlier_forward_pass_of_the_same_step_is_undone(guard):
     assert_identical(guard.model.state_dict(), before)
 
 
+def test_a_write_after_an_evaluation_in_training_mode_survives_a_skip(guard):
+    model, before = guard.model, copy.deepcopy(guard.model.state_dict())
+    for index in range(2):
+        with torch.no_grad():
+            model(make_batch(index)[0])
+        model.epoch += 1
+    assert guarded_step(guard, 1, "input").skipped and not model._forward_hooks
+    assert_identical(dict(model.state_dict()), {**before, "epoch": before["epoch"] + 2})
+
+
 def test_buffers_lent_to_a_functional_call_are_not_taken_for_writes(guard):
     torch.func.functional_call(guard.model, {"average": torch.ones(2)}, make_batch(0)[0])
     guarded_step(guard, 1, "loss")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from numguard import StepGuard
+from numguard._torch import for_training
 from tests.training.runs import assert_identical, backward, guarded_step, make_guard, make_model
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -204,3 +205,70 @@ def test_a_copied_guard_protects_its_own_model(duplicate, loaded):
     assert guarded_step(guard, 0, "input").skipped
     assert guard.model[1].running_mean.tolist() == [7 * loaded] * 8
     assert original.model[1].running_mean.tolist() == [0] * 8
+
+
+@pytest.mark.parametrize("ignore", [(), "*.running_var"])
+def test_loading_a_state_dict_does_work_in_proportion_to_the_model(monkeypatch, ignore):
+    model = nn.Sequential(*(nn.BatchNorm1d(1) for _ in range(50)))
+    guard = StepGuard(model, torch.optim.SGD(model.parameters()), ignore=ignore)
+    looks, own_buffers = [], for_training.own_buffers
+    monkeypatch.setattr(for_training, "own_buffers", lambda x: looks.append(x) or own_buffers(x))
+    guard.model.load_state_dict(model.state_dict())
+    assert 50 <= len(looks) <= 10 * 50
+
+
+def step_writing(guard, value, poison=None, name="extra"):
+    guard.model.zero_grad()
+    loss = backward(guard.model, 0, poison)
+    guard.model.get_buffer(name)[0] = value
+    return guard.step(loss)
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_a_lenient_guard_takes_an_infinity_from_the_loop_as_meant(guard_with, lenient):
+    guard = guard_with(torch.zeros(2), lenient=lenient)
+    guard.model.extra.fill_(math.inf)
+    assert guarded_step(guard, 1).skipped != lenient
+    assert guarded_step(guard, 2, "input").skipped and not guarded_step(guard, 3).skipped
+    assert guard.model.extra.isinf().all() == lenient
+
+
+def test_a_lenient_guard_still_checks_what_the_loop_writes_otherwise(guard_with):
+    guard = guard_with(torch.zeros(2), lenient=True)
+    guard.model.extra.fill_(1)
+    assert step_writing(guard, math.inf).cause == "buffer"
+    guarded_step(guard, 1)
+    guard.model.extra.fill_(math.nan)
+    assert guarded_step(guard, 2).cause == "buffer"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "poison", "causes"),
+    [
+        ("extra", math.inf, None, [None, None, None]),
+        ("extra", math.inf, "input", ["loss", None, "buffer"]),
+        ("extra", math.nan, None, ["buffer", None, "buffer"]),
+        ("1.running_var", math.inf, None, ["buffer", None, "buffer"]),
+    ],
+)
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_lenient_guard_takes_an_infinity_in_a_sound_first_step_as_meant(
+    defer, name, value, poison, causes
+):
+    model = make_model()
+    model.register_buffer("extra", torch.ones(2))
+    guard = StepGuard(
+        model, torch.optim.SGD(model.parameters(), fused=True), defer=defer, lenient=True
+    )
+    results = step_writing(guard, value, poison, name), guarded_step(guard, 1)
+    assert [each.cause for each in (*results, step_writing(guard, value, None, name))] == causes
+
+
+def test_a_lenient_guard_gives_up_on_a_buffer_that_alone_spoils_two_steps(guard_with, caplog):
+    guard = guard_with(torch.zeros(2), lenient=True)
+    assert all(step_writing(guard, math.nan, "input").skipped for _ in range(3))
+    assert [step_writing(guard, math.nan).skipped for _ in range(4)] == [True, True, False, False]
+    assert caplog.text.count("no longer checked") == 1
+    assert guarded_step(guard, 1, "buffer").skipped
+    strict = guard_with(torch.zeros(2))
+    assert all(step_writing(strict, math.nan).skipped for _ in range(4))

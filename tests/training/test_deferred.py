@@ -109,3 +109,19 @@ def test_a_buffer_on_the_host_costs_a_wait_only_when_a_step_writes_it():
         model.calls += 1
         guard.step(loss)
     assert model.calls == 2 and guard.skipped_steps == 2
+
+
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_frozen_parameters_and_a_lenient_guards_look_at_the_loops_writes_cost_no_wait():
+    model = make_model()
+    model[0].requires_grad_(False)
+    model.register_buffer("average", torch.zeros(2))
+    guard = StepGuard(model, torch.optim.Adam(model.parameters(), fused=True), lenient=True)
+    guarded_step(guard, 0), guarded_step(guard, 0)
+    inputs = torch.ones(6, 5)
+    with no_wait():
+        for _ in range(2):
+            model.average += 1
+            model(inputs).sum().backward()
+            guard.step()
+    assert guard.skipped_steps == 0 and guard.parts.buffers.table is not None

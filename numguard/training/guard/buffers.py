@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,21 +15,24 @@ from torch.utils.hooks import RemovableHandle
 from numguard._core import gateway
 from numguard._text import listing
 from numguard._torch import for_training as internals
+from numguard._torch.for_ops import is_plain_eager
 from numguard._trees import NamePatterns
 from numguard.ops.finite.report import FiniteReport
 from numguard.training.guard.first_call import OnTrainingCall, entry_points
+from numguard.training.guard.frozen import FrozenParameters
 from numguard.training.guard.good_copies import (
+    STATISTICS,
     Buffer,
     copyable_values,
     in_groups,
     take_as_good,
     unless_mask,
 )
+from numguard.training.guard.meant import MeantValues
 from numguard.training.guard.result import check_named
+from numguard.training.guard.verdict import Verdict
 
 logger = logging.getLogger("numguard")
-
-_NEVER_MASKS = ("running_mean", "running_var")
 
 
 class _Table(NamedTuple):
@@ -43,6 +46,7 @@ class _Table(NamedTuple):
 class BufferKeeper:
     """Holds a good copy of each of the model's buffers, to go back to when a step is skipped.
 
+    Small frozen parameters count as buffers.
     A step runs from the model's first training call to `settle`:
 
     1. `begin_step` copies what the loop has written since the last step, such as an epoch counter.
@@ -57,17 +61,27 @@ class BufferKeeper:
     """
 
     def __init__(
-        self, model: nn.Module, ignore: NamePatterns, good: Mapping[str, Tensor | None]
+        self,
+        model: nn.Module,
+        ignore: NamePatterns,
+        good: Mapping[str, Tensor | None],
+        *,
+        lenient: bool = False,
     ) -> None:
         """`good` has stored good copies by name. For the rest, the present values are good."""
         self.model, self._ignore = model, ignore
         self.is_paused = False  # a replay's calls of the model begin no step
         self._is_between_steps = False
         self._buffers: dict[tuple[int, str], Buffer] = {}  # by the module's id and the key
-        self._set_between: list[Buffer] = []  # those written before the present step began
+        self._ignored: set[tuple[int, str]] = set()
+        self._frozen = FrozenParameters(model, ignore)
+        self._meant = MeantValues() if lenient else None
+        self._set_between: dict[Buffer, None] = {}  # those written before the present step began
+        # If this step has had a call under `no_grad`: each tensor after it, and its write count.
+        self._after_call: dict[Buffer, tuple[Any, int]] | None = None
         self._hooks: dict[Any, RemovableHandle] = {}
         # The rest only saves time, and is dropped when a buffer is replaced or changes its layout.
-        self._held: list[Any] = []  # what the modules held at the last `refresh`
+        self._held: list[Any] | None = None  # what the modules held at the last `refresh`
         self._copies: list[tuple[list[Tensor], list[Tensor]]] | None = None  # grouped for copying
         self._table: _Table | None = None
         self._steady_steps = 0  # a table is tried in the first step in which nothing has changed
@@ -85,15 +99,17 @@ class BufferKeeper:
         return {each.name: each.good for each in self}
 
     def present_values(self) -> dict[str, Any]:
-        return {each.name: internals.own_buffers(each.module).get(each.key) for each in self}
+        return {each.name: each.held() for each in self}
 
     def start_from(
         self, module: nn.Module | None, good: Mapping[str, Tensor | None] | None = None
     ) -> None:
         """Take the present buffers of `module`, or of the whole model, as the good ones."""
         self._drop_table()
-        self.refresh()
-        starting = [each for each in self if module in (None, each.module)]
+        if module is None:
+            self._follow_frozen()
+            self._follow_model()
+        starting = list(self) if module is None else self._follow_module(module)
         for buffer in starting:
             self._adopt(buffer)
             if good and (stored := good.get(buffer.name)) is not None:
@@ -112,48 +128,41 @@ class BufferKeeper:
                 listing(with_nan),
             )
 
-    def begin_step(self, *_: Any) -> None:
-        """Note what was written since the last step ended, which a skip must not undo."""
+    def begin_step(self, *_: Any) -> bool:
+        """Note what was written since the last step ended, which a skip must not undo.
+
+        Returns whether a step has begun with this call.
+        """
         if self.is_paused or not self._is_between_steps:
-            return
-        self._is_between_steps = False
-        candidates: Iterable[Buffer] = self
-        if self._table is not None and self.table.has_same_members():
-            candidates = [self._table.buffers[place] for place in self.table.written()]
-            for buffer in candidates:
-                buffer.writes_when_settled = -1
-        else:
-            self._drop_table()
-        for buffer in candidates:
-            now = internals.own_buffers(buffer.module).get(buffer.key)
-            values = buffer.values if now is buffer.live else copyable_values(now)
-            if values is not None and (
-                now is not buffer.live
-                or internals.write_count(values) != buffer.writes_when_settled
-            ):
+            return False
+        self._is_between_steps, is_first_call = False, self._after_call is None
+        written = list(self._written_by_loop())
+        if is_first_call and is_plain_eager():  # a function transform refuses a copy in place
+            if not self._frozen.has_same_flags():
+                self._start_newly_frozen()
+            copied = self._frozen.copy()
+            written = [each for each in written if each not in copied]
+        for buffer in written:
+            if (values := copyable_values(now := buffer.held())) is not None:
                 buffer.set_between = now, values.detach().clone()
-                self._set_between.append(buffer)
+                self._set_between[buffer] = None
+        if written and self._meant is not None:
+            self._meant.look_early(self._set_between)
+        return True
 
     def refresh(self) -> bool:
         """Follow what the forward pass assigned. False if a buffer is new or has another shape."""
-        if self.table is not None and self.table.is_current():
-            return True
-        self._drop_table()
-        places = [
-            (module, key, tensor)
-            for module in internals.all_modules(self.model)
-            for key, tensor in internals.own_buffers(module).items()
-        ]
-        held = [tensor for _, _, tensor in places]
-        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
-            self._held = held
-            self._follow(places)
-        changed = [buffer for buffer in self if buffer.replaced or self._has_moved(buffer)]
-        for buffer in changed:
-            buffer.values = copyable_values(buffer.live)
-            self._copies = None
-        self._steady_steps = 0 if changed else self._steady_steps + 1
-        return all(buffer.same_layout for buffer in changed)
+        self._follow_frozen()
+        is_same = self._follow_model()
+        self._frozen.keep_possible_steps()
+        if self._meant is not None and self._meant.excuse(self, self._set_between):
+            self._drop_table()
+        return is_same
+
+    def review(self, key: Hashable, verdict: Verdict, report: FiniteReport) -> None:
+        """Once a step's verdict is read. `key` stands for the optimizers that it was for."""
+        if self._meant is not None and self._meant.review(key, self, verdict, report):
+            self._drop_table()
 
     def check(self, found_inf: Tensor, may_wait: bool) -> FiniteReport:
         """Check all that are not masks. Without `may_wait`, nothing is read on the host."""
@@ -170,7 +179,7 @@ class BufferKeeper:
                     buffer.exempt = buffer.good is None and not bad.nan
         else:
             for buffer in buffers:
-                if buffer.values is not None and buffer.key not in _NEVER_MASKS:
+                if buffer.values is not None and buffer.key not in STATISTICS:
                     written = internals.write_count(buffer.values) != buffer.writes
                     buffer.may_be_mask |= written or buffer.replaced
         return self._report(buffers, found_inf)
@@ -196,7 +205,8 @@ class BufferKeeper:
     def end_step(self) -> None:
         for buffer in self._set_between:
             buffer.set_between = None
-        self._is_between_steps, self._set_between = True, []
+        self._is_between_steps, self._set_between, self._after_call = True, {}, None
+        self._frozen.note_writes()
 
     def _note_settled(self) -> None:
         self.end_step()
@@ -209,7 +219,7 @@ class BufferKeeper:
                 buffer.writes_when_settled = internals.write_count(buffer.values)
         for module in entry_points(self.model) if self._buffers else ():
             if (key := ("call", id(module))) not in self._hooks:
-                hook = OnTrainingCall(self.begin_step)
+                hook = OnTrainingCall(self.begin_step, self._after_no_grad_call)
                 self._hooks[key] = internals.add_unlisted_pre_hook(module, hook)
 
     def _make_table(self) -> None:
@@ -230,20 +240,89 @@ class BufferKeeper:
             buffer.writes_when_settled = -1 if place in written else count
         self._table, self._steady_steps = None, 0
 
+    def _written_by_loop(self) -> Iterator[Buffer]:
+        if self._after_call is not None:
+            marks, self._after_call = self._after_call, {}
+            for buffer, (tensor, writes) in marks.items():
+                if (now := buffer.held()) is not tensor or _writes_to(now) != writes:
+                    yield buffer
+        elif self._table is not None and self.table.has_same_members():
+            yield from (self._table.buffers[place] for place in self.table.written())
+        else:
+            self._drop_table()
+            for buffer in self:
+                now = buffer.held()
+                if now is not buffer.live or _writes_to(now) != buffer.writes_when_settled:
+                    yield buffer
+
+    def _after_no_grad_call(self) -> None:
+        """It may have been a teacher's pass or an evaluation, after which the loop may write."""
+        self._after_call = {each: (now := each.held(), _writes_to(now)) for each in self}
+        self._is_between_steps = True
+
+    def _follow_frozen(self) -> None:
+        if self._frozen.follow():
+            self._drop_table()
+            self._held = None
+
+    def _start_newly_frozen(self) -> None:
+        with torch.no_grad():
+            self._follow_frozen()
+            self._follow_model()
+            for buffer in self._frozen.kept:
+                if buffer.good is None:
+                    self._adopt(buffer)
+                    buffer.exempt = not check_named([(buffer.name, buffer.good)])
+
+    def _follow_module(self, module: nn.Module) -> list[Buffer]:
+        """As `_follow_model`, at a cost that does not grow with the model."""
+        places = [(id(module), key) for key in dict(internals.own_buffers(module).items())]
+        if not all(each in self._buffers or each in self._ignored for each in places):
+            self._follow_model()
+        own = [self._buffers[each] for each in places if each in self._buffers]
+        for buffer in own:
+            buffer.live, buffer.values = buffer.held(), copyable_values(buffer.held())
+        return own + [each for each in self._frozen.kept if each.module is module]
+
+    def _follow_model(self) -> bool:
+        if self.table is not None and self.table.is_current():
+            return True
+        self._drop_table()
+        places = [
+            (module, key, tensor)
+            for module in internals.all_modules(self.model)
+            for key, tensor in internals.own_buffers(module).items()
+        ]
+        held = [tensor for _, _, tensor in places]
+        before = self._held
+        if before is None or len(held) != len(before) or not all(map(operator.is_, held, before)):
+            self._held = held
+            self._follow(places)
+        changed = [buffer for buffer in self if buffer.replaced or self._has_moved(buffer)]
+        for buffer in changed:
+            buffer.values = copyable_values(buffer.live)
+            self._copies = None
+        self._steady_steps = 0 if changed else self._steady_steps + 1
+        return all(buffer.same_layout for buffer in changed)
+
     def _follow(self, places: list[tuple[nn.Module, str, Any]]) -> None:
-        known, self._buffers = self._buffers, {}
+        known, self._buffers, self._ignored = self._buffers, {}, set()
         prefixes: dict[int, str] = {}
         for module, key, tensor in places:
             buffer = known.get((id(module), key))
-            if buffer is None:
+            if buffer is None or buffer.is_parameter:
                 prefixes = prefixes or {id(each): at for at, each in self.model.named_modules()}
                 buffer = Buffer(module, key, f"{prefixes[id(module)]}.{key}".removeprefix("."))
                 if buffer.name in self._ignore:
+                    self._ignored.add((id(module), key))
                     continue
             self._watch_loading(module)
             buffer.replaced |= buffer.live is not tensor
             buffer.live = tensor
             self._buffers[id(module), key] = buffer
+        for buffer in self._frozen.kept:
+            self._watch_loading(buffer.module)
+            self._buffers[id(buffer.module), buffer.key] = buffer
         self._copies = None
 
     @staticmethod
@@ -331,10 +410,18 @@ class BufferKeeper:
 
     def _assign(self, buffer: Buffer, tensor: Tensor | None) -> None:
         self._drop_table()
-        internals.own_buffers(buffer.module)[buffer.key] = buffer.live = buffer.values = tensor
+        if buffer.is_parameter:
+            buffer.live.data, tensor = tensor, buffer.live
+        else:
+            internals.own_buffers(buffer.module)[buffer.key] = tensor
+        buffer.live = buffer.values = tensor
         buffer.replaced = False
         buffer.writes = 0 if tensor is None else internals.write_count(tensor)
-        self._held, self._copies = [], None
+        self._held = self._copies = None
+
+
+def _writes_to(held: Any) -> int:
+    return 0 if (values := copyable_values(held)) is None else internals.write_count(values)
 
 
 class _AfterLoad:

@@ -12,9 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from numguard._core.arrays import dense_values
+from numguard._torch import for_training as internals
 from numguard._torch.for_ops import is_dtensor
 from numguard.ops.finite.check import all_finite
 from numguard.reference.finite import is_mask
+
+STATISTICS = "running_mean", "running_var"  # BatchNorm's, which are never meant to be infinite
 
 
 @dataclass(eq=False)
@@ -32,6 +35,13 @@ class Buffer:
     writes: int = 0
     writes_when_settled: int = 0
     set_between: tuple[Any, Tensor] | None = None  # what it was when the step began, and a copy
+    is_parameter: bool = False  # a frozen one. If it is replaced, so is this record.
+
+    def held(self) -> Any:
+        """What the module holds now, which `live` may have yet to follow."""
+        own = internals.own_parameters if self.is_parameter else internals.own_buffers
+        table = own(self.module)
+        return table[self.key] if self.key in table else None  # noqa: SIM401 (TorchScript lacks get)
 
     @property
     def same_layout(self) -> bool:

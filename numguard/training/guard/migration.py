@@ -24,7 +24,7 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
             "scaler": scale and scale.scaler,
             "max_grad_norm": old["max_grad_norm"],
             "max_consecutive_skips": log["_limit"],
-            "min_scale": scale.minimum if scale else old.get("_min_scale", 1.0),
+            "min_scale": vars(scale)["minimum"] if scale else old.get("_min_scale", 1.0),
             "allow_idle": old["_allow_idle"],
             "ignore": auditor["_ignore"].patterns,
             "process_group": old["_group"],

@@ -30,7 +30,7 @@ class LossScale:
         self, scaler: GradScaler, min_scale: float | None, guarded: Sequence[Gradients]
     ) -> None:
         self.scaler = scaler
-        self._min_scale, self.minimum = min_scale, max(min_scale or 0, SMALLEST_SCALE)
+        self._min_scale = min_scale
         self._guarded = guarded
         self._waiting = WaitingGradients(scaler)
         self._carried: Tensor | None = None  # in a step of gradients that have waited
@@ -42,6 +42,11 @@ class LossScale:
         self._fell_from: dict[tuple[int, ...], float] = {}
         self._at_bottom: set[tuple[int, ...]] = set()
         self._claim()
+
+    @property
+    def minimum(self) -> float:
+        """The scale backs off only from above this, so it never gets below the smallest."""
+        return max(self._min_scale or 0, SMALLEST_SCALE / self.scaler.get_backoff_factor())
 
     def carried_by(
         self, stepping: Sequence[Gradients], has_gradients: bool, device: torch.device

@@ -161,7 +161,7 @@ def _way_out(verdict: Verdict, report: FiniteReport, min_scale: float | None) ->
                 f"The loss scale is at min_scale={min_scale:g}. To go lower, pass min_scale=None."
             )
         return (
-            "This is no overflow: the gradient is not finite even at a loss scale of 1e-38. The "
+            "This is no overflow: the gradient is not finite even at the smallest loss scale. The "
             "scale has been put back."
         )
     few = all(

@@ -323,7 +323,7 @@ class StepGuard:
         gradients = [Gradients(self.model, each) for each in self.optimizers]
         rows = RowRepair(options.rows, gradients) if options.rows else None
         with torch.no_grad():
-            buffers = BufferKeeper(self.model, ignore, good_buffers)
+            buffers = BufferKeeper(self.model, ignore, good_buffers, lenient=options.lenient)
         auditor = Auditor(gradients, options.check_every, ignore)
         parts = Parts(self.model, gradients, buffers, auditor, rows, options.process_group)
         if options.scaler is not None and options.scaler.is_enabled():
@@ -452,6 +452,7 @@ class StepGuard:
             self._spikes.record(stepping, verdict)
         if self.parts.scale is not None:
             self.parts.scale.review(stepping, verdict)
+        self.parts.buffers.review((id(self), *stepping), verdict, result.report)
         if self.parts.rows is not None:
             self.parts.rows.record(result.step, verdict)
         is_skipped = verdict.decide().skip

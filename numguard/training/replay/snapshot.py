@@ -21,8 +21,9 @@ class Snapshot:
         self._has_weights = False
         for buffer in (each for keeper in keepers for each in keeper):
             if buffer.values is not None and buffer.good is not None and buffer.same_layout:
-                own = internals.own_buffers(buffer.module)
-                self._assigned.append((own, buffer.key, buffer.live))
+                if not buffer.is_parameter:
+                    own = internals.own_buffers(buffer.module)
+                    self._assigned.append((own, buffer.key, buffer.live))
                 self._copies.append((buffer.values, buffer.good.to("cpu", copy=True)))
 
     def keep_weights(self, parameters: Iterable[Tensor]) -> None:
