@@ -362,7 +362,7 @@ class StepGuard:
 
     def _new_buffers(self, ignore: NamePatterns, good: Mapping[str, Tensor | None]) -> BufferKeeper:
         with torch.no_grad():
-            return BufferKeeper(self.model, ignore, good)
+            return BufferKeeper(self.model, ignore, good, lenient=self._options.lenient)
 
     def _new_scale(self, scaler: GradScaler, gradients: list[Gradients]) -> LossScale:
         return LossScale(scaler, self._options.min_scale, gradients)
@@ -591,6 +591,7 @@ class StepGuard:
             self._spikes.record(stepping, verdict)
         if self.parts.scale is not None:
             self.parts.scale.review(stepping, verdict)
+        self.parts.buffers.review((id(self), *stepping), verdict, result.report)
         if self.parts.rows is not None:
             self.parts.rows.record(result.step, verdict)
         is_skipped = verdict.decide().skip
