@@ -237,10 +237,11 @@ def test_a_gradient_that_no_scale_cures_stalls_and_gets_its_scale_back(mode, way
 @pytest.mark.parametrize("way", ["guard", "protect"])
 def test_the_scale_comes_back_from_the_bottom_once_the_gradients_do(way):
     def spoil(step):
-        return math.nan if step < 145 else 0.0
+        return math.nan if 30 <= step < 170 else 0.0
 
     weights, scales, error = regress(way, steps=190, spoil=spoil)
-    assert not error and scales[146] == 1000 and weights["weight"][0, 0] > 5
+    assert not error and min(scales) < 1e-37 and min(scales[165:]) >= scales[29] / 4
+    assert weights["weight"][0, 0] > regress(way, steps=30)[0]["weight"][0, 0] + 5
 
 
 def test_a_loss_that_no_scale_cures_gets_its_scale_back_under_protect():

@@ -19,6 +19,7 @@ from numguard.training.guard.verdict import Decision, Flag, Measure, Verdict
 from numguard.training.guard.waiting import WaitingGradients
 
 SMALLEST_SCALE = 2.0**-126  # below this, unscaling breaks
+_LEAST_USABLE = 2.0**-30  # at a smaller scale, float16 gradients are zero in any real run
 _SKIPS_BEFORE_SUSPECTING = 2
 _owners: weakref.WeakKeyDictionary[GradScaler, weakref.ref[LossScale]] = weakref.WeakKeyDictionary()
 
@@ -37,16 +38,17 @@ class LossScale:
         # While bad losses lower the scale: where it stood, and where it is to go back to.
         self._suspected_at = self._to_restore = 0.0
         self._is_cleared = self._has_offended = False
-        # By the optimizers that step: where their overflows in a row began, and whether those went
-        # on at the smallest scale.
+        # By the optimizers that step: where their overflows in a row began, and where the scale is
+        # held if those went on at the smallest one.
         self._fell_from: dict[tuple[int, ...], float] = {}
-        self._at_bottom: set[tuple[int, ...]] = set()
+        self._held_at: dict[tuple[int, ...], float] = {}
         self._claim()
 
     @property
     def minimum(self) -> float:
         """The scale backs off only from above this, so it never gets below the smallest."""
-        return max(self._min_scale or 0, SMALLEST_SCALE / self.scaler.get_backoff_factor())
+        lowest = SMALLEST_SCALE / self.scaler.get_backoff_factor()
+        return max(self._min_scale or 0, lowest, *self._held_at.values())
 
     def carried_by(
         self, stepping: Sequence[Gradients], has_gradients: bool, device: torch.device
@@ -99,9 +101,9 @@ class LossScale:
 
     def give_back(self) -> None:
         """When the guard gives up: leave the scale as it was before the trouble."""
-        hopeless = (self._fell_from[each] for each in self._at_bottom)
+        hopeless = (self._fell_from[each] for each in self._held_at)
         self._to_restore = max(self._to_restore, self._suspected_at, *hopeless)
-        self._suspected_at = 0.0
+        self._suspected_at, self._held_at = 0.0, {}
         self._restore()
 
     def rule(self) -> tuple[Any, ...] | None:
@@ -140,18 +142,18 @@ class LossScale:
             self._has_offended = False
 
     def _review_gradients(self, key: tuple[int, ...], verdict: Verdict) -> None:
-        """The scale stays at the bottom while they are bad, so that the skips count."""
+        """Once the smallest scale has failed, a usable one is held, so that the skips count."""
         decision, scale = verdict.decide(), verdict.largest(Measure.SCALE)
-        if scale < SMALLEST_SCALE and key not in self._fell_from:  # it was loaded so
+        if scale < SMALLEST_SCALE:  # it was loaded so
             self._to_restore = 1.0
         elif decision.back_off:
-            self._fell_from.setdefault(key, max(scale, 1.0))
-            if not decision.lowers_scale:
-                self._at_bottom.add(key)
+            start = self._fell_from.setdefault(key, scale if scale > _LEAST_USABLE else 1.0)
+            if not (decision.lowers_scale or key in self._held_at):
+                held = min(1.0, start * self.scaler.get_backoff_factor())
+                self._to_restore = self._held_at[key] = held
         elif not decision.skip:
             start = self._fell_from.pop(key, 0.0)
-            if key in self._at_bottom:
-                self._at_bottom.remove(key)
+            if self._held_at.pop(key, None):
                 self._to_restore = start
 
     def _restore(self) -> None:
