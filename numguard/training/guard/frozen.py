@@ -34,12 +34,16 @@ class FrozenParameters:
         self._trainable: list[Tensor] = []
         self._with_gradient: list[Tensor] = []  # frozen, but an optimizer would still step them
         self._writes: dict[Buffer, int] = {}  # of the kept ones that were once trained
-        self._steps_to_search = 0
+        self._steps_to_search, self._none_newly_frozen = 0, False
 
     def has_same_flags(self) -> bool:
         """Whether none has been frozen or unfrozen since the last search."""
+        # These may be a thousand, so they are read once a step.
+        self._none_newly_frozen = self._none_newly_frozen or all(
+            map(_requires_grad, self._trainable)
+        )
         return (
-            all(map(_requires_grad, self._trainable))
+            self._none_newly_frozen
             and not any(_is_trained(each.live) for each in self.kept)
             and all(each.grad is not None for each in self._with_gradient)
         )
@@ -48,6 +52,7 @@ class FrozenParameters:
         """Choose anew if anything has changed. Returns whether the choice has."""
         self._steps_to_search -= 1
         is_same = self._steps_to_search > 0 and self.has_same_flags()
+        self._none_newly_frozen = False
         if is_same and all(each.held() is each.live for each in self.kept):
             return False
         self._steps_to_search, before = _STEPS_BETWEEN_SEARCHES, self.kept

@@ -51,6 +51,8 @@ def squares_gradients(optimizer: Optimizer, *wrappers: Optimizer) -> bool:
     """False only if it is known not to. A wrapper is judged by the optimizers that it holds."""
     if isinstance(optimizer, _SQUARING_NOTHING):
         return False
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):  # saves the search at every step
+        return True
     known = optimizer, *wrappers
     held = [x for x in vars(optimizer).values() if isinstance(x, Optimizer) and x not in known]
     return not held or any(squares_gradients(each, *known) for each in held)
