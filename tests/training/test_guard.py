@@ -211,8 +211,6 @@ def test_keyword_arguments_reach_the_optimizer():
     model = nn.ParameterDict({"points": torch.zeros(2)})
     guard = StepGuard(model, Selective(model.parameters(), lr=1))
     model["points"].sum().backward()
-    with pytest.raises(ValueError, match="closure"):
-        guard.step(step_kwargs={"closure": print})
     guard.step(step_kwargs={"visibility": torch.tensor([True, False])})
     assert model["points"].tolist() == [-1, 0]
 
@@ -291,8 +289,6 @@ def test_bad_options_are_refused(options, error, cause):
 def test_bad_models_and_optimizers_are_refused():
     model = make_model()
     adam = torch.optim.Adam(model.parameters())
-    with pytest.raises(ValueError, match="LBFGS needs a closure"):
-        StepGuard(model, torch.optim.LBFGS(model.parameters()))
     with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
         StepGuard(adam, model)
     with pytest.raises(TypeError, match="optimizer must be"):

@@ -90,7 +90,7 @@ def test_manual_optimization_with_two_optimizers(poison):
 
 def test_errors_reach_the_caller_and_a_deferred_one_is_not_lost_at_the_end():
     with pytest.raises(MissingGradientError, match=r"not_in_graph.*body\.0\.weight"):
-        fit(Regression(), ["detached"], GuardCallback())
+        fit(Regression(), ["detached"], GuardCallback(lenient=False))
     callback = GuardCallback(max_consecutive_skips=2, defer=True, check_loss=True)
     with pytest.raises(TrainingStalledError, match="step 3"):
         fit(Regression(fused=True), ["none", "loss", "loss"], callback)

@@ -11,7 +11,6 @@ import torchmetrics  # noqa: E402
 
 from numguard.lightning import GuardCallback  # noqa: E402
 from numguard.training.guard.verdict import Verdict  # noqa: E402
-from numguard.training.loops import lightning_logs  # noqa: E402
 from numguard.training.loops.lightning_logs import LightningLogs  # noqa: E402
 from tests.training.lightning_runs import Regression, fit  # noqa: E402
 
@@ -113,8 +112,8 @@ def test_the_device_knows_a_bad_step_before_the_host_does():
     guarded_step(guard, 0)
     for poison in None, "input", None, "gradient":
         result = guarded_step(guard, 1, poison)
-        is_bad = lightning_logs._is_bad_on_device(result)
-        assert not lightning_logs._is_read(result) and is_bad.device.type == kind()
+        is_bad = result.verdict.rolls_back_on_device()
+        assert not result.verdict.is_read and is_bad.device.type == kind()
         assert is_bad.item() == result.skipped == bool(poison)
 
 

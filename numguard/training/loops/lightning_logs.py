@@ -44,7 +44,7 @@ class LightningLogs:
             "on_batch_start": self._begin_batch,
             "on_batch_end": self._end_batch,
             "epoch_end_reached": self._end_epoch,
-            "teardown": lambda run: (self.close(), run())[1],
+            "teardown": self._end_fit,
         }.items():
             connector = internals.logger_connector(self._trainer)
             self._seams.enter_context(seams.wrapped(connector, event, method))
@@ -97,6 +97,10 @@ class LightningLogs:
         if self._trainer.training:
             self._own_metrics, self._shown = None, None
             self._before, self._marks, self._touched = {}, {}, {}
+        return run()
+
+    def _end_fit(self, run: Callable[[], Any]) -> Any:
+        self.close()
         return run()
 
     def _end_step(self) -> None:
