@@ -51,7 +51,7 @@ class MeantValues:
         self, key: Hashable, buffers: Iterable[Buffer], verdict: Verdict, report: FiniteReport
     ) -> bool:
         """After a step of the optimizers that `key` stands for."""
-        if not verdict.decide().skip:
+        if not (verdict.decide().skip or verdict.decide().roll_back):
             self._on_trial = None
             self._suspects.pop(key, None)
             return False

@@ -94,7 +94,8 @@ class LossScale:
 
     def review(self, stepping: Sequence[int], verdict: Verdict) -> None:
         """A scale that has come down in vain goes back to where it was."""
-        if not verdict.ranks_with(Flag.REPLAY):
+        # Ranks that decide alone must keep one scale, whichever of them replays.
+        if verdict.ranks_with(Flag.ALONE) or not verdict.ranks_with(Flag.REPLAY):
             self._review_loss(verdict)
             if self._min_scale is None:
                 self._review_gradients(tuple(stepping), verdict)
@@ -153,7 +154,7 @@ class LossScale:
                 self._to_restore = self._held_at[key] = held
         elif not decision.skip:
             start = self._fell_from.pop(key, 0.0)
-            if self._held_at.pop(key, None):
+            if self._held_at.pop(key, None) or scale < _LEAST_USABLE:
                 self._to_restore = start
 
     def _restore(self) -> None:
