@@ -45,9 +45,10 @@ def test_the_readmes_samples_show_real_output(on_device):
 
 
 @pytest.mark.parametrize("backend", [BEST_ISA, "cuda"])
-def test_the_readmes_command_shows_real_output(device):
+@pytest.mark.parametrize("place", range(2))
+def test_the_readmes_commands_show_real_output(device, place):
     text = (ROOT / "README.md").read_text()
-    command, shown = re.search(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M).groups()
+    command, shown = re.findall(r"^```console\n\$ (.*?)\n(.*?)^```", text, re.S | re.M)[place]
     result = launching.python("-m", *command.split())
     assert doctest.OutputChecker().check_output(shown, result.stderr, FLAGS), result.stderr
 

@@ -1,4 +1,4 @@
-"""A training step with `StepGuard`, `watch` or `run --fast`, and what each costs by itself."""
+"""A training step with `StepGuard`, `watch`, `run --fast` or `run --guard`, and what each costs by itself."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from benchmarks.harness import Case
 from numguard.training import StepGuard
 from numguard.training.loops.fast_run import FastRun
+from numguard.training.unasked.every_optimizer import EveryOptimizer, Settings
 
 PATIENCE = 5  # whole steps are slow and noisy, so they are timed this many times longer
 
@@ -83,8 +84,30 @@ def cases(device: torch.device) -> Iterator[Case]:
         ("ResNet-18", resnet18, images, labels),
     ):
         label = f"{name}, batch {'x'.join(map(str, inputs.shape))}"
+        for is_fused in (True, False):
+            yield from _script_case(label, build().to(device), inputs, targets, is_fused)
         yield from _cases(label, build().to(device), inputs, targets)
     yield from _host_cases(device)
+
+
+def _script_case(
+    label: str, model: nn.Module, inputs: Tensor, targets: Tensor, is_fused: bool
+) -> Iterator[Case]:
+    loader: Any = torch.utils.data.DataLoader(range(10**9), batch_size=None)  # type: ignore[arg-type]
+    next_plainly, batches = iter(loader).__next__, iter(loader)
+    guards = EveryOptimizer(Settings())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-7, fused=is_fused or None)
+
+    def train(is_guarded: bool) -> None:
+        guards.is_paused = not is_guarded
+        next(batches) if is_guarded else next_plainly()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets).backward()
+        optimizer.step()
+
+    name = f"step under --guard{'' if is_fused else ', not fused'}: {label}"
+    yield Case(name, lambda: train(True), {"unguarded": lambda: train(False)}, 0, _TARGETS)
+    guards.close()
 
 
 def _cases(label: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Iterator[Case]:
@@ -123,6 +146,12 @@ def _cases(label: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Ite
     peers = {"guarded": lambda: under_fast(False)}
     yield Case(f"step under --fast: {label}", lambda: under_fast(True), peers, 0, _ADDED)
     fast.close()
+
+    # With `rewind=100` one step in 201 makes a copy, so a copy that takes two steps adds 1%.
+    rewinding = StepGuard(model, optimizer, rewind=1)
+    peers = {"guarded": lambda: [train(guard.step) for _ in range(3)]}
+    name = f"three steps and a copy for rewind: {label}"
+    yield Case(name, lambda: [train(rewinding.step) for _ in range(3)], peers, 0, {"guarded": 0.6})
 
     # A whole step varies by more than the guard costs. This leaves out forward and backward, so
     # the difference between the two times is that cost, with little noise.

@@ -17,9 +17,10 @@ def test_the_projection_demo_dies_plain_and_converges_guarded(capsys):
 
 def test_the_survival_demo_converges_and_names_the_line(capsys):
     assert main(["demo", "survive"]) == 0
-    plain, guarded = capsys.readouterr().out.split("guard.step(loss)")
-    assert "the last loss is nan" in plain and "is 0.0000, with 1 of 1000 steps" in guarded
-    assert "step 731 went bad again" in guarded and "directions = rays / rays.norm" in guarded
+    plain, guarded = capsys.readouterr().out.split("numguard run --guard")
+    assert "the last loss is nan" in plain and "the last loss is 0.0000" in guarded
+    assert "turn_rays.py:13: div made NaN in the forward pass (step 731; sample 23365)" in guarded
+    assert "skipped 2 of 1,000 optimizer steps" in guarded
 
 
 @pytest.mark.exhaustive

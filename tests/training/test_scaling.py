@@ -325,6 +325,6 @@ def test_a_scale_too_small_for_any_gradient_goes_back_once_the_trouble_is_over()
     scaler = torch.amp.GradScaler(kind(), 256.0)
     guard = make_guard(scaler=scaler)
     assert all(guarded_step(guard, 0, "gradient", scaler).skipped for _ in range(60))
-    for index in range(2):
+    for index in range(3):
         guarded_step(guard, index, scaler=scaler)
     assert scaler.get_scale() == 256 and guard.model[0].weight.grad.any()
