@@ -1,4 +1,4 @@
-"""A training step with `StepGuard`, `watch`, `run --fast` or `run --guard`, and what each costs by itself."""
+"""A training step with `StepGuard`, `watch`, `run --fast` or `run --guard`, and their parts."""
 
 from __future__ import annotations
 
