@@ -144,7 +144,7 @@ def test_the_guard_holds_no_copy_of_parameters_or_gradients(defer):
     buffers = sum(buffer.nbytes for buffer in model.buffers())
     theirs = storages_behind(model, optimizer, *(each.grad for each in model.parameters()))
     extra = sum(size for at, size in storages_behind(guard, results).items() if at not in theirs)
-    assert buffers <= extra < buffers + 1024
+    assert buffers <= extra < buffers + min(each.nbytes for each in model.parameters())
 
 
 def two_optimizers(**options):

@@ -87,7 +87,7 @@ def test_a_foreign_history_is_refused_whole(history, cause):
 @pytest.mark.parametrize("term", [0.5, torch.nan])
 @pytest.mark.parametrize("backend", ["cuda"])
 def test_a_number_among_the_terms_adds_no_wait_to_a_deferred_step(on_device, term):
-    guard = make_guard(fused=True, defer=True)
+    guard = make_guard(fused=True, defer=True, check_loss=True)
     guarded_step(guard, 0)
     loss = backward(guard.model, 1)
     with no_wait():

@@ -33,4 +33,4 @@ def test_capture_is_refused_before_anything_changes(cuda_device):
     with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
         guard.step(loss)
     assert guard.steps == 0 and not guard.optimizers[0].state
-    assert guarded_step(guard, 1, "loss").skipped
+    assert guarded_step(guard, 1, "input").skipped
