@@ -1,6 +1,7 @@
 """What each of two gloo processes does for `test_distributed.py`."""
 
 import importlib.util
+import itertools
 import logging
 import logging.handlers
 import math
@@ -22,12 +23,15 @@ from tests.training.runs import (
     make_batch,
     make_model,
     plain_step,
+    snapshot,
 )
 
 # Before torch 2.7, FSDP2 does not run on the CPU.
 WRAPPERS = ("ddp", "fsdp2") if torch.__version__ >= "2.7" else ("ddp",)
 MODES = ("host", "deferred")
 POISONS = ("input", "loss", "gradient", "buffer")
+WAYS = ("StepGuard", "protect")
+JOINS = list(itertools.product(MODES, WAYS, ("wrapper", "module"), (False, True)))
 LOCAL_STATES = ("new buffer", "no state", "no gradient")
 
 
@@ -261,6 +265,126 @@ def resumed(wrapper, mode):
     return len(report.moved)
 
 
+def uneven(mode, way, holds, is_scaled):
+    """Three joins, with a bad step before and in each, and then even steps. In the second, rank 0
+    has no input at all. Without a guard, the bad steps are run but not taken."""
+
+    def train(way, is_poisoned):
+        model, optimizer = wrapped("ddp", mode)
+        scaler = torch.amp.GradScaler("cpu", 64.0, enabled=is_scaled)
+        given = model if holds == "wrapper" else model.module
+        options = {"scaler": scaler} if way == "StepGuard" else {}
+        guard = way and getattr(numguard, way)(given, optimizer, defer=mode != "host", **options)
+
+        def steps(first, count):
+            for index in range(first, first + count):
+                is_bad = is_poisoned and index % 10 == 2
+                model.zero_grad()
+                loss = model(make_batch(batch(index))[0]).square().mean()
+                scaler.scale(loss * (on_rank_1(is_bad and math.nan) or 1.0)).backward()
+                if way == "StepGuard":
+                    guard.step(loss)
+                elif way or is_scaled or not is_bad:
+                    scaler.step(optimizer), scaler.update()
+
+        steps(0, 3 * (not is_scaled))  # together, a bad loss is not the scale's fault
+        for first, counts in ((10, (0, 2)), (20, (2, 4)), (30, (4, 3))):
+            with model.join():
+                steps(first, counts[dist.get_rank()])
+        steps(40, 4)
+        if guard:
+            guard.remove() if way == "protect" else guard.flush()
+        return list(model.parameters()), optimizer.state_dict(), scaler.state_dict()
+
+    for is_poisoned in (False, True):
+        assert_identical(train(way, is_poisoned), train(None, is_poisoned))
+    return True
+
+
+def staged(mode, bad_steps):
+    """Each rank holds another part of the model, as under a pipeline."""
+    model = make_model(seed=dist.get_rank())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=mode == "deferred")
+    guard = numguard.StepGuard(model, optimizer, max_grad_norm=0.1, defer=mode == "deferred")
+    try:
+        for index in range(4):
+            guarded_step(guard, index, on_rank_1("gradient") if index < bad_steps else None)
+    except ValueError as error:
+        assert_identical(list(model.parameters()), list(make_model(dist.get_rank()).parameters()))
+        return index, str(error)
+
+
+def spoil_weight(guard):
+    if on_rank_1(True):
+        local(next(guard.model.parameters())).data[0, 0] = math.nan
+
+
+def spoilt_weight(wrapper, mode):
+    guard = make_guard(wrapper, mode)
+
+    def step(index):
+        if index == 2:
+            spoil_weight(guard)
+        guarded_step(guard, batch(index))
+
+    return first_error(step)
+
+
+def rewound(wrapper, mode, spoilt):
+    """Rank 1 alone is spoilt, after step 8. Both go back to step 5, and then retrain."""
+    guard = make_guard(wrapper, mode, rewind=2, check_every=9)
+    optimizer = guard.optimizers[0]
+    for index in range(8):
+        guarded_step(guard, batch(index))
+    expected = snapshot(guard.model, optimizer)
+    if spoilt == "weight":
+        spoil_weight(guard)
+    elif on_rank_1(True):
+        local(next(iter(optimizer.state.values()))["exp_avg_sq"])[0] = math.inf
+    guarded_step(guard, batch(8))
+    guard.flush()
+    for index in range(int(next(iter(optimizer.state.values()))["step"]), 8):
+        guarded_step(guard, batch(index))
+    assert_identical(snapshot(guard.model, optimizer), expected)
+    return guard.metrics()["rewinds"]
+
+
+def with_lbfgs(way):
+    def train(way, steps):
+        model = DistributedDataParallel(make_model())
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        guard = way and getattr(numguard, way)(model, optimizer)
+        for index in steps:
+
+            def closure(index=index):
+                optimizer.zero_grad()
+                loss = backward(model, batch(index), on_rank_1("input" if index == 2 else None))
+                dist.all_reduce(loss := loss.detach() / 2)  # or the searches would part ways
+                return loss
+
+            guard.step(closure=closure) if way == "StepGuard" else optimizer.step(closure)
+        return snapshot(model, optimizer), guard
+
+    state, guard = train(way, range(4))
+    assert_identical(state, train(None, [0, 1, 3])[0])
+    return guard.skipped_steps
+
+
+def alone_with_bad_buffer(mode, bad_steps):
+    """No rank may skip for what the other cannot know, since their weights would drift apart."""
+    (model, optimizer), guard = wrapped("ddp", mode), make_guard("ddp", mode)
+    with guard.model.join():
+        for index in range(30):
+            is_bad = 1 <= index <= bad_steps
+            guarded_step(guard, batch(index), on_rank_1("buffer") if is_bad else None)
+            is_finite = bool(guard.model.module[1].running_var.isfinite().all())
+            assert is_finite or (is_bad and index > 1)
+    for index in range(30):
+        plain_step(model, optimizer, batch(index))
+    assert_identical(list(guard.model.parameters()), list(model.parameters()))
+    return guard.skipped_steps
+
+
 def own_groups():
     """Two independent runs, each in a process group of its own."""
     group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
@@ -302,12 +426,17 @@ def under_lightning():
 def run_scenarios():
     handler = logging.handlers.BufferingHandler(1000)
     logging.getLogger("numguard").addHandler(handler)
-    scenarios = [(own_groups,)]
+    scenarios = [(own_groups,), *((uneven, *each) for each in JOINS)]
+    scenarios += [(with_lbfgs, way) for way in WAYS]
+    scenarios += [(staged, mode, count) for mode in MODES for count in (0, 2)]
+    scenarios += [(alone_with_bad_buffer, mode, count) for mode in MODES for count in (1, 30)]
     for setting in ((wrapper, mode) for wrapper in WRAPPERS for mode in MODES):
         scenarios += [(poisoned, *setting, poison) for poison in POISONS]
         scenarios += [(with_rows, *setting), (finite_faults, *setting)]
         scenarios += [(at_odds, *setting, each) for each in LOCAL_STATES]
         scenarios += [(replayed, *setting, each) for each in ("repeatable", "transient", "changed")]
+        scenarios += [(rewound, *setting, each) for each in ("weight", "state")]
+        scenarios += [(spoilt_weight, *setting)]
         others = stalled, idle, spoilt_state, scaled_and_clipped, collectives, resumed, spiked
         scenarios += [(scenario, *setting) for scenario in others]
     if importlib.util.find_spec("lightning"):

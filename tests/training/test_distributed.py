@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.groups import on_two_ranks
-from tests.training.ranks import WRAPPERS, run_scenarios
+from tests.training.ranks import JOINS, MODES, WAYS, WRAPPERS, run_scenarios
 from tests.training.runs import assert_identical
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
@@ -43,6 +43,7 @@ def test_both_ranks_skip_and_end_as_the_clean_run_does(outcomes, setting, poison
         ("stalled", "TrainingStalledError", 3, True),
         ("idle", "MissingGradientError", 2, True),
         ("spoilt_state", "OptimizerStateError", 3, False),
+        ("spoilt_weight", "OptimizerStateError", 3, True),
     ],
 )
 def test_both_ranks_raise_in_the_same_call(outcomes, setting, scenario, error, step, can_be_late):
@@ -109,6 +110,36 @@ def test_both_ranks_replay_together(outcomes, setting, fault, reproduced):
 
 def test_optimizer_state_loads_by_name_under_the_wrapper(outcomes, setting):
     assert outcomes("resumed", *setting) == [6, 6]
+
+
+@pytest.mark.parametrize("join", JOINS, ids=str)
+def test_uneven_ranks_end_as_they_do_without_the_bad_steps(outcomes, join):
+    assert outcomes("uneven", *join) == [True, True]
+
+
+@pytest.mark.parametrize("bad_steps", [0, 2])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_norm_of_one_stage_is_refused_before_any_step(outcomes, mode, bad_steps):
+    first, second = outcomes("staged", mode, bad_steps)
+    assert first == second and first[0] == bad_steps and "whole model" in first[1]
+
+
+@pytest.mark.parametrize("spoilt", ["weight", "state"])
+def test_both_ranks_go_back_when_one_is_spoilt(outcomes, setting, spoilt):
+    assert outcomes("rewound", *setting, spoilt) == [1, 1]
+    for log in outcomes("rewound", *setting, spoilt, part="log"):
+        assert "those after step 5," in log[-1] and "on rank 1" in log[-1]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_both_ranks_undo_a_step_of_lbfgs(outcomes, way):
+    assert outcomes("with_lbfgs", way) == [1, 1]
+
+
+@pytest.mark.parametrize("bad_steps", [1, 30])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rank_that_decides_alone_steps_in_spite_of_its_buffer(outcomes, mode, bad_steps):
+    assert outcomes("alone_with_bad_buffer", mode, bad_steps) == [0, 0]
 
 
 def test_ranks_outside_the_process_group_are_not_affected(outcomes):

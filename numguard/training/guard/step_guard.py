@@ -197,6 +197,8 @@ class StepGuard:
         """Log the last step and raise its error, if that was deferred. Call it on every rank."""
         self._read_last_step()
         error, self._error, self.parts.is_flushed = self._error, None, True
+        if error is not None or self._first_skip is not None:
+            self._follow_joins()  # a rank with no input at all does not get here
         if (skipped := self._first_skip) is not None:
             self._first_skip, parts = None, self.parts
             with torch.no_grad():
@@ -348,6 +350,11 @@ class StepGuard:
 
         return Joins(self.optimizers)
 
+    def _follow_joins(self) -> None:
+        """Before asking the other ranks."""
+        if self.parts.group is not Alone.ALONE and has_other_ranks() and self._joins.has_begun():
+            self.parts.group = Alone.ALONE
+
     def _build_parts(self, good_buffers: Mapping[str, Tensor | None]) -> Parts:
         options, ignore = self._options, NamePatterns(self._options.ignore)
         gradients = [Gradients(self.model, each) for each in self.optimizers]
@@ -439,8 +446,7 @@ class StepGuard:
         for index in stepping:
             loaded_rates.warn_if_changed(parts.gradients[index].optimizer)
         parts.follow_model()
-        if parts.group is not Alone.ALONE and has_other_ranks() and self._joins.has_begun():
-            parts.group = Alone.ALONE
+        self._follow_joins()
         is_copy_due = self._rewinder is not None and self._rewinder.is_due
         return number, parts.auditor.is_due(number, stepping) or is_copy_due
 
