@@ -10,12 +10,12 @@ class Sharpness(Optimizer):
     def __init__(self, weights, lr=0.05):
         super().__init__(weights, {"lr": lr})
         self.base_optimizer = torch.optim.Adam(self.param_groups, lr)
-        self.param_groups = self.base_optimizer.param_groups
+        self.param_groups, self.radius = self.base_optimizer.param_groups, 0.05
 
     @torch.no_grad()
     def climb(self):
         for each in self.param_groups[0]["params"]:
-            self.state[each]["offset"] = 0.05 * each.grad
+            self.state[each]["offset"] = 0.0 if each.grad is None else self.radius * each.grad
             each.add_(self.state[each]["offset"])
         self.zero_grad()
 

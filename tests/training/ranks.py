@@ -277,7 +277,8 @@ def uneven(mode, way, holds, is_scaled):
         guard = way and getattr(numguard, way)(given, optimizer, defer=mode != "host", **options)
 
         def steps(first, count):
-            for index in range(first, first + count):
+            indices = range(first, first + count)
+            for index in guard.watch(indices, limit=2) if way == "StepGuard" else indices:
                 is_bad = is_poisoned and index % 10 == 2
                 model.zero_grad()
                 loss = model(make_batch(batch(index))[0]).square().mean()
@@ -331,7 +332,7 @@ def spoilt_weight(wrapper, mode):
 
 
 def rewound(wrapper, mode, spoilt):
-    """Rank 1 alone is spoilt, after step 8. Both go back to step 5, and then retrain."""
+    """Rank 1 alone is spoilt, after step 8. Both go back to step 6, and then retrain."""
     guard = make_guard(wrapper, mode, rewind=2, check_every=9)
     optimizer = guard.optimizers[0]
     for index in range(8):

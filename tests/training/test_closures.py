@@ -54,12 +54,35 @@ def test_the_run_is_the_plain_one_without_its_bad_batches(name, way, bad):
         assert_identical([each for at, each in enumerate(returned) if at not in bad], losses)
 
 
-@pytest.mark.parametrize(("name", "copies"), [("Adam", 0), ("Polyak", 1), ("SAM", 5), ("LBFGS", 5)])
+@pytest.mark.parametrize(("name", "copies"), [("Adam", 0), ("Polyak", 2), ("SAM", 5), ("LBFGS", 5)])
 def test_the_state_is_copied_only_where_it_must_be(name, copies, monkeypatch):
     taken, take = [], StateCopy.take
     monkeypatch.setattr(StateCopy, "take", lambda *given: taken.append(take(*given)))
     train(name, numguard.protect, range(5))
     assert len(taken) == copies
+
+
+@pytest.mark.parametrize("lacks", ["gradients", "radius"])
+def test_sam_is_not_taken_for_plain_when_its_first_step_does_not_climb(lacks):
+    def fit(is_protected):
+        optimizer = Sharpness((model := make_model()).parameters())
+        if is_protected:
+            numguard.protect(model, optimizer)
+        for index in range(3):
+            if lacks == "radius":
+                optimizer.radius = 0.05 * index
+                backward(model, index)
+            optimizer.step(lambda index=index: backward(model, index))
+        return model.state_dict()
+
+    assert_identical(fit(True), fit(False))
+
+
+def test_a_plain_optimizer_keeps_no_copy_and_gets_no_warning(caplog):
+    optimizer = Polyak((model := make_model()).parameters())
+    guard = numguard.StepGuard(model, optimizer, spikes=6.0)
+    guard.step(closure=lambda: backward(model, 0))
+    assert not list(guard._before_step.weights()) and not caplog.records
 
 
 @pytest.mark.parametrize("refuses_nan", [False, True])

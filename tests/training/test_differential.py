@@ -1,6 +1,7 @@
 """Over random training programs, a guard is never worse than none."""
 
 import ast
+import dataclasses
 import math
 import random
 import re
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from numguard import NumguardError
-from tests.training.programs import Program, Run, make_batches, with_nan
+from tests.training.programs import Program, Run, Script, make_batches, unasked, with_nan
 from tests.training.runs import assert_identical
 
 pytestmark = [
@@ -25,9 +26,43 @@ def test_a_healthy_run_is_the_plain_one_bit_for_bit(seed):
     batches = make_batches(program)
     plain = Run(program, "plain").train(batches).state()
     for way, watches in (("guarded", False), ("guarded", True), ("protected", seed % 2)):
-        run = Run(program, way, watches).train(batches)
+        run = Run(program, way, watches, rewind=[None, 2][seed // 2 % 2]).train(batches)
         assert run.guard.skipped_steps == 0
         assert_identical(run.state(), plain)
+    with unasked(rewind=[None, 2][seed % 2]) as every:
+        assert_identical(Run(program, "plain").train(batches).state(), plain)
+    assert every.tally.steps >= program.steps and every.tally.skipped_steps == 0
+
+
+def scripts(count, without_style=None):
+    drawn = {seed: Script.draw(seed) for seed in range(count)}
+    return [
+        (seed, way)
+        for seed, script in drawn.items()
+        for way in ("protected", "unasked")
+        if script.style != without_style
+        # Unasked, only the optimizer inside a wrapper that never calls `__init__` is guarded.
+        if (way, script.wrapper) != ("unasked", "lookahead")
+    ]
+
+
+@pytest.mark.parametrize(("seed", "way"), scripts(100))
+@pytest.mark.not_on("cuda")  # its ranks and its accelerator are the CPU's
+@pytest.mark.sample(12)
+def test_other_peoples_loops_end_as_they_do_without_their_bad_steps(seed, way):
+    script, rewind = Script.draw(seed), random.Random(seed).choice([None, 2])
+    for bad in ((), [random.Random(-seed).randrange(script.steps)]):
+        state, skips = script.run(way, bad, rewind=rewind)
+        assert_identical(state, script.run("plain", bad)[0])
+        assert all(each.isfinite().all() for each in state.values()) and bool(skips) == bool(bad)
+
+
+@pytest.mark.parametrize(("seed", "way"), scripts(50, without_style="in backward"))
+@pytest.mark.not_on("cuda")
+@pytest.mark.sample(6)
+def test_other_peoples_loops_retrace_their_steps_after_going_back(seed, way):
+    script = dataclasses.replace(Script.draw(seed), phase="none", scheduler="never", is_split=False)
+    assert_identical(script.run(way, spoilt=4, rewind=20)[0], script.run("plain")[0])
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -128,7 +128,7 @@ def test_the_norm_of_one_stage_is_refused_before_any_step(outcomes, mode, bad_st
 def test_both_ranks_go_back_when_one_is_spoilt(outcomes, setting, spoilt):
     assert outcomes("rewound", *setting, spoilt) == [1, 1]
     for log in outcomes("rewound", *setting, spoilt, part="log"):
-        assert "those after step 5," in log[-1] and "on rank 1" in log[-1]
+        assert "those after step 6," in log[-1] and "on rank 1" in log[-1]
 
 
 @pytest.mark.parametrize("way", WAYS)

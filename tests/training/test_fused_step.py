@@ -11,7 +11,7 @@ from torch import nn
 from numguard import StepGuard
 from numguard._core import gateway
 from numguard.training.guard import surroundings
-from numguard.training.guard.verdict import Flag, Measure
+from numguard.training.guard.verdict import Decision, Flag, Measure
 from tests.emulator.loading import using
 from tests.emulator.test_costs import metered
 from tests.training.runs import assert_identical, guarded_step, kind, make_guard
@@ -73,6 +73,25 @@ def test_any_layout_and_any_fault_gives_what_the_plain_ops_give(seed, backend):
         torch.testing.assert_close(ours[1], theirs[1], rtol=1e-6, atol=0, equal_nan=True)
         assert_identical(ours[2], theirs[2])
     torch.testing.assert_close(weights, expected_weights)
+
+
+@pytest.mark.not_on("reference")
+@pytest.mark.usefixtures("on_device")
+def test_the_kernel_decides_as_the_reference_does_on_any_flags(is_short):
+    model = nn.ParameterDict({"weight": torch.zeros(1)})
+    model.register_buffer("mark", mark := torch.zeros(()))
+    guard = StepGuard(model, torch.optim.SGD(model.parameters()))
+    table, gradients = guard.parts.buffers.table, [(["weight"], [torch.ones(1)], False, False)]
+    subsets = list(itertools.product(*([0, 1 << flag] for flag in Flag)))
+    for bits in map(sum, random.Random(0).sample(subsets, 500) if is_short else subsets):
+        scale, tracker, before = torch.ones(()), torch.zeros((), dtype=torch.int32), mark.item()
+        mark += 1
+        checked = table.check([], gradients, [], 0, 1, bits, None, None, None)
+        assert checked.settle(table, (scale, tracker, 2.0, 0.5, 100, 0.0))
+        skip, lowers_scale = checked.memory[checked.outcome_at :][:2].tolist()
+        raised = [bool(bits >> at & 1) for at in range(len(Flag) + len(Measure))]
+        expected = Decision.from_flags(raised)._replace(routine=None)
+        assert (skip, scale.item() < 1, lowers_scale, None, mark.item() == before) == expected, bits
 
 
 def test_the_columns_are_those_of_the_kernels():

@@ -11,6 +11,7 @@ from numguard import (
     OptimizerStateError,
     TrainingStalledError,
 )
+from tests.training.closure_optimizers import Polyak, Sharpness
 from tests.training.runs import assert_identical
 
 pl = pytest.importorskip("lightning.pytorch")
@@ -86,6 +87,52 @@ def test_float16_with_a_scaler_equals_the_unguarded_run_without_the_bad_batch(fu
 def test_manual_optimization_with_two_optimizers(poison):
     guarded = fit(TakingTurns(), ["none", poison, "none"], GuardCallback(check_loss=True))
     assert_same_weights(guarded, fit(TakingTurns(), ["none", None, "none"]))
+
+
+class Evaluating(Regression):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.configure_optimizers = lambda: optimizer(self.parameters())
+
+
+class Climbing(Evaluating):
+    """SAM needs a gradient before its step, and so manual optimization."""
+
+    def __init__(self, uses_wrapper):
+        super().__init__(Sharpness)
+        self.automatic_optimization, self.uses_wrapper = False, uses_wrapper
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer = self.optimizers(use_pl_optimizer=self.uses_wrapper)
+        optimizer.step(closure=lambda: self.manual_backward(self.loss(batch)))
+
+
+EVALUATING = {
+    "LBFGS": lambda: Evaluating(lambda x: torch.optim.LBFGS(x, lr=0.1, max_iter=3)),
+    "Polyak": lambda: Evaluating(Polyak),
+    "SAM": lambda: Climbing(True),
+    "raw SAM": lambda: Climbing(False),
+}
+
+
+@pytest.mark.parametrize("bad", [None, 0, 3])
+@pytest.mark.parametrize("name", EVALUATING)
+@pytest.mark.each_value_once
+def test_an_optimizer_that_evaluates_the_loss_itself_loses_only_its_bad_batch(name, bad):
+    def train(poison, callback=None):
+        options = {} if "SAM" in name else {"gradient_clip_val": 0.5}
+        poisons = [poison if at == bad else "none" for at in range(5)]
+        return fit(EVALUATING[name](), poisons, callback, **options)
+
+    callback = GuardCallback()
+    guarded, plain = train("input", callback), train(None)
+    assert_same_weights(guarded, plain)
+    assert (callback.guard.steps, callback.guard.skipped_steps) == (5, bad is not None)
+    assert [each.reproduced for each in callback.guard.incidents] == [True] * (bad is not None)
+    if bad is None:
+        assert_identical(guarded.model.seen_by_hook, plain.model.seen_by_hook)
 
 
 def test_errors_reach_the_caller_and_a_deferred_one_is_not_lost_at_the_end():

@@ -4,6 +4,7 @@ import gc
 import math
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -99,6 +100,32 @@ def test_spoilt_optimizer_state_is_taken_back_too(make):
     guard.optimizers[0].state[guard.model[0].bias]["exp_avg_sq"][0] = math.inf
     guarded_step(guard, 4)
     assert place_of(state_of(guard), states) == 0
+
+
+def test_what_an_optimizer_keeps_outside_its_state_goes_back():
+    class Noisy(torch.optim.SGD):
+        def __init__(self, weights, lr, fused):
+            super().__init__(weights, lr)
+            self._count, self._history, self.late = 0, [], None
+            self.generator = torch.Generator(kind()).manual_seed(0)
+
+        def step(self):
+            super().step()
+            weight, self._count = self.param_groups[0]["params"][0], self._count + 1
+            helper = self.state[weight].setdefault("helper", SimpleNamespace(sum=torch.zeros(())))
+            self._history.append(torch.rand((), generator=self.generator))
+            helper.sum += self._count * sum(self._history) + (self.late or 0)
+            weight.data += 1e-3 * helper.sum
+            self.late = helper.sum.clone() if self._count > 2 else self.late
+
+    guard, calls = make_guard(Noisy, rewind=10), []
+    states = train(guard, 5)
+    guard.optimizers[0].register_step_post_hook(lambda *_: calls.append(1))
+    spoil(guard)
+    for at in range(1, 5):
+        guarded_step(guard, at)
+    assert_identical(guard.model.state_dict(), states[-1]["model"])
+    assert len(calls) >= 4
 
 
 def test_the_schedule_goes_on_and_frozen_weights_go_back(make):

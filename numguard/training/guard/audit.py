@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,7 +17,6 @@ from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.training.guard.good_copies import copyable_values
 from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.skip_log import logger
-from numguard.training.guard.state_copy import attributes_of
 from numguard.training.guard.verdict import Flag, Verdict
 from numguard.training.guard.wrappers import state_of, with_inner
 
@@ -118,7 +118,7 @@ class Auditor:
             found = self._scan({each.name: each.tensor for each in gradients.held})
             unmeant = [bad for bad in found.bad if not self._may_be_meant(bad)]
             inner = with_inner([gradients.optimizer])
-            attributes = {type(each).__name__: attributes_of(each) for each in inner}
+            attributes = {type(each).__name__: _public_values(each) for each in inner}
             reports += [_only(found, unmeant), self._state(gradients)]
             reports.append(_without_sentinels(nonfinite_state(attributes)))
         return FiniteReport.merge(*reports)
@@ -184,6 +184,15 @@ class Auditor:
                 "numguard.missing_grads.",
                 listing(orphans),
             )
+
+
+def _public_values(optimizer: object) -> dict[str, object]:
+    """An optimizer may keep its last loss outside `state`."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if not name.startswith("_") and isinstance(value, (Tensor, numbers.Number))
+    }
 
 
 def _only(report: FiniteReport, bad: list[BadTensor]) -> FiniteReport:

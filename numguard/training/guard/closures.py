@@ -15,6 +15,7 @@ from numguard._torch import for_training as internals
 from numguard.optimizer_state.parameters import parameters_of
 
 Closure = Callable[[], Any]
+Situation = tuple[type[Optimizer], bool]  # and whether the step begins with gradients
 
 
 @dataclasses.dataclass
@@ -47,17 +48,18 @@ class Habits:
 
     The guard can call that closure for them, and then check and skip as usual. Any other step is
     taken behind a copy of the state. torch's own optimizers are known. The first step of any other
-    is taken behind a copy too, and watched.
+    is taken behind a copy too, and watched. So is its first with gradients left from before, or
+    with none, since SAM shows what it is only when it has one to climb along.
     """
 
     def __init__(self) -> None:
-        self._is_plain: dict[type, bool] = {}
+        self._is_plain: dict[Situation, bool] = {}
 
     def must_undo(self, optimizers: Sequence[Optimizer], call: Invocation) -> bool:
         if call.must_undo:
             return True
         if call.closure is not None:
-            return not all(map(self._evaluates_first, optimizers))
+            return not all(self._evaluates_first(situation_of(each)) for each in optimizers)
         # Levenberg-Marquardt is given the data, and differentiates the model itself.
         has_arguments = any(each is not None for each in (*call.args, *call.kwargs.values()))
         held = (parameter for each in optimizers for parameter in parameters_of(each))
@@ -65,15 +67,15 @@ class Habits:
             return False
         return not any(map(_is_torchs, (x for each in optimizers for x in type(each).__mro__)))
 
-    def is_new(self, optimizer: Optimizer) -> bool:
-        return self._evaluates_first(optimizer) is None
+    def is_new(self, situation: Situation) -> bool:
+        return self._evaluates_first(situation) is None
 
-    def learn(self, optimizer: Optimizer, is_plain: bool) -> None:
-        self._is_plain[type(internals.innermost(optimizer))] = is_plain
+    def learn(self, situations: Sequence[Situation], is_plain: bool) -> None:
+        self._is_plain.update(dict.fromkeys(situations, is_plain))
 
     def evaluate_first(self, optimizers: Sequence[Optimizer], call: Invocation) -> Any:
         """Call the closure now. Each optimizer gets its value, since some step by the loss."""
-        closure = call.closure
+        closure, situations = call.closure, list(map(situation_of, optimizers))
         assert closure is not None
         with torch.enable_grad():
             loss = call.returned = closure()
@@ -82,22 +84,26 @@ class Habits:
         def answer() -> Any:
             if answers:
                 return answers.pop()
-            for each in optimizers:
-                self.learn(each, is_plain=False)
+            self.learn(situations, is_plain=False)
             return closure()
 
         call.use_closure(answer)
         return loss
 
-    def _evaluates_first(self, optimizer: Optimizer) -> bool | None:
-        kind = type(internals.innermost(optimizer))
-        if kind not in self._is_plain:
-            closure = inspect.signature(kind.step).parameters.get("closure")
+    def _evaluates_first(self, situation: Situation) -> bool | None:
+        if situation not in self._is_plain:
+            step = situation[0].step
+            closure = inspect.signature(step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
-                self._is_plain[kind] = False
-            elif has_torchs_step(optimizer):
-                self._is_plain[kind] = True
-        return self._is_plain.get(kind)
+                self._is_plain[situation] = False
+            elif step.__module__.startswith("torch.optim."):
+                self._is_plain[situation] = True
+        return self._is_plain.get(situation)
+
+
+def situation_of(optimizer: Optimizer) -> Situation:
+    has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
+    return type(internals.innermost(optimizer)), has_gradients
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:

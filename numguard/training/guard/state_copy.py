@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import numbers
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from numguard.training.guard.wrappers import state_of, with_inner
 
 _SEQUENCES = list, tuple, collections.deque
 _LAYOUT = "params", "param_names"
+_DATA = Tensor, numbers.Number, torch.Generator, type(None)
+_LEFT = object()  # stands for an attribute that is not copied
 SCHEDULED = "lr", "momentum", "betas", "weight_decay"
 
 
@@ -42,6 +45,13 @@ class _Container(NamedTuple):
     members: list[tuple[Any, Any]]
 
 
+class _Helper(NamedTuple):
+    """An object with tensors of its own, as a preconditioner or a projector is."""
+
+    live: Any
+    contents: Any  # its attributes, or a generator's state
+
+
 class StateCopy:
     """It holds nothing on a device, and each `take` writes into the memory of the last.
 
@@ -55,6 +65,7 @@ class StateCopy:
         self._trained: list[tuple[weakref.ref[Tensor], torch.Size]] = []
         self._buffers: list[tuple[weakref.ref[nn.Module], Any]] = []
         self._optimizers: list[tuple[weakref.ref[Optimizer], Any, list[Any], Any]] = []
+        self._met: set[int] = set()  # the ids of what several may hold, and is copied once
         self._in_use: list[Tensor] = []
         self._spare: dict[Any, list[Tensor]] = {}
 
@@ -73,11 +84,13 @@ class StateCopy:
             if buffers := dict(internals.own_buffers(module).items()):
                 self._buffers.append((weakref.ref(module), self._kept(buffers, ())))
         seen = set()  # a wrapper may share its state with the optimizer inside it
+        self._met = {id(x) for each in optimizers for x in (each.param_groups, state_of(each))}
         for each in optimizers:
             state = None if id(state_of(each)) in seen else self._kept(state_of(each), known)
             seen.add(id(state_of(each)))
             groups = [self._kept(self._settings(group), known) for group in each.param_groups]
-            attributes = self._kept(attributes_of(each), known)
+            own = {x: value for x, value in _attributes(each).items() if id(value) not in self._met}
+            attributes = {x: self._kept(own[x], known) if x in own else _LEFT for x in vars(each)}
             self._optimizers.append((weakref.ref(each), state, groups, attributes))
         self._spare = {}
 
@@ -112,7 +125,7 @@ class StateCopy:
                 _restored(state, state_of(optimizer))
             for group, kept in zip(optimizer.param_groups, groups, strict=False):
                 _replace(group, self._settings(group), kept)
-            _replace(vars(optimizer), attributes_of(optimizer), attributes)
+            _restore_attributes(optimizer, attributes, len(groups) == len(optimizer.param_groups))
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
         return {key: each for key, each in group.items() if key not in self._left_alone}
@@ -125,12 +138,17 @@ class StateCopy:
         if isinstance(value, dict):
             keys = (_Weight(weakref.ref(x)) if isinstance(x, Tensor) else x for x in value)
             kept = (self._kept(each, weights) for each in value.values())
-            empty = value.copy()
+            empty = copy.copy(value)
             empty.clear()
             return _Container(empty, list(zip(keys, kept, strict=True)))
         if type(value) in _SEQUENCES:
             members = [(at, self._kept(each, weights)) for at, each in enumerate(value)]
             return _Container(value * 0, members)
+        if isinstance(value, torch.Generator):
+            return _Helper(value, value.get_state())
+        if id(value) not in self._met and _is_helper(value):
+            self._met.add(id(value))
+            return _Helper(value, self._kept(vars(value), weights))
         return value
 
     def _values(self, tensor: Tensor) -> _Values:
@@ -148,13 +166,44 @@ class StateCopy:
         return _Values(on_host, weakref.ref(tensor), plain.device, template or None)
 
 
-def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Some optimizers keep a count of steps or their last loss outside `state`."""
+def _attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Some optimizers keep counts, slow weights or their last loss outside `state`.
+
+    Private flags, and all that is private to torch's classes, are caches and notes for others.
+    """
+    is_torchs = type(optimizer).__module__.startswith("torch.")
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if not name.startswith("_") and isinstance(value, (Tensor, numbers.Number))
+        if not (name.startswith("_") and (is_torchs or isinstance(value, bool)))
+        if name != "defaults" and all(isinstance(x, _DATA) for x in _leaves(value))
     }
+
+
+def _restore_attributes(optimizer: Optimizer, kept: dict[str, Any], has_same_groups: bool) -> None:
+    """One that holds anything but data, now or then, stays as it is."""
+    owner, present = vars(optimizer), _attributes(optimizer)
+    for name in present.keys() - kept.keys():
+        del owner[name]
+    for name, each in kept.items():
+        # A container may have a member for each group.
+        may_misfit = isinstance(each, _Container) and not has_same_groups
+        if each is not _LEFT and not may_misfit and (name in present or name not in owner):
+            owner[name] = _restored(each, owner.get(name))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict) or type(value) in _SEQUENCES:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def _is_helper(value: Any) -> bool:
+    if callable(value) or isinstance(value, Optimizer) or not hasattr(value, "__dict__"):
+        return False
+    return any(isinstance(each, Tensor) for each in _leaves(vars(value)))
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -177,11 +226,17 @@ def _restored(kept: Any, live: Any) -> Any:
         return kept.live()
     if isinstance(kept, _Values):
         return _restored_tensor(kept)
+    if isinstance(kept, _Helper):
+        if isinstance(kept.live, torch.Generator):
+            kept.live.set_state(kept.contents)
+        else:
+            _restored(kept.contents, vars(kept.live))
+        return kept.live
     if not isinstance(kept, _Container):
         return kept
     is_alike = type(live) is type(kept.kind)
     if isinstance(kept.kind, dict):
-        target = live if is_alike else kept.kind.copy()
+        target = live if is_alike else copy.copy(kept.kind)
         members = ((_restored(key, None), each) for key, each in kept.members)
         contents = {key: _restored(each, target.get(key)) for key, each in members}
         target.clear()
@@ -190,7 +245,7 @@ def _restored(kept: Any, live: Any) -> Any:
     items = [_restored(each, None) for _, each in kept.members]
     if isinstance(kept.kind, tuple):
         return tuple(items)
-    target = live if is_alike else kept.kind.copy()
+    target = live if is_alike else copy.copy(kept.kind)
     target.clear()
     target.extend(items)
     return target

@@ -493,7 +493,7 @@ class StepGuard:
         for optimizer in accelerated.prepared(step.optimizers):
             internals.tell_accelerate(optimizer, verdict.decide().skip)
         request.call.must_undo = False
-        if not self.parts.habits.must_undo(step.optimizers, request.call):
+        if step.was_plain or not self.parts.habits.must_undo(step.optimizers, request.call):
             self._before_step = StateCopy()  # its memory will not be needed again
         elif self._spikes or self.parts.rows:
             name = type(step.optimizers[0]).__name__

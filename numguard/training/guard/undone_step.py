@@ -14,6 +14,7 @@ from numguard.ops.finite.clip import clip_grad_norm_
 from numguard.ops.finite.report import FiniteReport
 from numguard.optimizer_state.live_state import nonfinite_state
 from numguard.optimizer_state.parameters import parameters_of
+from numguard.training.guard.closures import situation_of
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request, Terms, check_named, copied, loss_terms
 from numguard.training.guard.state_copy import StateCopy
@@ -27,6 +28,7 @@ class UndoableStep:
 
     Attributes:
         norms: with `max_norm`, the gradient norm of each evaluation.
+        was_plain: whether it was watched, and could have been checked first after all.
     """
 
     def __init__(self, parts: Parts, request: Request, max_norm: float | None) -> None:
@@ -36,6 +38,7 @@ class UndoableStep:
         self.optimizers = [parts.gradients[at].optimizer for at in request.stepping]
         self._losses: list[Terms] = []
         self.norms: list[Tensor] = []
+        self.was_plain = False
 
     def take(self, copy: StateCopy, raised: Sequence[Flag]) -> tuple[Verdict, FiniteReport]:
         """Step, decide with the other ranks, and go back if the step has ended badly."""
@@ -61,11 +64,15 @@ class UndoableStep:
         """Returns what the step has spoilt."""
         call, stepping, auditor = self._request.call, self._request.stepping, self._parts.auditor
         closure, moves, habits = call.closure, list[bool](), self._parts.habits
-        is_new = closure is not None and any(map(habits.is_new, self.optimizers))
+        situations = list(map(situation_of, self.optimizers))
+        is_new = closure is not None and any(map(habits.is_new, situations))
 
         def evaluate() -> Any:
             assert closure is not None
-            moves.append(is_new and not moves and copy.have_weights_moved())
+            # One that has dropped the gradients has used them, if only for a climb of length 0.
+            is_watched = is_new and not moves
+            has_dropped = is_watched and situations != list(map(situation_of, self.optimizers))
+            moves.append(has_dropped or (is_watched and copy.have_weights_moved()))
             loss = closure()
             call.returned = call.returned if self._losses else loss
             self._losses.append(copied(loss_terms(loss, passes_over_others=True)))
@@ -87,8 +94,9 @@ class UndoableStep:
             if (report := FiniteReport.merge(given, evaluated, auditor.check(stepping))).ok:
                 raise
             return report
-        for each in self.optimizers if is_new and moves else ():
-            habits.learn(each, is_plain=len(moves) == len(self.optimizers) and not any(moves))
+        if is_new and moves:
+            self.was_plain = len(moves) == len(self.optimizers) and not any(moves)
+            habits.learn(situations, self.was_plain)
         return auditor.check(stepping)
 
     def _clip(self, optimizers: Sequence[Optimizer]) -> None:

@@ -17,7 +17,7 @@ from numguard.training.guard.first_call import OnTrainingCall, entry_points
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request, StepResult, Taken, detached
 from numguard.training.guard.skip_log import logger
-from numguard.training.guard.verdict import Flag
+from numguard.training.guard.verdict import Alone, Flag, has_other_ranks
 from numguard.training.replay import incident as incidents
 from numguard.training.replay import rounds
 from numguard.training.replay.diagnosis import Diagnosis
@@ -252,6 +252,8 @@ class Replayer:
             loop.fault = _Fault(bad, call, incident, Snapshot([self._parts.buffers]))
 
     def _obstacle_on_any_rank(self, repeated: list[Round]) -> str:
+        if self._parts.group is Alone.ALONE and has_other_ranks():
+            return "after join() the ranks cannot agree on a replay"
         obstacle = next(filter(None, map(Round.obstacle, repeated)), "")
         verdict = self._parts.ask_all_ranks(bool(obstacle))
         if verdict.ranks_with(Flag.STATE):
