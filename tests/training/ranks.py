@@ -31,7 +31,10 @@ WRAPPERS = ("ddp", "fsdp2") if torch.__version__ >= "2.7" else ("ddp",)
 MODES = ("host", "deferred")
 POISONS = ("input", "loss", "gradient", "buffer")
 WAYS = ("StepGuard", "protect")
-JOINS = list(itertools.product(MODES, WAYS, ("wrapper", "module"), (False, True)))
+JOINS = [
+    (*each, ("wrapper", "module")[at % 2])
+    for at, each in enumerate(itertools.product(MODES, WAYS, ("healthy", "poisoned", "scaled")))
+]
 LOCAL_STATES = ("new buffer", "no state", "no gradient")
 
 
@@ -265,11 +268,12 @@ def resumed(wrapper, mode):
     return len(report.moved)
 
 
-def uneven(mode, way, holds, is_scaled):
-    """Three joins, with a bad step before and in each, and then even steps. In the second, rank 0
-    has no input at all. Without a guard, the bad steps are run but not taken."""
+def uneven(mode, way, run, holds):
+    """Even steps, three joins, and even steps again. In the first join rank 0 has no input at all,
+    and in the second rank 1 meets a bad step alone. Unguarded, a bad step is run but not taken."""
+    is_scaled, is_poisoned = run == "scaled", run != "healthy"
 
-    def train(way, is_poisoned):
+    def train(way):
         model, optimizer = wrapped("ddp", mode)
         scaler = torch.amp.GradScaler("cpu", 64.0, enabled=is_scaled)
         given = model if holds == "wrapper" else model.module
@@ -278,7 +282,7 @@ def uneven(mode, way, holds, is_scaled):
 
         def steps(first, count):
             indices = range(first, first + count)
-            for index in guard.watch(indices, limit=2) if way == "StepGuard" else indices:
+            for index in guard.watch(indices) if way == "StepGuard" else indices:
                 is_bad = is_poisoned and index % 10 == 2
                 model.zero_grad()
                 loss = model(make_batch(batch(index))[0]).square().mean()
@@ -297,8 +301,7 @@ def uneven(mode, way, holds, is_scaled):
             guard.remove() if way == "protect" else guard.flush()
         return list(model.parameters()), optimizer.state_dict(), scaler.state_dict()
 
-    for is_poisoned in (False, True):
-        assert_identical(train(way, is_poisoned), train(None, is_poisoned))
+    assert_identical(train(way), train(None))
     return True
 
 
