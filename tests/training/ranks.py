@@ -353,6 +353,19 @@ def rewound(wrapper, mode, spoilt):
     return guard.metrics()["rewinds"]
 
 
+def rewound_after_join():
+    guard = make_guard("ddp", "host", rewind=1)
+    with guard.model.join():
+        for index in range(2 + 3 * dist.get_rank()):
+            guarded_step(guard, batch(index))
+    guard.model.module[0].weight.data[0, 0] = math.nan
+    try:
+        guarded_step(guard, batch(5))
+    except numguard.OptimizerStateError:
+        return "raised"
+    return "went back"
+
+
 def with_lbfgs(way):
     def train(way, steps):
         model = DistributedDataParallel(make_model())
@@ -430,7 +443,7 @@ def under_lightning():
 def run_scenarios():
     handler = logging.handlers.BufferingHandler(1000)
     logging.getLogger("numguard").addHandler(handler)
-    scenarios = [(own_groups,), *((uneven, *each) for each in JOINS)]
+    scenarios = [(own_groups,), (rewound_after_join,), *((uneven, *each) for each in JOINS)]
     scenarios += [(with_lbfgs, way) for way in WAYS]
     scenarios += [(staged, mode, count) for mode in MODES for count in (0, 2)]
     scenarios += [(alone_with_bad_buffer, mode, count) for mode in MODES for count in (1, 30)]

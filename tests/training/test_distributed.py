@@ -154,3 +154,10 @@ def test_lightning_with_ddp_skips_on_both_ranks(outcomes):
     assert_identical(first["logged"], second["logged"])
     assert first["logged"]["loss_epoch"].isfinite() and first["logged"]["once"] == 5
     assert_identical(first["weights"], second["weights"])
+
+
+def test_ranks_that_have_taken_unequal_steps_do_not_rewind(outcomes):
+    assert outcomes("rewound_after_join") == ["raised"] * 2
+    assert ["rewind is off" in log[0] for log in outcomes("rewound_after_join", part="log")] == [
+        True
+    ] * 2

@@ -35,12 +35,16 @@ class Rewinder:
     """
 
     def __init__(self, distance: int) -> None:
-        self.distance, self.rewinds = distance, 0
+        self.distance, self.rewinds, self.is_on = distance, 0, True
         self.forget()
 
     def forget(self) -> None:
         self._points: list[_Point] = []  # the oldest first
         self._progress = self._in_a_row = self._since_rewind = 0
+
+    def switch_off(self) -> None:
+        self.is_on = False
+        self.forget()
 
     def count_good_step(self) -> None:
         self._progress += 1
@@ -50,7 +54,8 @@ class Rewinder:
 
     @property
     def is_due(self) -> bool:
-        return not self._points or self._age(self._points[-1]) >= _SPACING * self.distance
+        is_old = not self._points or self._age(self._points[-1]) >= _SPACING * self.distance
+        return self.is_on and is_old
 
     def keep(self, parts: Parts, step: int) -> None:
         """After a step whose weights and state were found sound. It asks the other ranks."""
@@ -94,7 +99,9 @@ class Rewinder:
             self._points = []
 
 
-def advise_rewinding(error: NumguardError, incidents: Sequence[Incident], is_unasked: bool) -> None:
+def advise(
+    error: NumguardError, incidents: Sequence[Incident], is_unasked: bool, has_trained: bool
+) -> None:
     """Adds to the last line of an error at which a guard with no `rewind` gives up."""
     cause, _, advice = str(error).rpartition("\n")
     is_stall = isinstance(error, TrainingStalledError)
@@ -109,5 +116,6 @@ def advise_rewinding(error: NumguardError, incidents: Sequence[Incident], is_una
             "grown with the weights, so skipping cannot help, unless the data has changed. Train "
             "in a wider type, or with weight decay or a lower learning rate.",
         )
-    sentences.append(f"To go back to earlier weights in place of giving up, {option}.")
-    error.args = (f"{cause}\n{' '.join(sentences)}",)
+    if has_trained:
+        sentences.append(f"To go back to earlier weights in place of giving up, {option}.")
+    error.args = (f"{cause}\n{' '.join(sentences)}".rstrip(),)

@@ -46,7 +46,7 @@ from numguard.training.guard.result import (
     copied,
     loss_terms,
 )
-from numguard.training.guard.rewind import Rewinder, advise_rewinding
+from numguard.training.guard.rewind import Rewinder, advise
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
 from numguard.training.guard.skip_log import SkipLog, logger
@@ -352,8 +352,13 @@ class StepGuard:
 
     def _follow_joins(self) -> None:
         """Before asking the other ranks."""
-        if self.parts.group is not Alone.ALONE and has_other_ranks() and self._joins.has_begun():
-            self.parts.group = Alone.ALONE
+        is_settled = self.parts.group is Alone.ALONE and self._rewinder is None
+        if is_settled or not (has_other_ranks() and self._joins.has_begun()):
+            return
+        self.parts.group = Alone.ALONE
+        if self._rewinder is not None and self._rewinder.is_on:
+            self._rewinder.switch_off()
+            logger.warning("rewind is off: after join(), ranks would go back to different steps")
 
     def _build_parts(self, good_buffers: Mapping[str, Tensor | None]) -> Parts:
         options, ignore = self._options, NamePatterns(self._options.ignore)
@@ -522,7 +527,8 @@ class StepGuard:
         if not isinstance(error, _CURED_BY_REWINDING):
             raise error
         if self._rewinder is None:
-            advise_rewinding(error, self.incidents, self.parts.is_unasked)
+            has_trained = self._steps > self._log.skipped
+            advise(error, self.incidents, self.parts.is_unasked, has_trained)
             raise error
         with torch.no_grad():
             self._rewinder.go_back(self.parts, self._steps, error)
