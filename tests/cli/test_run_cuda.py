@@ -50,3 +50,25 @@ def test_a_bad_index_is_named_before_the_device_asserts(run_script):
 def test_the_mended_script_ends_well(run_script):
     result = run_script(SCRIPT.format("numguard.safe_log(depth)") + "print(numguard.events())")
     assert (result.returncode, result.stdout) == (0, "{('safe_log', 'domain'): 1}\n"), result.stderr
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_deferred_verdict_is_replayed_a_step_late(run_script, fused):
+    script = f"""
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).cuda()
+optimizer = torch.optim.Adam(model.parameters(), fused={fused})
+depths, bad = torch.rand(64, 3) + 1, []
+depths[29, 1] = 0
+for at, depth in enumerate(torch.utils.data.DataLoader(depths, 4, pin_memory=True)):
+    bad += [at] * (not depth.all())
+    model(depth.cuda(non_blocking=True).log()).square().sum().backward()
+    if at % 2:
+        optimizer.step(), optimizer.zero_grad()
+print(bad, all(each.isfinite().all() for each in model.state_dict().values()))
+"""
+    result = run_script(script, "--guard")
+    assert result.stdout == f"[7, {11 if fused else 9}] True\n", result.stderr
+    assert "log made -inf in the forward pass (step 4; sample 29)" in result.stderr
+    assert "skipped 2 of 8 optimizer steps (25%), 1 of them to replay" in result.stderr

@@ -315,3 +315,158 @@ for batch in DataLoader(rays, 8):
 def test_options_that_do_not_fit_are_refused_before_the_script_runs(run_script, options, words):
     result = run_script("print('ran')", *options)
     assert (result.returncode, result.stdout) == (2, "") and words in result.stderr
+
+
+IS_TRACED = "torch._C._len_torch_dispatch_stack()"
+COUNTING = """
+runs = []
+def backend(graph, _):
+    return lambda *inputs: (runs.append(1), graph(*inputs))[1]
+"""
+
+
+@pytest.mark.parametrize("step", ["optimizer.step()", "scaler.step(optimizer), scaler.update()"])
+def test_a_compiled_optimizer_stays_compiled(guarded, plain, step):
+    body = f"""{COUNTING}
+scaler = torch.amp.GradScaler("cpu", 1.0)
+step = torch.compile(lambda: ({step}), backend=backend)
+for batch in rays.split(32):
+    optimizer.zero_grad(), scaler.scale(loss_of(batch)).backward(), step()
+show(), print(len(runs) >= 3)
+"""
+    result = guarded(body)
+    assert result.stdout == plain(body).stdout and result.stdout.endswith("True\n")
+    assert result.report["summary"] == "guarded 3 optimizer steps, and none was bad"
+
+
+@pytest.mark.torch_from(2, 10)
+def test_a_step_in_a_graph_that_may_not_break_runs_unguarded(guarded):
+    result = guarded(f"""{COUNTING}
+class Descent(torch.optim.Optimizer):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data.sub_(each.grad)
+optimizer = Descent(model.parameters(), {{}})
+loss_of(rays).backward()
+torch.compile(lambda: optimizer.step(), backend=backend, fullgraph=True)()
+assert runs
+""")
+    assert result.report["summary"].startswith("did not guard steps inside a function compiled")
+
+
+def test_a_replay_that_steps_inside_a_compiled_function_ends_outside_it(guarded):
+    result = guarded(f"""{COUNTING}
+rays[9] = 0
+learn = torch.compile(learn, backend=backend)
+for batch in DataLoader(rays[:32], 8):
+    runs.clear(), learn(batch)
+assert runs and not {IS_TRACED}
+""")
+    assert f"{ORIGIN} in the forward pass (step 2; sample 9)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("batches", "context"),
+    [("DataLoader(rays, 8)", "enable_grad"), ("held", "no_grad"), ("held", "inference_mode")],
+)
+def test_a_loop_that_is_left_during_a_replay_leaves_nothing_behind(guarded, batches, context):
+    result = guarded(f"""
+rays[9] = 0
+held = iter(DataLoader(rays, 8))
+for at, batch in enumerate({batches}):
+    if at == 2:
+        break
+    learn(batch), torch.rand(1)
+    state = torch.get_rng_state()
+with torch.{context}():
+    model.eval()(rays)
+    assert not {IS_TRACED} and torch.get_rng_state().equal(state)
+model.train(), learn(rays[16:]), next(iter(DataLoader(rays)))
+""")
+    assert result.report["guard"]["skipped_steps"] == 1
+
+
+def test_a_step_that_calls_its_model_as_an_evaluation_does_is_named_the_second_time(guarded):
+    result = guarded("""
+rays[9] = 0
+for batch in DataLoader(rays, 8):
+    with torch.no_grad():
+        model.eval()(batch), model.train()
+    learn(batch)
+""")
+    assert ORIGIN in result.stderr and "sample 9)" in result.stderr
+
+
+@pytest.mark.parametrize("sign", ["torch.set_grad_enabled(False)", "model.eval()"])
+def test_an_evaluation_that_goes_on_with_the_iterator_gets_its_own_batches(guarded, sign):
+    guarded(f"""
+rays[9] = 0
+batches = iter(DataLoader(rays, 8))
+learn(next(batches)), learn(next(batches))
+{sign}
+assert torch.cat(list(batches)).equal(rays[16:]) and not {IS_TRACED}
+""")
+
+
+def test_a_loader_that_is_read_now_and_then_takes_no_part_in_a_replay(guarded):
+    result = guarded("""
+rays[33] = 0
+checks = iter(DataLoader(range(9)))
+for at, batch in enumerate(DataLoader(rays, 8)):
+    if at % 4 == 0:
+        assert next(checks) == at // 4
+    learn(batch)
+""")
+    assert "(step 5; sample 33)" in result.stderr
+
+
+def test_no_sample_is_named_if_one_pass_serves_several_batches(guarded):
+    result = guarded("""
+rays[45] = 0
+batches = iter(DataLoader(rays, 8))
+for one, other in zip(batches, batches):
+    optimizer.zero_grad(), (loss_of(one) + loss_of(other)).backward(), optimizer.step()
+""")
+    assert f"{ORIGIN} in the forward pass (step 3)" in result.stderr
+
+
+def test_a_closures_bad_loss_is_not_held_against_the_next_step(guarded):
+    result = guarded("""
+rays[9] = 0
+optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+for batch in DataLoader(rays[:40], 8):
+    optimizer.step(lambda: (optimizer.zero_grad(), x := loss_of(batch), x.backward())[1])
+""")
+    counts = result.report["guard"]
+    assert ORIGIN in result.stderr and (counts["skipped_steps"], counts["bad_losses"]) == (2, 0)
+
+
+def test_a_step_that_raises_is_not_called_good(guarded):
+    body = "learn(rays)\noptimizer.register_step_pre_hook(lambda *_: 1 / 0)\nlearn(rays)"
+    summary = guarded(body, status=1).report["summary"]
+    assert summary == "guarded 1 optimizer step; an optimizer's step raised ZeroDivisionError"
+
+
+def test_the_log_thins_out_over_many_optimizers_and_epochs(guarded):
+    result = guarded("""
+rays[9] = 0
+for image in range(40):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in DataLoader(rays[:16], 8):
+        learn(batch)
+""")
+    assert result.stderr.count(" skipped:") == 7 and result.stderr.count("not replayed") <= 2
+    assert len(result.report["guard"]["incidents"]) < 20
+
+
+def test_ctrl_c_during_a_replay_ends_as_under_python(run_script):
+    body = f"""
+rays[9] = 0
+for batch in DataLoader(rays, 8, num_workers=1, persistent_workers=True):
+    if {IS_TRACED}:
+        signal.raise_signal(signal.SIGINT)
+    learn(batch)
+"""
+    result = run_script(HEADER + body, "--guard")
+    assert result.returncode == -signal.SIGINT and "KeyboardInterrupt" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("numguard: skipped 1 of 2 optimizer steps")

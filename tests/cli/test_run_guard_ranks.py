@@ -133,7 +133,7 @@ def test_a_fault_on_one_rank_leaves_all_with_the_same_sound_weights(tmp_path, wo
     first, second = two_ranks(tmp_path, WORKS[work], [GUARD] * 2)
     assert first.stdout == second.stdout and "nan" not in first.stdout
     assert "div made NaN in the forward pass (step" in second.stderr
-    assert "div made" not in first.stderr
+    assert "div made" not in first.stderr and "--start" not in first.stderr
 
 
 @each_work

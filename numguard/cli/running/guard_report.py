@@ -10,6 +10,7 @@ from numguard._text import counted, listing, plural
 from numguard.cli.running.closing import JSON_FORMAT
 from numguard.tracing.origin import Origin, headline_of, short_place
 from numguard.training.replay.incident import Incident
+from numguard.training.unasked.looks import BY_ROW
 from numguard.training.unasked.tally import COUNTS, Tally
 
 _WIDTH = 100
@@ -23,11 +24,10 @@ class _Line(NamedTuple):
     samples: list[Any]
 
 
-def text_of(tallies: Sequence[Tally]) -> str:
-    """Each line to fix, and then the share of steps that was lost."""
+def texts_of(tallies: Sequence[Tally]) -> list[str]:
+    """The lines to fix, if any, and then the share of steps that was lost."""
     blocks = [_describe(each) for each in _lines(tallies)]
-    lead = "to fix:\n" + "\n".join(blocks) + "\nnumguard: " if blocks else ""
-    return lead + _summary(tallies)
+    return ["\n".join(["to fix:", *blocks])] * bool(blocks) + [_summary(tallies)]
 
 
 def json_of(tallies: Sequence[Tally], status: int) -> dict[str, Any]:
@@ -79,11 +79,16 @@ def _summary(tallies: Sequence[Tally]) -> str:
     if own:
         parts.append(f"left {counted(own, 'optimizer')} to the script's own guard")
     parts += _unguarded(tallies)
-    if gave_up := _gave_up(tallies):
-        parts[:1] = [each.replace(", and none was bad", "") for each in parts[:1]]
-        parts.append(f"gave up: {gave_up}")
+    errors = [f"gave up: {text}" for text in [_gave_up(tallies)] if text]
+    errors += sorted({f"an optimizer's step raised {x.raised}" for x in tallies if x.raised})
+    if errors:
+        parts = [each.replace(", and none was bad", "") for each in parts] + errors
     starts = [each.sound_steps for each in tallies if each.sound_steps is not None]
-    if starts and not _lines(tallies) and not _has_only_finite_faults(tallies):
+    if not starts or _lines(tallies) or _has_only_finite_faults(tallies):
+        return "; ".join(parts)
+    if processes == 1 and any(x.origin for each in tallies for x in each.incidents):
+        parts.append("the bad value came from another rank")
+    else:
         parts.append(f"to name the line, run it with --start {min(starts)} in place of --guard")
     return "; ".join(parts)
 
@@ -129,10 +134,15 @@ def _lines(tallies: Sequence[Tally]) -> list[_Line]:
 def _describe(line: _Line) -> str:
     origin = line.origin
     made = headline_of(origin)
-    place = short_place(origin.filename, origin.lineno)
+    place, advice = short_place(origin.filename, origin.lineno), origin.hint
+    if origin.phase == "input" and line.samples:
+        place *= not place.startswith("<")  # a spawned rank has no line of the script's above it
+        advice = "Mend or leave out each such sample. numguard.CheckedDataset checks them all."
+    elif any(BY_ROW in text for _, text in origin.notes):
+        advice += " The sample is told by its row, which misleads if the script reorders a batch."
     named = ("step", line.steps), ("sample", line.samples)
     facts = [f"{plural(len(x), noun)} {listing(list(map(repr, x)))}" for noun, x in named if x]
-    hint = textwrap.fill(origin.hint, _WIDTH, initial_indent="    ", subsequent_indent="    ")
+    hint = textwrap.fill(advice, _WIDTH, initial_indent="    ", subsequent_indent="    ")
     return f"  {place + ': ' if place else ''}{made} ({'; '.join(facts)})\n{hint}".rstrip()
 
 

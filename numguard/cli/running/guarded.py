@@ -33,12 +33,12 @@ _current: _Process | None = None
 class _Process:
     def __init__(self, settings: Settings, folder: Path, is_first: bool) -> None:
         self.folder, self.is_first = folder, is_first
-        self._will_leave_tally = False
+        self._will_leave_tally = self._has_left_tally = False
         self.guards = EveryOptimizer(settings, self._leave_tally)
         os.register_at_fork(after_in_child=self._begin_in_fork)
 
     def _begin_in_fork(self) -> None:
-        self.is_first = self._will_leave_tally = False
+        self.is_first = self._will_leave_tally = self._has_left_tally = False
         self.guards.start_new_tally()
 
     def _leave_tally(self) -> None:
@@ -51,12 +51,16 @@ class _Process:
         with contextlib.suppress(OSError):  # the run is over, or the disk is full
             tally = dataclasses.replace(self.guards.tally, _unread={})
             closing.write_whole(self.folder / f"{os.getpid()}.done", pickle.dumps(tally))
+            self._has_left_tally = True
 
     def _end_child(self) -> None:
         tally = self.guards.finish()
         self._leave_tally()
-        if not self.folder.is_dir():  # as for a job that a scheduler has started elsewhere
-            closing.say(guard_report.text_of([tally]))
+        # A rank that Lightning has started outlives the first, which has spoken for it by then.
+        is_spoken_for = self.folder.is_dir() or (self._has_left_tally and tally.rank)
+        if not is_spoken_for:  # as for a job that a scheduler has started elsewhere
+            for text in guard_report.texts_of([tally]):
+                closing.say(text)
 
 
 def run(script: Callable[[], None], settings: Settings, json_path: Path | None) -> int:
@@ -98,10 +102,11 @@ def _conclude(first: _Process, status: int, json_path: Path | None) -> None:
     files = sorted(first.folder.glob("*.done"))
     tallies: list[Tally] = [first.guards.finish(), *(pickle.loads(x.read_bytes()) for x in files)]
     shutil.rmtree(first.folder, ignore_errors=True)
-    text = guard_report.text_of(tallies)
+    texts = guard_report.texts_of(tallies)
     if json_path is not None:
         try:
             closing.write_report(json_path, guard_report.json_of(tallies, status))
         except OSError as error:
-            text += f"; could not write {json_path}: {error.strerror}"
-    closing.say(text)
+            texts[-1] += f"; could not write {json_path}: {error.strerror}"
+    for text in texts:
+        closing.say(text)

@@ -54,7 +54,7 @@ class SkipLog:
         self.loss_scale = 0.0
         self.is_watched = False  # whether a replay may name the line
         self.is_brief = False  # whether skips that are not in a row are logged more rarely too
-        self._faults = 0
+        self.faults = 0
 
     def run_of(self, stepping: Sequence[int]) -> int:
         return max(self.runs[index] for index in stepping)
@@ -81,13 +81,14 @@ class SkipLog:
                 level,
                 "step %d was taken, as its gradients are finite, but the loss is not finite%s "
                 "(%d so far; the next warning is at %d)\n%s\n%sA mean over nothing, as of a batch "
-                "with no label, does this. To skip such steps, pass check_loss=True.",
+                "with no label, does this.%s",
                 step,
                 verdict.where(Flag.LOSS),
                 count,
                 1 << count.bit_length(),
                 _findings(verdict, report),
                 "" if self.is_watched else _TRACE,
+                "" if self.is_brief else " To skip such steps, pass check_loss=True.",
             )
 
     def record(
@@ -121,9 +122,9 @@ class SkipLog:
         self.recent = (*self.recent_skips(), step)
         for index in stepping:
             self.runs[index] += 1
-        self._faults += not verdict.ranks_with(Flag.REPLAY)
+        self.faults += not verdict.ranks_with(Flag.REPLAY)
         # A run that nobody is to stop may lose a step in every twenty, for days.
-        count = self._faults if self.is_brief else run
+        count = self.faults if self.is_brief else run
         loud = count <= _ALWAYS_WARNED or count.bit_count() == 1
         loud = loud and not verdict.ranks_with(Flag.REPLAY)
         level = logging.WARNING if loud else logging.DEBUG

@@ -54,6 +54,8 @@ class Batches:
     Attributes:
         due: by the number of a coming batch, the one to hand out in its place.
         states: by the number of a coming batch, what to set the generators to after its fetch.
+        on_drop: is called if the loop lets go of the iterator before its end.
+        round: the last in which it was fetched from.
     """
 
     def __init__(self) -> None:
@@ -62,6 +64,12 @@ class Batches:
         self.is_exhausted = False
         self.due: dict[int, Batch] = {}
         self.states: dict[int, States] = {}
+        self.on_drop: Callable[[], None] | None = None
+        self.round = -1
+
+    def __del__(self) -> None:
+        if self.on_drop is not None and not self.is_exhausted:
+            self.on_drop()
 
     @classmethod
     def of(cls, iterator: Any) -> Batches:
@@ -100,6 +108,12 @@ class Batches:
         """None if one is gone, or has been changed in place."""
         batches = self._between(max(span.start - self._ahead, 0), span.stop - self._ahead)
         return None if not batches or any(x.item.was_changed() for x in batches) else batches
+
+    def take_due(self) -> Batch | None:
+        """What is to stand in for the latest batch. It is that batch from now on."""
+        if (repeated := self.due.pop(self.given - 1, None)) is not None:
+            self._kept[-1] = repeated
+        return repeated
 
     @property
     def steps_ahead(self) -> int:

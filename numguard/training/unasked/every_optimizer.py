@@ -18,8 +18,10 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from numguard._torch import seams, trials
+from numguard._torch.between_graphs import between_graphs
 from numguard._torch.for_training import never_compiled_method
 from numguard._trees import NamePatterns
+from numguard.errors import NumguardError
 from numguard.optimizer_state.gathered import as_module
 from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard import wrappers
@@ -87,8 +89,8 @@ class EveryOptimizer:
         self._seams.callback(self._losses.close)
         for seam in (
             seams.new_optimizers(never_compiled_method(self._new_optimizer, recursive=True)),
-            seams.scaler_steps(never_compiled_method(self._scaler_step)),
-            trials.if_alive(seams.batches, never_compiled_method(self._next_batch)),
+            seams.scaler_steps(between_graphs(self._scaler_step, self._note_whole_graph)),
+            trials.if_alive(seams.batches, never_compiled_method(self._looks.next_batch, True)),
             seams.noted_indices(),
             company.announcements(),
         ):
@@ -115,7 +117,7 @@ class EveryOptimizer:
     def _new_optimizer(self, run: Callable[[], None], optimizer: Optimizer, *_: Any) -> None:
         run()
         if (kind := type(optimizer)).step not in self._steps:
-            around = never_compiled_method(self._step)
+            around = between_graphs(self._step, self._note_whole_graph)
             self._seams.enter_context(seams.wrapped(kind, "step", around, with_kwargs=True))
             self._steps.add(kind.step)
         if not vars(self._inside) and _has_parameters(optimizer):
@@ -134,13 +136,19 @@ class EveryOptimizer:
         call = Invocation(args[1:], kwargs)
         return self._guarded(guard.stand_in_for_scaler, scaler, optimizer, call, run)
 
-    def _next_batch(self, run: Callable[[], Any], iterator: Any) -> Any:
-        return self._looks.next_batch(run, iterator)
+    def _note_whole_graph(self) -> None:
+        self.tally.unguarded["steps inside a function compiled with fullgraph=True"] = None
+        self._on_news()
 
     def _guarded(self, stand_in: Callable[..., Any], *arguments: Any) -> Any:
         self._inside.step = True
         try:
             return stand_in(*arguments)
+        except Exception as error:
+            # A solver may refuse a NaN of its own making, which leaves nothing for a guard to see.
+            if not isinstance(error, NumguardError):
+                self.tally.raised = type(error).__name__
+            raise
         finally:
             del self._inside.step
             # At the first step, and whenever the count of skips has doubled.
@@ -202,11 +210,10 @@ class EveryOptimizer:
         return roots
 
     def _publish(self, incident: Incident) -> None:
-        lines = {each.origin.line for each in self.tally.incidents if each.origin}
         self.tally.incidents.append(incident)
+        *told, news = (x.origin.line if x.origin else x.note for x in self.tally.incidents)
         # The rank that made the value names its line, and a line is worth naming once.
-        origin = incident.origin
-        if origin is None or (origin.cause != "rank" and origin.line not in lines):
+        if news not in told and (incident.origin is None or incident.origin.cause != "rank"):
             logger.warning("%s", incident)
         self._on_news()
 

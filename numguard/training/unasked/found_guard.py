@@ -14,7 +14,7 @@ from numguard._trees import NamePatterns
 from numguard.errors import NumguardError
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation, has_torchs_step
-from numguard.training.guard.result import Taken
+from numguard.training.guard.result import Request, Taken
 from numguard.training.guard.verdict import Alone, has_other_ranks
 from numguard.training.loops.lightning_logs import LightningLogs
 from numguard.training.loops.losses import LossObserver
@@ -96,6 +96,19 @@ class FoundGuard(StandIn):
         self._tally.gave_up = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         super()._give_up(error)
         self._tally.gave_up, self._tally.rewinds = "", self._tally.rewinds + 1
+
+    def _read_last_step(self) -> None:
+        if self._unread is not None:
+            log = self._log
+            log.faults, log.bad_losses = self._tally.logged
+            super()._read_last_step()
+            self._tally.logged = log.faults, log.bad_losses
+
+    def _take_and_undo(self, request: Request) -> Taken:
+        if request.call.closure is None:
+            return super()._take_and_undo(request)
+        # The losses that were seen so far are those of the last step's closure.
+        return super()._take_and_undo(request._replace(loss=None, terms=[]))
 
     def _judge(self) -> None:
         if self._unjudged is not None:

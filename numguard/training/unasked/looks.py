@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 import traceback
@@ -12,7 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from numguard._torch import for_tracing, seams
+from numguard._torch.between_graphs import can_change_modes
 from numguard._torch.for_training import is_in_backward
 from numguard.tracing.origin import Origin
 from numguard.tracing.session import Trace
@@ -26,6 +30,10 @@ from numguard.training.unasked.batches import Batch, Batches, Span
 
 _LIMIT = 3
 _CAUSES = "loss", "buffer", "gradient", "state"
+_MOST_IN_VAIN = 8  # looks that never began, and do not count against the limit
+_CALLS_IN_A_STEP = 16  # an agent or a teacher also calls its model as an evaluation does
+_NO_LOADER = "no loop over a DataLoader was seen to feed it"
+BY_ROW = "going by its row in the batch"
 _CLEAN = (
     "was clean when replayed. The fault may depend on the weights, on a counter or on compiled "
     "code, or it was transient. The step stays skipped."
@@ -54,7 +62,9 @@ class _Look:
     goes_back_to: States | None = None  # for a loop that draws its batches at random
     resumes_from: States | None = None
     trace: Trace | None = None
-    passes: int = 0  # in the step to judge, until the trace had found harm
+    passes: int = 0  # in the step to judge
+    sound_passes: int = 0  # of those, before the trace had found harm
+    evaluations: int = 0  # calls of the model, while traced
     taken: Taken | None = None  # that step
 
 
@@ -66,7 +76,8 @@ class Looks:
     3. With no loader, for a fault that has come before, the random generators are put back.
 
     A replay, as in 1 and 3, is an iteration of the script like any other, whose step is skipped.
-    So nothing has to be undone, and the script's own counters stay true.
+    So nothing has to be undone, and the script's own counters stay true. It is given up when the
+    script leaves its loop or turns to an evaluation.
     """
 
     def __init__(self, folder: Path | None, publish: Callable[[Incident], None]) -> None:
@@ -76,7 +87,8 @@ class Looks:
         self._fetched: weakref.WeakSet[Batches] = weakref.WeakSet()  # from, since the last step
         self._now = Moment(0, 0, [], [])
         self._saved: tuple[int, States] | None = None  # the generators, after that many passes
-        self.passes = self._faults = self._lone_faults = 0
+        self.passes = self._faults = self._lone_faults = self._in_vain = self._patience = 0
+        self._training: weakref.ref[torch.nn.Module] | None = None  # if it stepped in that mode
         self._known_until = -1  # faults up to this pass are one that has been looked at
         self._steps_ahead = [0, 1]  # how early a loop may draw its batch, as far as is known
         self._look: _Look | None = None
@@ -84,7 +96,10 @@ class Looks:
         self._is_fetching = False
 
     def next_batch(self, run: Callable[[], Any], iterator: Any) -> Any:
-        if self._is_fetching or threading.get_ident() != self._thread:
+        is_foreign = self._is_fetching or threading.get_ident() != self._thread
+        if not is_foreign:
+            self._end_if_judged()
+        if is_foreign or not torch.is_grad_enabled() or self._is_in_eval_mode():
             batch = run()
             seams.indices_of_last_batch(iterator)  # or they would pile up
             return batch
@@ -98,10 +113,10 @@ class Looks:
 
     def end_pass(self) -> None:
         self.passes += 1
-        if (look := self._look) and look.trace and look.steps_left == 1 and not look.trace.harms:
+        if (look := self._look) and look.trace and look.steps_left == 1:
             look.passes += 1
-        if look is not None and look.taken is not None:  # it stepped inside the pass
-            self.end_look()
+            look.sound_passes += not look.trace.harms
+        self._end_if_judged()
 
     def begin_step(self, guard: StepGuard, last: Moment | None) -> Moment:
         """`last` is what this gave for the guard's last step."""
@@ -109,12 +124,9 @@ class Looks:
             self._thread = threading.get_ident()
         if not self._has_searched:
             self._find_generators()
-        now = self._now
+        now, self._training = self._now, weakref.ref(guard.model) if guard.model.training else None
         if self._fetched:
-            sources = [each for each in self._fetched if each.given and not each.is_exhausted]
-            spans = [each.end_step(self.passes - now.passes) for each in sources]
-            self._fetched.clear()
-            now = now._replace(round=now.round + 1, spans=spans)
+            now = now._replace(round=now.round + 1, spans=self._end_round())
         self._now = now = now._replace(passes=self.passes)
         is_new_round = last is None or last.round != now.round
         guard.parts.must_skip |= self._is_replay(guard, now.round if is_new_round else None)
@@ -134,11 +146,9 @@ class Looks:
             look.steps_left -= 1
         if look.steps_left == 0:
             look.taken = taken
-        if is_in_backward():  # where no mode can be put on or taken off
-            return
         if look.steps_left <= 0:
             self.end_look()
-        elif look.trace is None and not look.sources:
+        elif look.trace is None and not look.sources and can_change_modes():
             self._begin_tracing(look)
 
     def consider(self, guard: StepGuard, taken: Taken, then: Moment) -> None:
@@ -150,7 +160,7 @@ class Looks:
         if not is_due_for_replay(self._faults, _LIMIT) or guard.parts.rewound_at >= result.step:
             return
         look = _Look(weakref.ref(guard), Incident(result.step, cause, result.report), None)
-        obstacle = self._plan_with_loader(look, then) if then.spans else "it used no DataLoader"
+        obstacle = self._plan_with_loader(look, then) if then.spans else _NO_LOADER
         if self._folder is not None:
             look.scene = self._scene(guard, look, then)
         if obstacle and not self._plan_without(look, then, guard.consecutive_skips):
@@ -160,16 +170,18 @@ class Looks:
         self._look = look
 
     def end_look(self) -> None:
-        if (look := self._look) is None:
+        if (look := self._look) is None or (look.trace is not None and not can_change_modes()):
             return
         self._look, incident = None, look.incident
         self._tracing.close()
         self._generators.restore(look.resumes_from or {})
         for source in filter(None, (each() for each in look.sources)):
-            source.due, source.states = {}, {}
+            source.due, source.states, source.on_drop = {}, {}, None
         if look.trace is None or look.taken is None:
-            self._faults -= 1  # it cost nothing, and the next fault may be luckier
-            self._conclude(look, "was not replayed: the loop ended first.")
+            if look.trace is None and self._in_vain < _MOST_IN_VAIN:  # the next may be luckier
+                self._faults, self._in_vain = self._faults - 1, self._in_vain + 1
+            first = "its epoch or loop ended" if look.trace is None else "the script left its loop"
+            self._conclude(look, f"was not replayed: {first} first.")
             return
         self._known_until = self.passes - (self.passes == 0)
         is_bad = look.taken.verdict.fault() in _CAUSES
@@ -181,12 +193,32 @@ class Looks:
                 del self._steps_ahead[0]
         again = "went bad again when replayed" if look.is_replay else "was followed by another"
         if not is_bad:
-            note = _CLEAN if look.is_replay else "was not replayed: it used no DataLoader."
+            note = _CLEAN if look.is_replay else f"was not replayed: {_NO_LOADER}."
         elif incident.origin is None:
             note = f"{again}, but no traced op made a NaN or inf."
         else:
             note = f"{again}:" if look.is_replay else f"{again} bad step, which was traced:"
         self._conclude(look, note)
+
+    def _end_if_judged(self) -> None:
+        """Its step may have come where a trace cannot end."""
+        if self._look is not None and self._look.taken is not None:
+            self.end_look()
+
+    def _end_round(self) -> list[Span]:
+        """A loader that is only read now and then, beside a steady one, is an evaluation's."""
+        now = self._now
+        sources = [each for each in self._fetched if each.given and not each.is_exhausted]
+        spans = {each: each.end_step(self.passes - now.passes) for each in sources}
+        steady = [span for each, span in spans.items() if each.round == now.round]
+        for each in sources:
+            each.round = now.round + 1
+        self._fetched.clear()
+        return steady or list(spans.values())
+
+    def _is_in_eval_mode(self) -> bool:
+        model = self._training and self._training()
+        return model is not None and not model.training
 
     def _is_replay(self, guard: StepGuard, new_round: int | None) -> bool:
         if (look := self._look) is None or not look.is_replay or look.trace is None:
@@ -211,7 +243,7 @@ class Looks:
 
     def _plan_without(self, look: _Look, then: Moment, skips_in_a_row: int) -> bool:
         """One bad step is not worth a good one, since these ways may well miss the fault."""
-        if is_in_backward():
+        if not can_change_modes():
             return False
         if skips_in_a_row > 1:
             look.is_replay = False
@@ -226,8 +258,10 @@ class Looks:
         return True
 
     def _in_place_of(self, batch: Any, source: Batches, look: _Look) -> Any:
+        if look.trace is None and not can_change_modes():
+            return batch
         number = source.given - 1
-        if (repeated := source.due.pop(number, None)) is not None:
+        if (repeated := source.take_due()) is not None:
             if look.trace is None:
                 self._begin_tracing(look)
             now = self._generators.save()
@@ -241,9 +275,52 @@ class Looks:
     def _begin_tracing(self, look: _Look) -> None:
         look.trace = Trace(None, None, first_step=look.incident.step - 1)
         self._tracing.enter_context(for_tracing.left_in_any_order(look.trace))
+        self._end_if_left(look)
         if look.goes_back_to is not None:
             look.resumes_from = self._generators.save()
             self._generators.restore(look.goes_back_to)
+
+    def _end_if_left(self, look: _Look) -> None:
+        owner, mode = (os.getpid(), threading.get_ident()), for_tracing.active_modes()[-1]
+        is_in_call = False
+
+        def is_traced() -> bool:
+            """Not in a forked worker, nor inside an op, where the collector may also run."""
+            is_own = owner == (os.getpid(), threading.get_ident())
+            return is_own and mode in for_tracing.active_modes()
+
+        def on_drop() -> None:
+            if is_traced():
+                self.end_look()
+
+        def around_evaluation(run: Callable[[], Any], *_: Any) -> Any:
+            if is_traced():
+                look.evaluations += 1
+                self._end_if_judged()
+                if look.evaluations > self._patience:
+                    self._patience = _CALLS_IN_A_STEP
+                    self.end_look()
+            return run()
+
+        def around_inference(run: Callable[[], Any], context: Any) -> Any:
+            return around_evaluation(run) if context.mode else run()
+
+        def around_call(run: Callable[[], Any], *_: Any) -> Any:
+            nonlocal is_in_call
+            if is_in_call or torch.is_grad_enabled() or not self._is_in_eval_mode():
+                return run()
+            is_in_call = True
+            try:
+                return around_evaluation(run)
+            finally:
+                is_in_call = False
+
+        for source in filter(None, (each() for each in look.sources)):
+            source.on_drop = on_drop
+        self._tracing.enter_context(seams.module_calls(around_call))
+        # Before it begins, since no trace can end inside it.
+        inference = seams.wrapped(torch.inference_mode, "__enter__", around_inference)
+        self._tracing.enter_context(inference)
 
     def _scene(self, guard: StepGuard, look: _Look, then: Moment) -> dict[str, Any] | None:
         items = [each.item.as_it_was() for each in look.batches] or [None]
@@ -270,12 +347,14 @@ def _with_sample(origin: Origin, look: _Look) -> Origin:
     """A bad element of a result with a row for each sample points to that sample."""
     origin = dataclasses.replace(origin, step=look.incident.step - 1)
     is_known = len(look.sources) == 1 and origin.sample is None and origin.cause != "rank"
-    if not is_known or look.passes >= len(look.batches) > 1:
+    # Among several batches, only a backward pass for each tells which one did the harm.
+    is_one = len(look.batches) == 1
+    if not (is_known and (is_one or look.sound_passes < look.passes == len(look.batches))):
         return origin
-    indices = look.batches[min(look.passes, len(look.batches) - 1)].indices
+    indices = look.batches[0 if is_one else look.sound_passes].indices
     if not indices or (len(indices) > 1 and origin.shape[:1] != (len(indices),)):
         return origin
     sample = indices[origin.index[0] if len(indices) > 1 else 0]
     sample = sample.item() if hasattr(sample, "item") else sample
-    noted = origin.noted("sample", f"dataset[{sample!r}], going by its row in the batch")
+    noted = origin.noted("sample", f"dataset[{sample!r}], {BY_ROW}")
     return dataclasses.replace(noted, sample=sample)

@@ -30,6 +30,8 @@ class Tally:
     backward_passes: int = 0
     sound_steps: int | None = None
     gave_up: str = ""
+    raised: str = ""  # the kind of the last error that came out of an optimizer's step
+    logged: tuple[int, int] = (0, 0)  # faults and bad losses; the log thins out for all guards
     rank: int | None = None
     incidents: list[Incident] = dataclasses.field(default_factory=list)
     unguarded: dict[str, None] = dataclasses.field(default_factory=dict)
