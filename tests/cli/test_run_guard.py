@@ -470,3 +470,25 @@ for batch in DataLoader(rays, 8, num_workers=1, persistent_workers=True):
     result = run_script(HEADER + body, "--guard")
     assert result.returncode == -signal.SIGINT and "KeyboardInterrupt" in result.stderr
     assert result.stderr.splitlines()[-1].startswith("numguard: skipped 1 of 2 optimizer steps")
+
+
+def test_a_solver_that_fails_on_a_nan_still_gives_its_loop_a_loss(guarded):
+    result = guarded("""
+class Solver(torch.optim.Optimizer):
+    def step(self, batch):
+        assert batch.isfinite().all()
+        return batch.square().mean()
+rays[40, 0], optimizer = torch.nan, Solver(model.parameters(), {})
+print([optimizer.step(batch).isnan().item() for batch in rays.split(32)])
+""")
+    assert result.stdout == "[False, True, False]\n"
+
+
+def test_a_trainer_that_fetches_before_it_leaves_eval_mode_is_followed(guarded):
+    result = guarded(f"""{ONE_AHEAD}
+learn(rays), model.eval()
+rays[28] = 0
+for batch in ahead(DataLoader(rays, 8)):
+    model.train(), learn(batch)
+""")
+    assert "(step 5; sample 28)" in result.stderr

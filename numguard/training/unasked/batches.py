@@ -56,6 +56,7 @@ class Batches:
         states: by the number of a coming batch, what to set the generators to after its fetch.
         on_drop: is called if the loop lets go of the iterator before its end.
         round: the last in which it was fetched from.
+        is_in_eval_mode: whether the model was, at the latest fetch.
     """
 
     def __init__(self) -> None:
@@ -65,7 +66,7 @@ class Batches:
         self.due: dict[int, Batch] = {}
         self.states: dict[int, States] = {}
         self.on_drop: Callable[[], None] | None = None
-        self.round = -1
+        self.round, self.is_in_eval_mode = -1, False
 
     def __del__(self) -> None:
         if self.on_drop is not None and not self.is_exhausted:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -54,6 +55,7 @@ class FoundGuard(StandIn):
         self._log.is_brief = True
         self._has_met_ranks = self._has_unguarded_ranks = False
         self._moment: Moment | None = None
+        self._last_loss: Tensor | None = None  # that a step without a closure has returned
         self._unjudged: tuple[Taken, Moment] | None = None
 
     @property
@@ -105,10 +107,17 @@ class FoundGuard(StandIn):
             self._tally.logged = log.faults, log.bad_losses
 
     def _take_and_undo(self, request: Request) -> Taken:
-        if request.call.closure is None:
-            return super()._take_and_undo(request)
-        # The losses that were seen so far are those of the last step's closure.
-        return super()._take_and_undo(request._replace(loss=None, terms=[]))
+        if (call := request.call).closure is not None:
+            # The losses that were seen so far are those of the last step's closure.
+            return super()._take_and_undo(request._replace(loss=None, terms=[]))
+        taken = super()._take_and_undo(request)
+        if isinstance(call.returned, Tensor):
+            self._last_loss = call.returned.detach()
+        elif call.returned is None and self._last_loss is not None and taken.result.skipped:
+            call.returned = (
+                self._last_loss * math.nan
+            )  # the solver has raised, and the loop goes on
+        return taken
 
     def _judge(self) -> None:
         if self._unjudged is not None:

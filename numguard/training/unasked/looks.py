@@ -99,13 +99,17 @@ class Looks:
         is_foreign = self._is_fetching or threading.get_ident() != self._thread
         if not is_foreign:
             self._end_if_judged()
-        if is_foreign or not torch.is_grad_enabled() or self._is_in_eval_mode():
+        if is_foreign or not torch.is_grad_enabled():
             batch = run()
             seams.indices_of_last_batch(iterator)  # or they would pile up
             return batch
         source, self._is_fetching = Batches.of(iterator), True  # a dataset may have a loader too
         try:
             self._fetched.add(source)
+            # A trainer may also fetch its next batch before it leaves that mode.
+            was, source.is_in_eval_mode = source.is_in_eval_mode, self._is_in_eval_mode()
+            if source.due and source.is_in_eval_mode and not was:
+                self.end_look()
             batch = source.fetch(run, iterator, self._generators)
             return batch if self._look is None else self._in_place_of(batch, source, self._look)
         finally:
@@ -180,8 +184,7 @@ class Looks:
         if look.trace is None or look.taken is None:
             if look.trace is None and self._in_vain < _MOST_IN_VAIN:  # the next may be luckier
                 self._faults, self._in_vain = self._faults - 1, self._in_vain + 1
-            first = "its epoch or loop ended" if look.trace is None else "the script left its loop"
-            self._conclude(look, f"was not replayed: {first} first.")
+            self._conclude(look, "was not replayed: its loop ended first, or an evaluation began.")
             return
         self._known_until = self.passes - (self.passes == 0)
         is_bad = look.taken.verdict.fault() in _CAUSES
@@ -192,7 +195,9 @@ class Looks:
             if look.goes_back_to is not None and not is_bad:
                 del self._steps_ahead[0]
         again = "went bad again when replayed" if look.is_replay else "was followed by another"
-        if not is_bad:
+        if not is_bad and look.goes_back_to is not None:
+            note = "was clean when replayed from its random state, which may not give its batch."
+        elif not is_bad:
             note = _CLEAN if look.is_replay else f"was not replayed: {_NO_LOADER}."
         elif incident.origin is None:
             note = f"{again}, but no traced op made a NaN or inf."
@@ -206,18 +211,18 @@ class Looks:
             self.end_look()
 
     def _end_round(self) -> list[Span]:
-        """A loader that is only read now and then, beside a steady one, is an evaluation's."""
+        """Of several loaders, one that is read now and then, or in eval mode, trains nothing."""
         now = self._now
         sources = [each for each in self._fetched if each.given and not each.is_exhausted]
         spans = {each: each.end_step(self.passes - now.passes) for each in sources}
-        steady = [span for each, span in spans.items() if each.round == now.round]
+        odds = {each: (each.is_in_eval_mode, each.round != now.round) for each in sources}
         for each in sources:
             each.round = now.round + 1
         self._fetched.clear()
-        return steady or list(spans.values())
+        return [spans[each] for each in sources if odds[each] == min(odds.values())]
 
     def _is_in_eval_mode(self) -> bool:
-        model = self._training and self._training()
+        model = None if self._training is None else self._training()
         return model is not None and not model.training
 
     def _is_replay(self, guard: StepGuard, new_round: int | None) -> bool:
@@ -229,7 +234,7 @@ class Looks:
         """Returns the obstacle, if there is one."""
         spans = [(source, each) for each in then.spans if (source := each.source()) is not None]
         if not spans or any(source.is_exhausted for source, _ in spans):
-            return "it was the last of its epoch"
+            return "its epoch ended first"
         used = [source.used_in(span) for source, span in spans]
         if None in used:
             return "its batches were changed in place, or are gone"

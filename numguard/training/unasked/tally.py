@@ -63,7 +63,9 @@ class Tally:
         if cause == "overflow":
             self.overflows += 1
         elif cause is not None or has_bad_loss:
-            self.sound_steps = earlier if self.sound_steps is None else self.sound_steps
+            # A rank that has only been told of the fault has no line to name.
+            if self.sound_steps is None and any(map(verdict.own, [*verdict.faults(), Flag.LOSS])):
+                self.sound_steps = earlier
             self.skipped_steps += cause is not None
             self.bad_losses += cause is None
             self.replayed_steps += bool(verdict.ranks_with(Flag.REPLAY))
