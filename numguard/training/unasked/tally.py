@@ -64,7 +64,8 @@ class Tally:
             self.overflows += 1
         elif cause is not None or has_bad_loss:
             # A rank that has only been told of the fault has no line to name.
-            if self.sound_steps is None and any(map(verdict.own, [*verdict.faults(), Flag.LOSS])):
+            faults = {*verdict.faults(), Flag.LOSS} - {Flag.REPLAY}
+            if self.sound_steps is None and any(map(verdict.own, faults)):
                 self.sound_steps = earlier
             self.skipped_steps += cause is not None
             self.bad_losses += cause is None
