@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from numguard._trees import NamePatterns
 from numguard.errors import NumguardError
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation, has_torchs_step
-from numguard.training.guard.result import Taken
+from numguard.training.guard.result import Request, Taken
 from numguard.training.guard.verdict import Alone, has_other_ranks
 from numguard.training.loops.lightning_logs import LightningLogs
 from numguard.training.loops.losses import LossObserver
@@ -54,6 +55,7 @@ class FoundGuard(StandIn):
         self._log.is_brief = True
         self._has_met_ranks = self._has_unguarded_ranks = False
         self._moment: Moment | None = None
+        self._last_loss: Tensor | None = None  # that a step without a closure has returned
         self._unjudged: tuple[Taken, Moment] | None = None
 
     @property
@@ -96,6 +98,26 @@ class FoundGuard(StandIn):
         self._tally.gave_up = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         super()._give_up(error)
         self._tally.gave_up, self._tally.rewinds = "", self._tally.rewinds + 1
+
+    def _read_last_step(self) -> None:
+        if self._unread is not None:
+            log = self._log
+            log.faults, log.bad_losses = self._tally.logged
+            super()._read_last_step()
+            self._tally.logged = log.faults, log.bad_losses
+
+    def _take_and_undo(self, request: Request) -> Taken:
+        if (call := request.call).closure is not None:
+            # The losses that were seen so far are those of the last step's closure.
+            return super()._take_and_undo(request._replace(loss=None, terms=[]))
+        taken = super()._take_and_undo(request)
+        if isinstance(call.returned, Tensor):
+            self._last_loss = call.returned.detach()
+        elif call.returned is None and self._last_loss is not None and taken.result.skipped:
+            call.returned = (
+                self._last_loss * math.nan
+            )  # the solver has raised, and the loop goes on
+        return taken
 
     def _judge(self) -> None:
         if self._unjudged is not None:

@@ -30,6 +30,8 @@ class Tally:
     backward_passes: int = 0
     sound_steps: int | None = None
     gave_up: str = ""
+    raised: str = ""  # the kind of the last error that came out of an optimizer's step
+    logged: tuple[int, int] = (0, 0)  # faults and bad losses; the log thins out for all guards
     rank: int | None = None
     incidents: list[Incident] = dataclasses.field(default_factory=list)
     unguarded: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -61,7 +63,10 @@ class Tally:
         if cause == "overflow":
             self.overflows += 1
         elif cause is not None or has_bad_loss:
-            self.sound_steps = earlier if self.sound_steps is None else self.sound_steps
+            # A rank that has only been told of the fault has no line to name.
+            faults = {*verdict.faults(), Flag.LOSS} - {Flag.REPLAY}
+            if self.sound_steps is None and any(map(verdict.own, faults)):
+                self.sound_steps = earlier
             self.skipped_steps += cause is not None
             self.bad_losses += cause is None
             self.replayed_steps += bool(verdict.ranks_with(Flag.REPLAY))
