@@ -159,3 +159,9 @@ def test_watch_names_the_line_inside_a_closure():
 
         guard.step(closure=closure)
     assert [(each.step, each.origin.op) for each in guard.incidents] == [(2, "log")]
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Polyak"])
+def test_a_step_is_not_blamed_for_the_loss_of_the_one_before(name):
+    guard, *_ = train(name, numguard.protect, range(4), bad=(0,))
+    assert guard.metrics()["bad_losses"] == 0

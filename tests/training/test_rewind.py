@@ -146,7 +146,7 @@ def test_with_no_good_step_yet_it_raises(make):
 def test_it_never_goes_back_past_a_pruning_and_frees_what_was_pruned():
     splats = {"means": nn.Parameter(torch.rand(2**19, 3))}
     optimizer = torch.optim.Adam(splats.values())
-    guard = numguard.StepGuard(splats, optimizer, rewind=50, check_every=2)
+    guard = numguard.StepGuard(splats, optimizer, rewind=50)
 
     def step():
         optimizer.zero_grad()

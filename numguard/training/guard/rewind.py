@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,6 +37,9 @@ class Rewinder:
 
     def __init__(self, distance: int) -> None:
         self.distance, self.rewinds, self.is_on = distance, 0, True
+        self._held: Sequence[
+            object
+        ] = []  # each optimizer's list of parameters, which a change replaces
         self.forget()
 
     def forget(self) -> None:
@@ -52,15 +56,26 @@ class Rewinder:
         if self._since_rewind >= self.distance:
             self._in_a_row = 0
 
+    def wants_copy(self, parts: Parts) -> bool:
+        """Before a step. Ranks that decide together learn of a pruning only in `keep`."""
+        if self._points and not parts.new_verdict().distributed:
+            for gradients in parts.gradients:
+                gradients.follow_parameters()
+            held = [each.parameters for each in parts.gradients]
+            if not (self._held and all(map(operator.is_, held, self._held))):
+                self._drop_misfits(parts)
+            self._held = held
+        return self._is_due
+
     @property
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         is_old = not self._points or self._age(self._points[-1]) >= _SPACING * self.distance
         return self.is_on and is_old
 
     def keep(self, parts: Parts, step: int) -> None:
         """After a step whose weights and state were found sound. It asks the other ranks."""
         self._drop_misfits(parts)
-        if self.is_due:
+        if self._is_due:
             is_full = len(self._points) == _MOST_COPIES
             copy = self._points.pop(0).copy if is_full else StateCopy(SCHEDULED)
             copy.take(list(parts.weights().values()), parts.modules(), parts.optimizers)

@@ -405,7 +405,6 @@ class StepGuard:
             raise ValueError("only names an optimizer that this guard was not built with")
         return [self.optimizers.index(optimizer) for optimizer in chosen]
 
-    @internals.never_compiled
     def carry_out(
         self,
         call: Invocation,
@@ -424,8 +423,10 @@ class StepGuard:
         must_undo = not (is_replay or is_accumulating) and self.parts.habits.must_undo(
             optimizers, call
         )
-        evaluates = call.closure is not None and not must_undo
-        loss = loss_of(self.parts.habits.evaluate_first(optimizers, call) if evaluates else None)
+        if call.closure is None:
+            loss = loss_of(None)
+        else:  # an undoable step reads its closure's loss itself
+            loss = None if must_undo else loss_of(parts.habits.evaluate_first(optimizers, call))
         if not is_replay:
             rewound_at = parts.rewound_at
             self.flush()
@@ -439,11 +440,15 @@ class StepGuard:
             terms, parts.earlier_terms = parts.earlier_terms + terms, []
         request = Request(stepping, loss, terms, clip, call)
         take = self._take_and_undo if must_undo else self._take
-        if replayer is None or not replayer.is_watching:
-            self._log.is_watched = parts.is_unasked
-            return take(request).result
-        self._log.is_watched = True
-        return replayer.answer(request) if is_replay else replayer.observe(request, take)
+        is_watched = replayer is not None and replayer.is_watching
+        self._log.is_watched = is_watched or parts.is_unasked
+        if replayer is None or not is_watched:
+            result = take(request).result
+        else:
+            result = replayer.answer(request) if is_replay else replayer.observe(request, take)
+        if must_undo:
+            loss_of(None)  # or an observer would give the closure's losses to the next step
+        return result
 
     def _begin_step(self, stepping: list[int]) -> tuple[int, bool]:
         """Returns the step's number, and whether weights and state are looked at after it."""
@@ -452,7 +457,7 @@ class StepGuard:
             loaded_rates.warn_if_changed(parts.gradients[index].optimizer)
         parts.follow_model()
         self._follow_joins()
-        is_copy_due = self._rewinder is not None and self._rewinder.is_due
+        is_copy_due = self._rewinder is not None and self._rewinder.wants_copy(parts)
         return number, parts.auditor.is_due(number, stepping) or is_copy_due
 
     def _take(self, request: Request) -> Taken:

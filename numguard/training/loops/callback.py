@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from numguard import ledger
 from numguard._torch import seams
+from numguard._torch.for_training import never_compiled
 from numguard.training.guard.closures import Invocation
 from numguard.training.guard.options import kept_for_later
 from numguard.training.guard.result import StepResult
@@ -94,6 +95,7 @@ class TrainerGuard:
         guard.replayer.begin_loop(Settings(self._folder, self._limit, own, drivers))
         return guard
 
+    @never_compiled
     def _guarded_step(
         self,
         optimizer: Optimizer,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -18,7 +20,7 @@ from numguard.optimizer_state.parameters import Optimizers, parameters_of
 from numguard.training.guard import accelerated, surroundings
 from numguard.training.guard.closures import Invocation
 from numguard.training.guard.gradients import Gradients
-from numguard.training.guard.result import StepResult
+from numguard.training.guard.result import Request, StepResult, Taken
 from numguard.training.guard.scaling import LentScale, LossScale
 from numguard.training.guard.step_guard import StepGuard
 
@@ -35,6 +37,7 @@ class StandIn(StepGuard, abc.ABC):
         self.last_result: StepResult | None = None
         self._given_scale = self.parts.scale
         self._lent_scale: LentScale | None = None
+        self._last_loss: Tensor | None = None  # that a step behind a copy has returned
         self._can_read: set[int] = set()  # the ids of the optimizers whose weights it has tried
 
     @internals.never_compiled
@@ -68,6 +71,15 @@ class StandIn(StepGuard, abc.ABC):
     def _guarded(self, optimizer: Optimizer, call: Invocation) -> Any:
         self.last_result = self.carry_out(call, optimizer, lambda _: self._loss_of(optimizer))
         return call.returned
+
+    def _take_and_undo(self, request: Request) -> Taken:
+        taken, call = super()._take_and_undo(request), request.call
+        if isinstance(call.returned, Tensor):
+            self._last_loss = call.returned.detach()
+        elif call.returned is None and self._last_loss is not None and taken.result.skipped:
+            # The solver has raised, and the loop goes on to read a loss.
+            call.returned = self._last_loss * math.nan
+        return taken
 
     def _unguarded(self, optimizer: Optimizer, obstacle: str, run: Callable[[], Any]) -> Any:
         name = type(optimizer).__name__

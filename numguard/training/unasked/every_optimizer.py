@@ -55,6 +55,7 @@ class _Model:
     buffers: BufferKeeper
     logs: LightningLogs | None = None
     has_guard: bool = False
+    was_sought: bool = True
 
 
 @dataclasses.dataclass
@@ -175,6 +176,7 @@ class EveryOptimizer:
             place.guard = FoundGuard(
                 optimizer, model.buffers, is_first, model.logs, shared, **options
             )
+            place.guard.may_miss_buffers = not model.was_sought
         return place.guard
 
     def _place_of(self, optimizer: Optimizer) -> _Place:
@@ -188,23 +190,23 @@ class EveryOptimizer:
         for known in self._models:
             if trained.issubset(map(id, nn.Module.parameters(known.buffers.model))):
                 return known
-        roots = self._owners(optimizer)
+        roots = (sought := self._owners(optimizer)) or []
         names = [type(each).__name__ for each in roots]
         names = [x if names.count(x) == 1 else f"{x}{at}" for at, x in enumerate(names)]
         model = roots[0] if len(roots) == 1 else as_module(dict(zip(names, roots, strict=True)))
         ignore = NamePatterns([*self._settings.ignore, *found_models.too_large(model)])
         with torch.no_grad():
             keeper = BufferKeeper(model, ignore, {}, lenient=True)
-        found = _Model(keeper)
+        found = _Model(keeper, was_sought=sought is not None)
         if roots:
             self._models.add(found)
         return found
 
-    def _owners(self, optimizer: Optimizer) -> list[nn.Module]:
+    def _owners(self, optimizer: Optimizer) -> list[nn.Module] | None:
         self._searches, began = self._searches + 1, time.monotonic()
         has_time = self._seconds_searched < _SEARCH_SHARE * (began - self._began)
         if self._searches > found_models.MOST_SEARCHES and not has_time:
-            return []
+            return None
         roots = found_models.owners(optimizer)
         self._seconds_searched += time.monotonic() - began
         return roots

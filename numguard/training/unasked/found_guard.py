@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from numguard._trees import NamePatterns
 from numguard.errors import NumguardError
 from numguard.training.guard.buffers import BufferKeeper
 from numguard.training.guard.closures import Invocation, has_torchs_step
-from numguard.training.guard.result import Request, Taken
+from numguard.training.guard.result import Taken
 from numguard.training.guard.verdict import Alone, has_other_ranks
 from numguard.training.loops.lightning_logs import LightningLogs
 from numguard.training.loops.losses import LossObserver
@@ -25,6 +24,7 @@ from numguard.training.unasked.looks import Looks, Moment
 from numguard.training.unasked.tally import Tally
 
 MOST_SKIPS = 1000
+_UNSOUGHT = "the buffers of some models, if they have any, since there were too many to look for"
 _ALONE = "some of the ranks that take part in them run without --guard"
 
 
@@ -54,8 +54,8 @@ class FoundGuard(StandIn):
         parts.auditor.forgives_state, parts.auditor.names_orphans = not options["rewind"], False
         self._log.is_brief = True
         self._has_met_ranks = self._has_unguarded_ranks = False
+        self.may_miss_buffers = False  # if there was no time to look for its model
         self._moment: Moment | None = None
-        self._last_loss: Tensor | None = None  # that a step without a closure has returned
         self._unjudged: tuple[Taken, Moment] | None = None
 
     @property
@@ -106,23 +106,12 @@ class FoundGuard(StandIn):
             super()._read_last_step()
             self._tally.logged = log.faults, log.bad_losses
 
-    def _take_and_undo(self, request: Request) -> Taken:
-        if (call := request.call).closure is not None:
-            # The losses that were seen so far are those of the last step's closure.
-            return super()._take_and_undo(request._replace(loss=None, terms=[]))
-        taken = super()._take_and_undo(request)
-        if isinstance(call.returned, Tensor):
-            self._last_loss = call.returned.detach()
-        elif call.returned is None and self._last_loss is not None and taken.result.skipped:
-            call.returned = (
-                self._last_loss * math.nan
-            )  # the solver has raised, and the loop goes on
-        return taken
-
     def _judge(self) -> None:
         if self._unjudged is not None:
             (taken, moment), self._unjudged = self._unjudged, None
             if taken.result.skipped:
+                if self.may_miss_buffers:
+                    self._tally.unguarded[_UNSOUGHT] = None
                 self._looks.consider(self, taken, moment)
 
     def _join(self, group: company.Group | None) -> None:
