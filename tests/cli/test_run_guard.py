@@ -492,3 +492,16 @@ for batch in ahead(DataLoader(rays, 8)):
     model.train(), learn(batch)
 """)
     assert "(step 5; sample 28)" in result.stderr
+
+
+def test_a_fault_of_a_random_augmentation_is_met_again(guarded):
+    result = guarded("""
+class Rays(torch.utils.data.Dataset):
+    def __len__(self):
+        return 96
+    def __getitem__(self, index):
+        return rays[index] + torch.randint(60, ()).float().log()
+for batch in DataLoader(Rays(), 4):
+    learn(batch)
+""")
+    assert result.report["harms"][0]["op"] == "log"

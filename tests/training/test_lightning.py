@@ -117,7 +117,7 @@ EVALUATING = {
 }
 
 
-@pytest.mark.parametrize("bad", [None, 0, 3])
+@pytest.mark.parametrize("bad", [None, 0, 2, 3])
 @pytest.mark.parametrize("name", EVALUATING)
 @pytest.mark.each_value_once
 def test_an_optimizer_that_evaluates_the_loss_itself_loses_only_its_bad_batch(name, bad):

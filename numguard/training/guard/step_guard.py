@@ -420,9 +420,7 @@ class StepGuard:
         is_replay = self.replaying
         optimizers = [parts.gradients[index].optimizer for index in stepping]
         is_accumulating = accelerated.is_accumulating(optimizers)
-        must_undo = not (is_replay or is_accumulating) and self.parts.habits.must_undo(
-            optimizers, call
-        )
+        must_undo = not (is_replay or is_accumulating) and parts.habits.must_undo(optimizers, call)
         if call.closure is None:
             loss = loss_of(None)
         else:  # an undoable step reads its closure's loss itself

@@ -194,11 +194,12 @@ class Replayer:
         self._judge(loop)
         if loop.fault is not None:
             loop.fault.start.keep_weights(self._parts.parameters())
+        nodes = loop.round.nodes_so_far() if loop.round else 0
+        taken = take(request)  # a trainer's closure may note its batch only now
         if (present := loop.round) is None:
-            return take(request).result
+            return taken.result
         loop.step_lines = loop.step_lines or lines_on_stack()
-        nodes = present.nodes_so_far()
-        call = StepCall(take(request), detached(request.terms), len(present.turns), nodes)
+        call = StepCall(taken, detached(request.terms), len(present.turns), nodes)
         if len(present.calls) == rounds.MOST_ITEMS:
             present.problem, present.calls = f"its item has over {rounds.MOST_ITEMS} steps", []
         present.calls.append(call)

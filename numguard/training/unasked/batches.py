@@ -79,9 +79,13 @@ class Batches:
             vars(iterator)[_ATTRIBUTE] = cls()
         return vars(iterator)[_ATTRIBUTE]
 
-    def fetch(self, run: Callable[[], Any], iterator: Any, generators: Generators) -> Any:
+    def fetch(
+        self, run: Callable[[], Any], iterator: Any, generators: Generators, at_step: States | None
+    ) -> Any:
+        """`at_step` is the generators' state at the last step, if nothing was fetched since."""
         _, has_workers = seams.loader_facts(iterator)
-        before = None if has_workers else generators.save()
+        # A GPU may stand idle here, and not during a step.
+        before = None if has_workers else (self.given and at_step) or generators.save()
         try:
             batch = run()
         except StopIteration:

@@ -105,12 +105,13 @@ class Looks:
             return batch
         source, self._is_fetching = Batches.of(iterator), True  # a dataset may have a loader too
         try:
+            at_step = None if self._fetched or self._saved is None else self._saved[1]
             self._fetched.add(source)
             # A trainer may also fetch its next batch before it leaves that mode.
             was, source.is_in_eval_mode = source.is_in_eval_mode, self._is_in_eval_mode()
             if source.due and source.is_in_eval_mode and not was:
                 self.end_look()
-            batch = source.fetch(run, iterator, self._generators)
+            batch = source.fetch(run, iterator, self._generators, at_step)
             return batch if self._look is None else self._in_place_of(batch, source, self._look)
         finally:
             self._is_fetching = False
@@ -134,10 +135,10 @@ class Looks:
         self._now = now = now._replace(passes=self.passes)
         is_new_round = last is None or last.round != now.round
         guard.parts.must_skip |= self._is_replay(guard, now.round if is_new_round else None)
-        if is_new_round and now.spans:
-            return now
         if self._saved is None or self._saved[0] != self.passes:
             self._saved = self.passes, self._generators.save()
+        if is_new_round and now.spans:
+            return now
         earlier = [] if last is None else last.generators[-2:]
         return now._replace(spans=[], generators=[*earlier, self._saved[1]])
 
