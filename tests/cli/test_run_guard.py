@@ -505,3 +505,14 @@ for batch in DataLoader(Rays(), 4):
     learn(batch)
 """)
     assert result.report["harms"][0]["op"] == "log"
+
+
+@pytest.mark.parametrize("in_dataset", ["0", "random.random()"])
+def test_the_steps_own_random_numbers_come_again(guarded, in_dataset):
+    result = guarded(f"""
+random.seed(1)
+for batch in DataLoader(rays, 2, collate_fn=lambda rows: torch.stack(rows) + {in_dataset}):
+    learn(batch * (random.random() > 0.05))
+""")
+    incidents = [each for each in result.report["guard"]["incidents"] if each["step"] > 3]
+    assert incidents and all(each["reproduced"] for each in incidents)

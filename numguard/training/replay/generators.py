@@ -27,8 +27,12 @@ class Generators:
         self._by_name = {f"own {name}": each for name, each in (own or {}).items()}
         self._by_name.update(python=random, numpy=np.random, torch=torch.default_generator)
 
-    def save(self) -> States:
-        return {name: _state_of(each) for name, each in self._all().items()}
+    def save(self, only_torchs: bool = False) -> States:
+        return {
+            name: _state_of(each)
+            for name, each in self._all().items()
+            if not only_torchs or type(each) is torch.Generator
+        }
 
     def restore(self, states: States) -> None:
         for name, generator in self._all().items():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numguard._torch import seams
 from numguard.ops.finite.check import all_finite
-from numguard.training.replay.generators import Generators, States
+from numguard.training.replay.generators import Generators, States, are_equal
 from numguard.training.replay.items import KeptItem
 
 # Of a loader that has fed no step. It may be an evaluation's, and each batch may hold open files.
@@ -63,6 +63,7 @@ class Batches:
         self._kept: collections.deque[Batch] = collections.deque(maxlen=_KEPT_AT_FIRST)
         self.given = self._given_at_step = self._first = self._usual = 0
         self.is_exhausted = False
+        self._only_torch_draws: bool | None = None  # between a step and the next batch
         self.due: dict[int, Batch] = {}
         self.states: dict[int, States] = {}
         self.on_drop: Callable[[], None] | None = None
@@ -95,7 +96,8 @@ class Batches:
         indices = seams.indices_of_last_batch(iterator)
         # A file that the dataset opened here would be shared by the next epoch's workers.
         load = seams.loader_of(iterator, indices, has_workers) if indices else None
-        self._kept.append(Batch(KeptItem(batch), before, generators.save(), indices, load))
+        after = self._states_now(generators, at_step)
+        self._kept.append(Batch(KeptItem(batch), before, after, indices, load))
         self.given += 1
         return batch
 
@@ -131,6 +133,15 @@ class Batches:
         self.due = dict(enumerate(self.used_in(span) or (), start - self._ahead))
         fetched = self._between(span.start, span.stop)[-self._usual :]
         self.states = {number: each.after for number, each in enumerate(fetched, start)}
+
+    def _states_now(self, generators: Generators, at_step: States | None) -> States:
+        """Python's and NumPy's are slow to read, and most loaders leave them as they were."""
+        if at_step is not None and self._only_torch_draws:
+            return at_step | generators.save(only_torchs=True)
+        now = generators.save()
+        if at_step is not None and self._only_torch_draws is None:
+            self._only_torch_draws = are_equal(now, at_step | generators.save(only_torchs=True))
+        return now
 
     @property
     def _ahead(self) -> int:
