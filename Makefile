@@ -76,7 +76,8 @@ else
 endif
 	touch $@
 
+# torch is held at its version, which an extra's torchvision would otherwise replace.
 .PRECIOUS: .venv/%.extra
 .venv/%.extra: pyproject.toml | .venv/built
-	$(INSTALL) $(PACKAGE)'[$*]'
+	$(INSTALL) "$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')" $(PACKAGE)'[$*]'
 	touch $@

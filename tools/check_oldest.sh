@@ -11,13 +11,14 @@ export NUMGUARD_CUDA=0 PIP_DISABLE_PIP_VERSION_CHECK=1 OMP_WAIT_POLICY=passive
 unset PYTHONDONTWRITEBYTECODE
 
 micromamba create --quiet --yes --prefix "$work/environment" --override-channels -c conda-forge \
-  python=3.10 "pytorch=${TORCH_VERSION:-2.4}=cpu_generic*" numpy=1.26 pip < /dev/null
+  python=3.10 "pytorch=${TORCH_VERSION:-2.4}=cpu_generic*" "torchvision=*=cpu*" numpy=1.26 pip \
+  < /dev/null
 python="$work/environment/bin/python"
 git clone --quiet "$root" "$work/checkout"
 cd "$work/checkout"
 # The newest releases of these leave that torch, or that NumPy, behind.
 "$python" -m pip install --quiet --no-compile --editable ".[test]" \
-  "numpy<2" "transformers<5" "opencv-python-headless<4.12"
+  "torch==${TORCH_VERSION:-2.4}.*" "numpy<2" "transformers<5" "opencv-python-headless<4.12"
 "$python" -m numguard info
 (($#)) || set -- tests --cases 1 --ignore tests/ops/test_compile.py --ignore tests/test_selection.py
 "$python" -m pytest -q -n 2 --dist worksteal --without-emulator "$@"

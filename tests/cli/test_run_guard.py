@@ -516,3 +516,17 @@ for batch in DataLoader(rays, 2, collate_fn=lambda rows: torch.stack(rows) + {in
 """)
     incidents = [each for each in result.report["guard"]["incidents"] if each["step"] > 3]
     assert incidents and all(each["reproduced"] for each in incidents)
+
+
+def test_a_sample_is_counted_in_the_whole_dataset(guarded):
+    result = guarded("""
+rays[70] = 0
+for batch in DataLoader(torch.utils.data.Subset(rays, range(64, 96)), 4):
+    learn(batch)
+""")
+    assert "sample 70)" in result.stderr
+
+
+def test_a_run_that_ends_in_a_row_of_skips_says_so(guarded):
+    result = guarded("for step in range(50):\n    learn(rays * (step < 10))")
+    assert "the last 40 were all bad" in result.report["summary"]

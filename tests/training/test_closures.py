@@ -86,7 +86,7 @@ def test_a_plain_optimizer_keeps_no_copy_and_gets_no_warning(caplog):
 
 
 @pytest.mark.parametrize("refuses_nan", [False, True])
-def test_a_solver_that_is_given_the_data_is_undone(refuses_nan):
+def test_a_solver_that_is_given_the_data_is_undone(refuses_nan, caplog):
     def fit(steps, is_protected):
         torch.manual_seed(0)
         optimizer = GaussNewton(model := nn.Linear(5, 2, bias=False), refuses_nan)
@@ -99,6 +99,7 @@ def test_a_solver_that_is_given_the_data_is_undone(refuses_nan):
     guard, state = fit(range(4), True)
     assert_identical(state, fit([1, 2], False)[1])
     assert (guard.skipped_steps, guard.last_result.cause) == (2, "state")
+    assert ("the solver failed" in caplog.text) == refuses_nan
 
 
 def test_a_line_search_may_try_a_bad_point_and_turn_back():

@@ -14,6 +14,7 @@ from numguard.training.unasked.looks import BY_ROW
 from numguard.training.unasked.tally import COUNTS, Tally
 
 _WIDTH = 100
+_LONG_ROW = 25
 
 
 class _Line(NamedTuple):
@@ -74,6 +75,8 @@ def _summary(tallies: Sequence[Tally]) -> str:
     if bad_losses := counts["bad_losses"]:
         parts[0] = parts[0].replace("none was bad", "skipped none")
         parts.append(f"took {counted(bad_losses, 'step')} with finite gradients but a bad loss")
+    if (row := max(each.last_row for each in tallies)) >= _LONG_ROW and not _gave_up(tallies):
+        parts.append(f"the last {row:,} were all bad, so the final weights may be of no use")
     if counts["rewinds"]:
         parts.append(f"went back to an earlier state {counted(counts['rewinds'], 'time')}")
     if own:

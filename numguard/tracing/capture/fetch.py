@@ -22,6 +22,13 @@ from numguard.tracing.record.events import Explanation, Summary
 _MOST_NAMED = 8
 
 
+def beneath_subsets(dataset: Any, indices: Any) -> tuple[Any, Any]:
+    """A random split is a subset, whose own indices would mean nothing to the user."""
+    while type(dataset) is Subset and list not in map(type, indices):
+        dataset, indices = dataset.dataset, [dataset.indices[each] for each in indices]
+    return dataset, indices
+
+
 class Fetch:
     """Stands between a loader's fetcher and its dataset, to learn which sample is being read."""
 
@@ -34,10 +41,7 @@ class Fetch:
         if not hasattr(self._indices, "__getitem__"):
             self._indices = list(indices)
         self._samples: Sequence[Any] = ()
-        # A random split is a subset, whose own indices would mean nothing to the user.
-        while type(self._dataset) is Subset and list not in map(type, self._indices):
-            self._indices = [self._dataset.indices[each] for each in self._indices]
-            self._dataset = self._dataset.dataset
+        self._dataset, self._indices = beneath_subsets(self._dataset, self._indices)
 
     def __getitems__(self, _: Any) -> Any:
         if read_all := getattr(self._dataset, "__getitems__", None):

@@ -7,6 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import torch.distributed as dist
+
 from numguard import ledger
 from numguard._text import MOST_LISTED, listing
 from numguard.errors import TrainingStalledError
@@ -22,7 +24,7 @@ _CAUSES = {
     Flag.BUFFER: "a buffer is not finite",
     Flag.GRADIENT: "a gradient is not finite",
     Flag.HUGE: "a gradient is so large that it would overflow in the optimizer",
-    Flag.STATE: "it left weights or optimizer state that are not finite, and was undone",
+    Flag.STATE: "it met or made values that are not finite, and was undone",
 }
 _SPIKES = {
     Flag.LOSS_SPIKE: ("the loss", Measure.LOSS_LEVEL),
@@ -204,8 +206,10 @@ def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
         ]
         return f"{'; '.join(spikes)}\nAll is finite. If such steps are meant, raise spikes."
     lines = ["; ".join(_CAUSES[flag] + verdict.where(flag) for flag in found)]
+    if verdict.ranks_with(Flag.ALONE):
+        lines[0] = f"on rank {dist.get_rank()}, {lines[0]}"
     if found == [Flag.STATE]:
-        return lines[0]
+        return f"{lines[0]}\n{_findings(verdict, report)}"
     lines.append(_findings(verdict, report))
     largest_first = Counter(ledger.events()).most_common()
     events = [f"{label} {reason} {count}" for (label, reason), count in largest_first]
@@ -219,6 +223,8 @@ def _explain(verdict: Verdict, report: FiniteReport, advice: str) -> str:
             "Adam and its kin keep each gradient's square. Look for an outlier in the batch, such "
             "as a sentinel value. To clip such a gradient and take the step, pass max_grad_norm."
         )
+    elif verdict.ranks_with(Flag.ALONE):
+        lines.append(f"{advice}It was made in backward, or came from another rank's batch.")
     else:
         lines.append(
             f"{advice}Backward often makes such a value from a sqrt, norm or division at zero."

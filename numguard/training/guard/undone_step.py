@@ -17,6 +17,7 @@ from numguard.optimizer_state.parameters import parameters_of
 from numguard.training.guard.closures import situation_of
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.result import Request, Terms, check_named, copied, loss_terms
+from numguard.training.guard.skip_log import logger
 from numguard.training.guard.state_copy import StateCopy
 from numguard.training.guard.verdict import Flag, Verdict
 
@@ -87,12 +88,13 @@ class UndoableStep:
             with self._parts.applying():
                 for each in self.optimizers:
                     call(each)
-        except Exception:
+        except Exception as error:
             # A solver or a line search may fail on the NaN before any weight has it.
             given = nonfinite_state({"arguments": (call.args, call.kwargs)})
             evaluated = check_named([term for each in self._losses for term in each])
             if (report := FiniteReport.merge(given, evaluated, auditor.check(stepping))).ok:
                 raise
+            logger.warning("the optimizer raised over a NaN or inf, and the run goes on: %r", error)
             return report
         if is_new and moves:
             self.was_plain = len(moves) == len(self.optimizers) and not any(moves)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from numguard._torch import seams
 from numguard.ops.finite.check import all_finite
+from numguard.tracing.capture.fetch import beneath_subsets
 from numguard.training.replay.generators import Generators, States, are_equal
 from numguard.training.replay.items import KeptItem
 
@@ -27,6 +28,11 @@ class Batch(NamedTuple):
     after: States
     indices: list[Any] | None
     load: Callable[[], Any] | None
+    dataset: Any
+
+    def samples(self) -> list[Any]:
+        """Their indices in the whole dataset, as a trace gives them."""
+        return beneath_subsets(self.dataset, self.indices or [])[1]
 
     def traced_to_source(self, generators: Generators) -> Any:
         """One that came with a NaN is loaded again, so that a trace sees it being made."""
@@ -97,7 +103,9 @@ class Batches:
         # A file that the dataset opened here would be shared by the next epoch's workers.
         load = seams.loader_of(iterator, indices, has_workers) if indices else None
         after = self._states_now(generators, at_step)
-        self._kept.append(Batch(KeptItem(batch), before, after, indices, load))
+        self._kept.append(
+            Batch(KeptItem(batch), before, after, indices, load, seams.dataset_of(iterator))
+        )
         self.given += 1
         return batch
 

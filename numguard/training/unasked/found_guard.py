@@ -104,7 +104,7 @@ class FoundGuard(StandIn):
             log = self._log
             log.faults, log.bad_losses = self._tally.logged
             super()._read_last_step()
-            self._tally.logged = log.faults, log.bad_losses
+            self._tally.logged, self._tally.last_row = (log.faults, log.bad_losses), max(log.runs)
 
     def _judge(self) -> None:
         if self._unjudged is not None:

@@ -90,7 +90,7 @@ class Looks:
         self.passes = self._faults = self._lone_faults = self._in_vain = self._patience = 0
         self._training: weakref.ref[torch.nn.Module] | None = None  # if it stepped in that mode
         self._known_until = -1  # faults up to this pass are one that has been looked at
-        self._steps_ahead = [0, 1]  # how early a loop may draw its batch, as far as is known
+        self._steps_ahead = 0  # a guess at how early the loop draws its batch; a miss changes it
         self._look: _Look | None = None
         self._tracing = contextlib.ExitStack()
         self._is_fetching = False
@@ -194,7 +194,7 @@ class Looks:
         if look.is_replay:
             incident.reproduced = is_bad
             if look.goes_back_to is not None and not is_bad:
-                del self._steps_ahead[0]
+                self._steps_ahead = 1 - self._steps_ahead
         again = "went bad again when replayed" if look.is_replay else "was followed by another"
         if not is_bad and look.goes_back_to is not None:
             note = "was clean when replayed from its random state, which may not give its batch."
@@ -255,9 +255,9 @@ class Looks:
             look.is_replay = False
             return True
         self._lone_faults += 1
-        if self._lone_faults == 1 or not self._steps_ahead:
+        if self._lone_faults == 1:
             return False
-        ahead = self._steps_ahead[0]
+        ahead = self._steps_ahead
         if len(then.generators) < ahead + 2 or are_equal(*then.generators[-2:]):
             return False
         look.goes_back_to, look.steps_left = then.generators[-2 - ahead], ahead + 1
@@ -357,7 +357,7 @@ def _with_sample(origin: Origin, look: _Look) -> Origin:
     is_one = len(look.batches) == 1
     if not (is_known and (is_one or look.sound_passes < look.passes == len(look.batches))):
         return origin
-    indices = look.batches[0 if is_one else look.sound_passes].indices
+    indices = look.batches[0 if is_one else look.sound_passes].samples()
     if not indices or (len(indices) > 1 and origin.shape[:1] != (len(indices),)):
         return origin
     sample = indices[origin.index[0] if len(indices) > 1 else 0]

@@ -32,6 +32,7 @@ class Tally:
     gave_up: str = ""
     raised: str = ""  # the kind of the last error that came out of an optimizer's step
     logged: tuple[int, int] = (0, 0)  # faults and bad losses; the log thins out for all guards
+    last_row: int = 0  # of skips, with which the latest step's optimizer stands
     rank: int | None = None
     incidents: list[Incident] = dataclasses.field(default_factory=list)
     unguarded: dict[str, None] = dataclasses.field(default_factory=dict)
