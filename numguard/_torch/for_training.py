@@ -20,6 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def never_compiled(function: Function, *, recursive: bool = True) -> Function:
     """As `torch.compiler.disable`, but without importing the compiler until the first call."""
+    # `functools.wraps` copies this from what the compiler has wrapped, and an old torch would then
+    # call that in place of `function`.
+    vars(function).pop("_torchdynamo_orig_callable", None)
     return cast(Function, torch._disable_dynamo(function, recursive=recursive))
 
 

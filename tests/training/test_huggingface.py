@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import warnings
 
 import pytest
 import torch
@@ -226,8 +227,11 @@ class InBackward(transformers.Trainer):
         return self.optimizer
 
 
-@pytest.mark.filterwarnings("ignore:.*optimizer.step", "error::numguard.NumguardWarning")
+@pytest.mark.filterwarnings("error::numguard.NumguardWarning")
 def test_optimizers_that_step_inside_backward_are_guarded(tmp_path):
+    # transformers 4 gives its stand-in scheduler an optimizer that nothing steps.
+    warnings.filterwarnings("ignore", ".*optimizer.step")
+
     def weights(depths, *callbacks):
         options = {"kind": InBackward, "lr_scheduler_type": "constant"}
         return train(tmp_path, depths, *callbacks, **options).model.state_dict()

@@ -173,3 +173,13 @@ def test_a_step_that_goes_past_the_scaler_is_not_unscaled():
         return model.state_dict()
 
     assert_identical(train(numguard.protect), train(lambda *_: None))
+
+
+def test_a_step_that_the_compiler_has_wrapped_is_still_guarded():
+    class Uncompiled(torch.optim.SGD):
+        step = torch.compiler.disable(torch.optim.SGD.step)
+
+    guard = numguard.protect(model := make_model(), optimizer := Uncompiled(model.parameters()))
+    backward(model, 0, "input")
+    optimizer.step()
+    assert guard.skipped_steps == 1
