@@ -20,6 +20,12 @@ SUMMARY_MARKER = "<!-- This table is written by `python -m benchmarks.report`. -
 # The first table's rows: what a user wants to do, in place of what, and the case and peer for it.
 DECISIONS = [
     ("Guard every training step", "no guard", "step: ResNet-18, batch 8x3x96x96", "unguarded"),
+    (
+        "Keep a script alive with `--guard`",
+        "`python`",
+        "step under --guard: ResNet-18, batch 8x3x96x96",
+        "unguarded",
+    ),
     ("Trace a failing run", "no trace", "trace: transformer 4x256, 8x128 tokens", "untraced"),
     ("Trace a tiny model", "no trace", "trace: transformer 2x64, 8x32 tokens", "untraced"),
     (
@@ -52,6 +58,9 @@ DECISIONS = [
 ]
 # What a GPU runs in place of a case that is too small to fill it.
 ON_A_GPU = {
+    "step under --guard: ResNet-18, batch 8x3x96x96": (
+        "step under --guard: ResNet-18, batch 128x3x224x224"
+    ),
     "step: ResNet-18, batch 8x3x96x96": "step: ResNet-18, batch 128x3x224x224",
     "safe_div, 4M": "safe_div, 64M",
     "safe_project, 1M, forward and backward": "safe_project, 32M, forward and backward",
