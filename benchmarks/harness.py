@@ -88,13 +88,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
     """A row of results. On a GPU its "graph" is another, of the kernels without the host."""
     threads, on_gpu = torch.get_num_threads(), device.type == "cuda"
-    torch.set_num_threads(case.threads or threads)
+    if case.threads:  # after any such call, MKL's LU of a batch of large matrices fails
+        torch.set_num_threads(case.threads)
     try:
         peers, failed = _attempt(case.peers, lambda _, peer: (peer(), peer)[1])
         contenders = {"numguard": case.ours, **peers}
         timings = compare(contenders, device, seconds)
     finally:
-        torch.set_num_threads(threads)
+        if case.threads:
+            torch.set_num_threads(threads)
     row = _row(case, timings, failed, _EAGER_TARGET if on_gpu else None)
     if on_gpu and case.fits_a_graph:
         calls = {

@@ -34,7 +34,9 @@ def test_a_fused_step_unscales_and_skips(skip, expected):
     weight = nn.Parameter(torch.zeros(1))
     weight.grad = torch.tensor([8.0])
     optimizer = torch.optim.SGD([weight], lr=1, fused=True)
-    internals.step_plainly(optimizer, {}, None, torch.tensor(skip), torch.tensor(4.0))
+    internals.step_plainly(
+        optimizer, lambda each: each.step(), None, torch.tensor(skip), torch.tensor(4.0)
+    )
     assert weight.item() == expected
 
 
@@ -68,7 +70,7 @@ def test_a_scaler_that_is_switched_off_only_steps():
     scaler.scale(weight.sum()).backward()
     inner = torch.optim.SGD([weight], lr=1)
     wrapper = types.SimpleNamespace(step=lambda: (scaler.step(inner), scaler.update()))
-    internals.step_plainly(wrapper, {}, scaler)
+    internals.step_plainly(wrapper, lambda each: each.step(), scaler)
     assert (weight.item(), scaler.get_scale()) == (-8, 8)
 
 
