@@ -530,3 +530,14 @@ for batch in DataLoader(torch.utils.data.Subset(rays, range(64, 96)), 4):
 def test_a_run_that_ends_in_a_row_of_skips_says_so(guarded):
     result = guarded("for step in range(50):\n    learn(rays * (step < 10))")
     assert "the last 40 were all bad" in result.report["summary"]
+
+
+def test_what_may_be_non_finite_can_be_named(guarded):
+    body = """
+model.register_buffer("score", torch.zeros(()))
+model.register_forward_hook(lambda module, *_: module.score.fill_(value) is None or None)
+for value in 0, 1, torch.nan, 2:
+    learn(rays)
+"""
+    assert guarded(body).report["guard"]["skipped_steps"] == 1
+    assert guarded(body, "--ignore", "score").report["guard"]["skipped_steps"] == 0
