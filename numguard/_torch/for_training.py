@@ -64,7 +64,7 @@ def own_parameters(module: nn.Module) -> Any:
 
 def is_gathered_on_use(parameter: Tensor) -> bool:
     """Whether FSDP or DeepSpeed gives the parameter its memory only while a layer runs."""
-    return not vars(parameter).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param", "ds_id"))
+    return is_flat_shard(parameter) or "ds_id" in vars(parameter)
 
 
 def member_tables(module: nn.Module) -> tuple[Any, Any]:

@@ -7,9 +7,9 @@ import sys
 
 import numguard
 from numguard.cli import check, demo, info, run
+from numguard.cli.running import program
 
 COMMANDS = {"demo": demo, "info": info, "run": run, "check": check}
-_INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -25,4 +25,4 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         if command is run:  # the script's own traceback, as under plain Python
             raise
-        return _INTERRUPTED
+        return program.INTERRUPTED

@@ -24,7 +24,6 @@ SUMMARY = "run a script, and name the line behind a NaN, inf or bad index; or ke
 _TAKING_A_VALUE = ("--ignore", "--start", "--json", "--memory-limit", "--dump", "--rewind")
 _ONLY_TRACED = "fast", "keep_going", "start", "outputs", "memory_limit"
 _ONLY_GUARDED = "dump", "rewind"
-_INTERRUPTED = 130
 
 
 def main(argv: list[str]) -> int:
@@ -102,7 +101,7 @@ class _Run:
             closing.report(origin, "this value escaped: ")
         for origin in whole.swallowed if not whole.harms else ():
             closing.report(origin, "a guard swallowed this value: ")
-        status = _INTERRUPTED if self.status is None else self.status or int(whole.is_bad)
+        status = program.INTERRUPTED if self.status is None else self.status or int(whole.is_bad)
         if self._json_path is not None:
             try:
                 closing.write_json(self._json_path, whole, processes, status)

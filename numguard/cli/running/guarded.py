@@ -25,7 +25,6 @@ from numguard.training.unasked.tally import Tally
 
 _VARIABLE = "NUMGUARD_GUARDED_RUN"
 _STARTUP = str(Path(__file__).with_name("startup"))
-_INTERRUPTED = 130
 
 _current: _Process | None = None
 
@@ -72,7 +71,7 @@ def run(script: Callable[[], None], settings: Settings, json_path: Path | None) 
     paths = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *paths]))
     _current = first = _Process(settings, folder, is_first=True)
-    status = _INTERRUPTED
+    status = program.INTERRUPTED
 
     def conclude() -> None:
         if first.is_first:
@@ -96,7 +95,7 @@ def begin_in_child() -> bool:
 
 
 def _conclude(first: _Process, status: int, json_path: Path | None) -> None:
-    for child in multiprocessing.active_children() if status != _INTERRUPTED else ():
+    for child in multiprocessing.active_children() if status != program.INTERRUPTED else ():
         if not child.daemon:
             child.join()
     files = sorted(first.folder.glob("*.done"))

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from numguard.tracing.record.stacks import is_tracers
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
 # What the interpreter itself calls. `run_module` would take `__main__` away again before threads
 # and exit handlers have finished with it.
 _run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]

@@ -66,7 +66,7 @@ class Auditor:
         self._due.difference_update(stepping)
         optimizers = (self._optimizers[index] for index in stepping)
         report = FiniteReport.merge(*(self._audit(step, each) for each in optimizers))
-        if not _is_bad_on_any_rank(report, verdict):
+        if not verdict.ask(not report.ok):
             return None
         lines = [
             f"after step {step}, parameters or optimizer state are not finite"
@@ -91,7 +91,7 @@ class Auditor:
         found = self._scan(weights)
         report = _only(found, [bad for bad in found.bad if not self._may_be_meant(bad)])
         masks = [bad.name for bad in found.bad if bad.name not in self._meant]
-        if not _is_bad_on_any_rank(report, verdict):
+        if not verdict.ask(not report.ok):
             if masks:
                 logger.warning("these weights hold -inf, which may be why: %s", listing(masks))
             return None
@@ -202,12 +202,6 @@ def _only(report: FiniteReport, bad: list[BadTensor]) -> FiniteReport:
 def _without_sentinels(report: FiniteReport) -> FiniteReport:
     """An optimizer may begin a running minimum, or a best loss, at an infinity."""
     return _only(report, [bad for bad in report.bad if bad.nan or bad.shape])
-
-
-def _is_bad_on_any_rank(report: FiniteReport, verdict: Verdict) -> bool:
-    verdict.flag(Flag.STATE).fill_(not report.ok)
-    verdict.share()
-    return bool(verdict.ranks_with(Flag.STATE))
 
 
 def _is_plainly_sound(gradients: Gradients) -> bool:

@@ -35,11 +35,15 @@ class Options:
     lenient: bool = False
 
     def require_valid(self) -> None:
-        for name in ("max_grad_norm", "max_consecutive_skips", "spikes", "max_skip_rate"):
+        for name in (
+            "max_grad_norm",
+            "max_consecutive_skips",
+            "spikes",
+            "max_skip_rate",
+            "min_scale",
+        ):
             if getattr(self, name) is not None:
                 _require_positive(name, getattr(self, name))
-        if self.min_scale is not None:
-            _require_positive("min_scale", self.min_scale)
         _require_positive("check_every", self.check_every)
         if self.rewind is not None:
             if isinstance(self.rewind, bool) or not isinstance(self.rewind, numbers.Integral):

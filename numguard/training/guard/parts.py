@@ -21,7 +21,7 @@ from numguard.training.guard.gradients import Gradients
 from numguard.training.guard.result import Terms
 from numguard.training.guard.row_repair import RowRepair
 from numguard.training.guard.scaling import LossScale
-from numguard.training.guard.verdict import Company, Flag, Verdict
+from numguard.training.guard.verdict import Company, Verdict
 
 
 @dataclasses.dataclass
@@ -91,8 +91,7 @@ class Parts:
     def ask_all_ranks(self, is_so: bool) -> Verdict:
         """A collective, after which `Flag.STATE` is raised for each rank on which it is so."""
         verdict = self.new_verdict()
-        verdict.flag(Flag.STATE).fill_(is_so)
-        verdict.share()
+        verdict.ask(is_so)
         return verdict
 
     def use_scale(self, scale: LossScale) -> None:

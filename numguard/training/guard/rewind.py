@@ -11,7 +11,7 @@ from numguard.errors import NumguardError, TrainingStalledError
 from numguard.training.guard.parts import Parts
 from numguard.training.guard.skip_log import logger
 from numguard.training.guard.state_copy import SCHEDULED, StateCopy
-from numguard.training.guard.verdict import Flag
+from numguard.training.guard.verdict import decides_together
 
 if TYPE_CHECKING:
     from numguard.training.replay.incident import Incident
@@ -37,9 +37,8 @@ class Rewinder:
 
     def __init__(self, distance: int) -> None:
         self.distance, self.rewinds, self.is_on = distance, 0, True
-        self._held: Sequence[
-            object
-        ] = []  # each optimizer's list of parameters, which a change replaces
+        # Each optimizer's list of parameters, which a change replaces.
+        self._held: Sequence[object] = []
         self.forget()
 
     def forget(self) -> None:
@@ -58,7 +57,7 @@ class Rewinder:
 
     def wants_copy(self, parts: Parts) -> bool:
         """Before a step. Ranks that decide together learn of a pruning only in `keep`."""
-        if self._points and not parts.new_verdict().distributed:
+        if self._points and not decides_together(parts.group):
             for gradients in parts.gradients:
                 gradients.follow_parameters()
             held = [each.parameters for each in parts.gradients]
@@ -110,7 +109,7 @@ class Rewinder:
 
     def _drop_misfits(self, parts: Parts) -> None:
         misfits = not all(each.copy.fits(parts.optimizers) for each in self._points)
-        if parts.ask_all_ranks(misfits).ranks_with(Flag.STATE):
+        if parts.new_verdict().ask(misfits):
             self._points = []
 
 

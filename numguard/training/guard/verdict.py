@@ -113,6 +113,10 @@ def has_other_ranks(group: dist.ProcessGroup | None = None) -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
 
 
+def decides_together(company: Company) -> bool:
+    return company is not Alone.ALONE and has_other_ranks(company)
+
+
 def reachable_device(preferred: torch.device, backends: str) -> torch.device:
     """A device that a group with `backends`, such as "cpu:gloo,cuda:nccl", can reduce on.
 
@@ -129,7 +133,7 @@ class Verdict:
 
     def __init__(self, device: torch.device, company: Company) -> None:
         self._group = group = None if isinstance(company, Alone) else company
-        self.distributed = company is not Alone.ALONE and has_other_ranks(group)
+        self.distributed = decides_together(company)
         self._ranks = [0]
         self.rank = 0
         if self.distributed:
@@ -173,6 +177,12 @@ class Verdict:
         """The step's one collective. Other ranks' rows are zero, so a sum gathers them."""
         if self.distributed:
             dist.all_reduce(self._whole(), dist.ReduceOp.SUM, self._group)
+
+    def ask(self, is_so: bool) -> list[int]:
+        """A collective. Returns the ranks on which it is so, which then have `Flag.STATE`."""
+        self.flag(Flag.STATE).fill_(is_so)
+        self.share()
+        return self.ranks_with(Flag.STATE)
 
     def decide_on_device(self) -> Decision:
         """Decide without waiting."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +62,7 @@ class StandIn(StepGuard, abc.ABC):
         unscales_itself = type(scaler).unscale_ is not GradScaler.unscale_  # as FSDP's does
         if unscales_itself and internals.unscale_findings(scaler, optimizer) is None:
             scaler.unscale_(optimizer)
-        return self._guarded(optimizer, dataclasses.replace(call, must_undo=False))
+        return self._guarded(optimizer, call)
 
     @abc.abstractmethod
     def _loss_of(self, optimizer: Optimizer) -> Any: ...
