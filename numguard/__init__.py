@@ -28,6 +28,7 @@ from numguard.ops.geometry.rotation import (
     safe_axis_angle_to_matrix,
     safe_matrix_to_axis_angle,
     safe_matrix_to_quaternion,
+    safe_nearest_rotation,
     safe_quaternion_to_matrix,
     safe_rotation_angle,
 )

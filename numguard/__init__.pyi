@@ -247,6 +247,7 @@ class _FromMatrix(Protocol):
 
 safe_matrix_to_axis_angle: _FromMatrix
 safe_matrix_to_quaternion: _FromMatrix
+safe_nearest_rotation: _FromMatrix
 
 @overload
 def safe_div(

@@ -31,6 +31,7 @@ struct Family {
   const char* name;
   int options;
   Result (*forward)(Call&);
+  // If the value was a tuple, so is `gradient`, with None for a part that has none.
   void (*backward)(Call&, py::handle gradient, Gradients&);
   // The names of its rules, whose places are what `Op::rule` holds.
   std::vector<std::string> rules;
@@ -115,6 +116,7 @@ PyObject* at_boundary(Body&& body) {
 void define_entries(py::module_& module);
 void define_devices(py::module_& module);
 void define_project(py::module_& module);
+void define_small_matrices(py::module_& module);
 void define_coordinates(py::module_& module);
 void define_finite(py::module_& module);
 void define_step(py::module_& module);

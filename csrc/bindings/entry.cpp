@@ -109,7 +109,8 @@ py::object forward(const Op& op, PyObject* const* arguments, Py_ssize_t count) {
 py::object differentiate(Call& call, py::handle gradient, PyObject* const* arguments,
                          Py_ssize_t count, int extra) {
   call.backward = true;
-  if (!is_plain_tensor(gradient) || !read_arguments(call, arguments, count)) return {};
+  const bool is_readable = is_plain_tensor(gradient) || PyTuple_CheckExact(gradient.ptr());
+  if (!is_readable || !read_arguments(call, arguments, count)) return {};
   Gradients found;
   try {
     const WithoutFunctionModes unobserved;
@@ -146,9 +147,15 @@ py::object function_forward(const Op&, PyObject* const* arguments, Py_ssize_t co
   return value;
 }
 
-// What autograd's engine calls, with the context and the incoming gradient.
-py::object function_backward(const Op& op, PyObject* const* given, Py_ssize_t) {
-  const py::handle context = given[0], gradient = given[1];
+// What autograd's engine calls, with the context and the incoming gradient of each result.
+py::object function_backward(const Op& op, PyObject* const* given, Py_ssize_t given_count) {
+  const py::handle context = given[0];
+  py::object gradient = share(given[1]);
+  if (given_count > 2) {
+    py::tuple parts(given_count - 1);
+    for (size_t k = 0; k < parts.size(); ++k) parts[k] = py::handle(given[1 + k]);
+    gradient = std::move(parts);
+  }
   // Checkpointing lets these be read only once.
   const py::tuple saved = attribute(context, NG_NAME("saved_tensors"));
   const py::tuple state = attribute(context, NG_NAME("state")), packed = state[0];
@@ -166,7 +173,8 @@ py::object function_backward(const Op& op, PyObject* const* given, Py_ssize_t) {
       call.computed = own(PyTuple_GetSlice(saved.ptr(), inputs, saved.size()));
     if (py::object found = differentiate(call, gradient, arguments, count, 1)) return found;
   }
-  return op.python.attr("resume_backward")(state, saved, gradient);
+  return op.python.attr("resume_backward")(
+      state, saved, *(given_count > 2 ? py::tuple(gradient) : py::make_tuple(gradient)));
 }
 
 using Entry = py::object (*)(const Op&, PyObject* const*, Py_ssize_t);

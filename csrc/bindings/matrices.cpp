@@ -1,14 +1,9 @@
-// torch factors, and a kernel judges each matrix and repairs. There are three options: the fill;
-// `left`, `upper` or `full_matrices`; and the most jitter or the driver. A decomposition's results
-// are packed into one row for each matrix.
-#include <cmath>
-
-#include "bindings/target.h"
+// torch factors, and a kernel judges each matrix and repairs. A decomposition's results are packed
+// into one row for each matrix. Small matrices go on to small_matrices.cpp.
+#include "bindings/matrix_batch.h"
 
 namespace numguard::bindings {
 namespace {
-
-enum Factorisation { kInverse, kSolve, kCholesky, kEigh, kSvd };
 
 py::object linalg(const char* name) { return torch.linalg.attr(name); }
 py::object transposed(py::handle x) { return attribute(x, NG_NAME("mT")); }
@@ -16,93 +11,6 @@ py::object product(py::handle a, py::handle b) {
   return own(PyNumber_MatrixMultiply(a.ptr(), b.ptr()));
 }
 py::object product(py::handle a, py::handle b, py::handle c) { return product(a, product(b, c)); }
-
-Shape appended(Shape shape, int64_t rows, int64_t columns) {
-  return shape.append(rows).append(columns);
-}
-
-class Batch {
- public:
-  const Call& call;
-  const Factorisation rule;
-  View a;
-  int64_t rows, columns, rank;
-  Shape shape;
-  py::object matrices, right;  // detached; the second is a system's right side, as matrices
-  bool right_is_vector = false;
-
-  explicit Batch(const Call& call) : call(call), rule(Factorisation(call.op.rule)) {
-    decline_unless(call.inputs == (rule == kSolve ? 2 : 1));
-    a = read(0, matrices);
-    decline_unless(a.ndim >= 2);
-    rows = a.shape[a.ndim - 2], columns = a.shape[a.ndim - 1], rank = std::min(rows, columns);
-    fill_ = as_number(call.option(0));
-    decline_unless((rows == columns || rule == kSvd) &&
-                   std::abs(fill_) <= range_of<double>(a.dtype).largest);
-    shape.append(a.shape, a.end() - 2);
-    if (rule != kSolve) return;
-    decline_unless(as_flag(call.option(1)));
-    View b = read(1, right);
-    right_is_vector = b.ndim == 1 || b.has_shape_of(Shape(a.shape, a.end() - 1));
-    if (right_is_vector) right = right.attr("unsqueeze")(-1), b = b.unsqueezed(b.ndim);
-    decline_unless(b.has_dtype_of(a) && b.device == a.device && b.ndim >= 2 &&
-                   b.shape[b.ndim - 2] == rows);
-    shape.broadcast(Shape(b.shape, b.end() - 2));
-  }
-
-  Triangle triangle() const {
-    if (rule != kCholesky && rule != kEigh) return Triangle::kBoth;
-    return as_flag(call.option(1)) ? Triangle::kUpper : Triangle::kLower;
-  }
-
-  // `tensor` may be replaced by a copy, since the kernels take one stride between matrices.
-  Matrices describe(py::object& tensor, Triangle read = Triangle::kBoth) const {
-    const View own = view(tensor);
-    decline_unless(own.has_dtype_of(a) && own.device == a.device);
-    const Shape whole = appended(shape, own.shape[own.ndim - 2], own.shape[own.ndim - 1]);
-    const View all = own.expanded(whole);
-    const int dim = shape.ndim;
-    Matrices found = {
-        all.data, 0, all.shape[dim], all.shape[dim + 1], all.stride[dim], all.stride[dim + 1],
-        read};
-    if (all.is_walked_evenly(whole, 0, dim, found.stride)) return found;
-    tensor = tensor.attr("expand")(whole.as_tuple()).attr("contiguous")();
-    return describe(tensor, read);
-  }
-
-  // For a step to which the order of the numbers is nothing: a warp then reads neighbours.
-  Matrices as_stored(py::object& tensor, Triangle read = Triangle::kBoth) const {
-    const Matrices m = describe(tensor, read);
-    if (m.rows == 1 || (m.columns > 1 && std::abs(m.column_step) <= std::abs(m.row_step))) return m;
-    if (read != Triangle::kBoth)
-      read = read == Triangle::kLower ? Triangle::kUpper : Triangle::kLower;
-    return {m.data, m.stride, m.columns, m.rows, m.column_step, m.row_step, read};
-  }
-
-  MatrixJob job(MatrixStep step, py::object& result) const {
-    MatrixJob job = {};
-    job.step = step, job.dtype = a.dtype, job.count = shape.elements(), job.fill = fill_;
-    job.result = step == MatrixStep::kCouple ? describe(result) : as_stored(result);
-    return job;
-  }
-
-  void run(Target& target, const MatrixJob& job) const {
-    target.run(job, job.count * job.result.rows * job.result.columns);
-  }
-
-  py::object new_flags() const { return new_empty(matrices, shape, dtype_object(DType::kBool)); }
-
- private:
-  View read(int k, py::object& detached) const {
-    const py::handle x = call.input(k);
-    const View seen = view(x);
-    decline_unless(!py::type::handle_of(x).is(torch.ForeignArray) && seen.is_real_float() &&
-                   seen.item_size >= 4 && seen.count > 0);
-    return detached = x.attr("detach")(), seen;
-  }
-
-  double fill_;
-};
 
 // What torch makes of a batch. The last are what backward needs.
 struct Factors {
@@ -183,15 +91,14 @@ Result judge(Call& call, Batch& batch, Target& target) {
 
 Result matrices_forward(Call& call) {
   Batch batch(call);
+  if (is_small(batch)) return small_forward(call, batch);
   if (batch.rule != kCholesky) {
     Target target(batch.a.device, &call);
     const Result result = judge(call, batch, target);
     call.settle(target.take());
     return result;
   }
-  // Only Python searches for a jitter.
-  const double max_jitter = call.option(2).is_none() ? 0 : as_number(call.option(2));
-  decline_unless(max_jitter >= 0 && max_jitter < kInfinity);
+  // Only Python searches for the jitter of a large matrix.
   Target target(batch.a.device);
   Target::log(call);
   if constexpr (kWithCuda) {
@@ -261,6 +168,7 @@ py::object spectral_gradient(const Batch& batch, Target& target, const py::tuple
 
 void matrices_backward(Call& call, py::handle gradient, Gradients& found) {
   Batch batch(call);
+  if (is_small(batch)) return small_backward(call, batch, gradient, found);
   if (!call.computed) {  // a registered op keeps only its inputs
     Target uncounted(batch.a.device);
     if (batch.rule == kCholesky) uncounted.wait_for_counts();

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   define_devices(module);
   define_finite(module);
   define_project(module);
+  define_small_matrices(module);
   define_coordinates(module);
   define_step(module);
   define_tracing(module);

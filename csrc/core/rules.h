@@ -4,23 +4,15 @@
 #include "core/div.h"
 #include "core/exponential.h"
 #include "core/norm.h"
+#include "core/procrustes.h"
 #include "core/rotation.h"
+#include "core/rule_list.h"
 #include "core/singular.h"
 #include "core/softmax.h"
 #include "core/statistics.h"
 #include "core/to_index.h"
 
 namespace numguard {
-
-template <class... Rule>
-struct RuleList {
-  // Calls `body(rule, place)` for each rule.
-  template <class Body>
-  inline __attribute__((always_inline)) static void for_each(Body&& body) {
-    int place = 0;
-    (body(Rule{}, place++), ...);
-  }
-};
 
 using Rules = RuleList<Div, Sqrt, Log, InverseSine<true>, InverseSine<false>, Pow, Atan2, ToIndex,
                        Exp, Logit>;
@@ -30,7 +22,7 @@ using FixedRules =
     RuleList<ShortNorm<false, 2>, ShortNorm<false, 3>, ShortNorm<false, 4>, ShortNorm<true, 2>,
              ShortNorm<true, 3>, ShortNorm<true, 4>, AxisAngleToMatrix, MatrixToAxisAngle,
              QuaternionToMatrix, MatrixToQuaternion, RotationAngle<BetweenMatrices>,
-             RotationAngle<BetweenQuaternions>>;
+             RotationAngle<BetweenQuaternions>, Procrustes>;
 
 // Calls `body(rule)` with the rule of a job along one dimension.
 template <class Body>

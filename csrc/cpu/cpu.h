@@ -18,6 +18,7 @@ void use_isa(const std::string& name);
 Counts run(const ElementwiseJob& job, int threads);
 Counts run(const RowJob& job, int threads);
 Counts run(const FixedJob& job, int threads);
+Counts run(const SmallJob& job, int threads);
 Counts run(const MatrixJob& job, int threads);
 Counts run(const SampleJob& job, int threads);
 Counts run(const ProjectJob& job, int threads);

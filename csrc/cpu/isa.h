@@ -8,6 +8,7 @@
 #include "core/index.h"
 #include "core/sample.h"
 #include "core/scan.h"
+#include "core/small/job.h"
 
 namespace numguard::cpu {
 
@@ -24,6 +25,7 @@ struct Isa {
   void (*total_norm)(const ScanTensor&, const ScanLoop*, Order, Span, NormSum&);
   void (*rows)(const RowJob&, Span rows, Counts&);
   void (*fixed)(const FixedJob&, Span rows, Counts&);
+  void (*small_matrices)(const SmallJob&, Span items, Counts&);
   // Some points of one camera. Backward adds the camera's gradient to `sums`.
   void (*project_points)(const ProjectJob&, int64_t camera, Span points, double* sums, Counts&);
   // All points of some cameras, one camera to a lane. Backward stores their gradients.

@@ -223,6 +223,10 @@ Counts run(const FixedJob& job, int threads) {
   return spread(isa().fixed, job, job.rows.count, 32, threads);
 }
 
+Counts run(const SmallJob& job, int threads) {
+  return spread(isa().small_matrices, job, job.count, 256, threads);
+}
+
 Counts run(const MatrixJob& job, int threads) {
   const auto each = [](const MatrixJob& shared, Span span, Counts& counts) {
     const MatrixJob job = shared;  // a copy that the stores cannot alias

@@ -11,6 +11,7 @@
 #include "core/index.h"
 #include "core/matrices.h"
 #include "core/sample.h"
+#include "core/small/job.h"
 #include "core/step.h"
 
 namespace numguard::cuda {
@@ -81,6 +82,7 @@ void flag_deferred(const Deferred* kept, float* flag, const Launch& launch);
 bool can_sum(const ElementwiseJob& job);
 void run(const ElementwiseJob& job, const Launch& launch);
 void run(const FixedJob& job, const Launch& launch);
+void run(const SmallJob& job, const Launch& launch);
 void run(const MatrixJob& job, const Launch& launch);
 void run(const FoldJob& job, const Launch& launch);
 void run(const CoordinateJob& job, const Launch& launch);

@@ -18,6 +18,9 @@ struct Tile {
   static constexpr int kRows = kThreads * (kFitting < 1 ? 1 : kFitting > 4 ? 4 : kFitting);
   static constexpr int kInPackets = kRows * kIn * sizeof(C) / 16;
   static constexpr int kOutPackets = kRows * kOut * sizeof(C) / 16;
+
+  // The same bytes hold twice as many rows of 16-bit numbers.
+  NG_INLINE static int rows_of(DType dtype) { return kRows << (dtype > DType::kFloat32); }
 };
 
 // For one operand, since an array that is indexed at run time would lie in local memory.
@@ -31,22 +34,23 @@ NG_DEVICE int64_t offset_of(const FixedJob& job, int k, int64_t row) {
   return offset;
 }
 
-// Between a tile and an operand of any layout, a number at a time.
-NG_SHARED_CODE void move_numbers(const FixedJob& job, int k, int width, int64_t first, int rows,
-                                 char* staged) {
-  const int size = float_size(job.dtype);
+// Between a tile and an operand of any layout. All loads of a row are on their way at once.
+template <class C, int kWidth>
+NG_DEVICE void move_numbers(const FixedJob& job, int k, int64_t first, int rows, Bits* staged) {
   NG_NO_UNROLL
   for (int row = thread_index(); row < rows; row += kThreads) {
-    const int64_t own = offset_of(job, k, first + row);
-    with_float_type(job.dtype, [&](auto stored) {
+    char* const start = job.data[k] + offset_of(job, k, first + row);
+    const auto as = [&](auto stored) {
       using T = decltype(stored);
-      NG_NO_UNROLL
-      for (int i = 0; i < width; ++i) {
-        char* const address = job.data[k] + own + job.within[k][i];
-        T& number = at<T>(staged + (row * width + i) * size);
-        k < kFirstIn ? store(address, number) : void(number = load<T>(address));
-      }
-    });
+      T *const own = reinterpret_cast<T*>(staged) + row * kWidth, numbers[kWidth];
+      NG_UNROLL
+      for (int i = 0; i < kWidth; ++i)
+        numbers[i] = k < kFirstIn ? own[i] : load<T>(start + job.within[k][i]);
+      NG_UNROLL
+      for (int i = 0; i < kWidth; ++i)
+        k < kFirstIn ? store(start + job.within[k][i], numbers[i]) : void(own[i] = numbers[i]);
+    };
+    sizeof(C) == 4 && job.dtype != DType::kFloat32 ? as(Half{}) : as(C{});
   }
 }
 
@@ -93,41 +97,43 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 8 ? 1 : 4)
   using Shape = Tile<C, Rule>;
   constexpr int kIn = Shape::kIn, kOut = Shape::kOut, kInputs = Rule::kInputs;
   __shared__ Bits inputs[kInputs][Shape::kInPackets], results[Shape::kOutPackets];
-  const int64_t first = block_index() * Shape::kRows;
-  const int rows = smaller<int64_t>(Shape::kRows, job.rows.count - first);
-  if (rows < Shape::kRows) packed = 0;
+  const int most = Shape::rows_of(job.dtype);
+  const int64_t first = block_index() * most;
+  const int rows = smaller<int64_t>(most, job.rows.count - first);
+  if (rows < most) packed = 0;
 
   // Calls `body(i, packet, its address)` for this thread's share of a packed operand.
-  const auto for_each_packet = [&](int k, int width, auto body) {
+  const auto for_each_packet = [&](int k, auto width, auto body) {
     if (!(packed >> k & 1)) return;
-    const int count = Shape::kRows * width / 16 * float_size(job.dtype);
-    char* const start = job.data[k] + block_index() * count * 16;
+    constexpr int kCount = Shape::kRows * width.value * sizeof(C) / 16;
+    char* const start = job.data[k] + block_index() * kCount * 16;
     NG_UNROLL
-    for (int i = 0; i * kThreads * 16 < Shape::kRows * width * int{sizeof(C)}; ++i) {
+    for (int i = 0; i * kThreads < kCount; ++i) {
       const int packet = i * kThreads + thread_index();
-      if (packet < count) body(i, packet, start + packet * 16);
+      if ((i + 1) * kThreads <= kCount || packet < kCount) body(i, packet, start + packet * 16);
     }
   };
-  const auto move_unpacked = [&](int k, int width, Bits* staged) {
-    if (!(packed >> k & 1))
-      move_numbers(job, k, width, first, rows, reinterpret_cast<char*>(staged));
+  const auto move_unpacked = [&](int k, auto width, Bits* staged) {
+    if (!(packed >> k & 1)) move_numbers<C, width.value>(job, k, first, rows, staged);
   };
+  constexpr std::integral_constant<int, kIn> kInWidth;
+  constexpr std::integral_constant<int, kOut> kOutWidth;
   const auto for_each_input = [&](auto body) {
     NG_UNROLL
-    for (int k = 0; k < kInputs; ++k) body(kFirstIn + k, kIn, inputs[k]);
-    if (kBackward) body(kIncoming, kOut, results);
+    for (int k = 0; k < kInputs; ++k) body(kFirstIn + k, kInWidth, inputs[k]);
+    if (kBackward) body(kIncoming, kOutWidth, results);
   };
-  const auto write = [&](int k, int width, Bits* staged) {
+  const auto write = [&](int k, auto width, Bits* staged) {
     for_each_packet(k, width, [&](int, int packet, char* to) { store(to, staged[packet]); });
     move_unpacked(k, width, staged);
   };
 
   // Every load is on its way before the first is waited for.
   Bits loaded[kElementwiseOperands][(Shape::kInPackets + Shape::kOutPackets) / kThreads + 1];
-  for_each_input([&](int k, int width, Bits*) {
+  for_each_input([&](int k, auto width, Bits*) {
     for_each_packet(k, width, [&](int i, int, char* from) { loaded[k][i] = load<Bits>(from); });
   });
-  for_each_input([&](int k, int width, Bits* staged) {
+  for_each_input([&](int k, auto width, Bits* staged) {
     for_each_packet(k, width, [&](int i, int packet, char*) { staged[packet] = loaded[k][i]; });
   });
   for_each_input(move_unpacked);
@@ -154,10 +160,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 8 ? 1 : 4)
     }
   }
   barrier();  // the results are staged
-  if (!kBackward) write(kFirstOut, kOut, results);
+  if (!kBackward) write(kFirstOut, kOutWidth, results);
   NG_UNROLL
   for (int k = 0; kBackward && k < kInputs; ++k) {
-    if (job.data[k]) write(k, kIn, inputs[k]);
+    if (job.data[k]) write(k, kInWidth, inputs[k]);
   }
   tally.flush(counts);
 }
@@ -172,8 +178,8 @@ void launch_rule(const FixedJob& job, const Launch& launch) {
     packed |= (job.rows.ndim == 1 && job.is_dense(k, width) && is_aligned(job.data[k], 16)) << k;
   }
   start("fixed rows", job.backward ? fixed_rows<C, Rule, true> : fixed_rows<C, Rule, false>,
-        ceil_div(job.rows.count, Shape::kRows), kThreads, launch, job, FixedOptions<C>(job), packed,
-        launch.counts);
+        ceil_div(job.rows.count, Shape::rows_of(job.dtype)), kThreads, launch, job,
+        FixedOptions<C>(job), packed, launch.counts);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ class MathOp(TensorOp):
         if self.differentiable and self.family:
             self.registered_backward = registration.ByPolicy(
                 f"{self.stem}_backward", f"Tensor gradient, {self.schema}", "Tensor[]",
-                self._backward_kernel, self._backward_fake, always_waits=self.waits,
+                self._backward_kernel, self._backward_fake,
             )  # fmt: skip
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
@@ -98,11 +98,8 @@ class MathOp(TensorOp):
             return self._reference_gradients(call, gradient, inputs, functional)
         if not internals.is_observed():
             return self._compute_gradients(call, gradient, inputs, functional=False)
-        found = iter(
-            self.registered_backward(
-                call.policy, gradient, *inputs, *call.options, call.wanted, False
-            )
-        )
+        given = gradient, *inputs, *call.options, call.wanted, False
+        found = iter(self.registered_backward(call.policy, *given, waits=self.waits(inputs)))
         return [next(found) if call.wants(place) else None for place in range(self.arity)]
 
     def _compute_gradients(

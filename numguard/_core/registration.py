@@ -59,16 +59,17 @@ class ByPolicy:
         results: str,
         *kernels: Any,
         quiet: bool = False,
-        always_waits: bool = False,
         **rules: Any,
     ) -> None:
         schema = f"({arguments}, str label, str on_bad) -> {results}"
-        self.counting = define(name, schema, *kernels, checks=True, waits=always_waits, **rules)
+        self.counting = define(name, schema, *kernels, checks=True, **rules)
         self.waiting = define(f"{name}.waiting", schema, *kernels, checks=True, waits=True, **rules)
         self.quiet = define(f"{name}.quiet", schema, *kernels, **rules) if quiet else self.counting
 
-    def __call__(self, policy: Policy, *arguments: Any) -> Any:
-        op = self.quiet if not policy.label else self.waiting if policy.waits else self.counting
+    def __call__(self, policy: Policy, *arguments: Any, waits: bool = False) -> Any:
+        """`waits` if this call does so for a GPU, whatever the policy."""
+        op = self.waiting if waits or policy.waits else self.counting
+        op = op if policy.label or waits else self.quiet
         return op(*arguments, policy.label, policy.mode)
 
 

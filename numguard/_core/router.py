@@ -88,7 +88,6 @@ class TensorOp(Op):
     inputs_schema = options_schema = ""
     differentiable = True
     has_quiet_calls = False
-    waits = False  # for a GPU in every mode, as its namesake does
     vmap: Any = None
 
     def __init__(self, name: str, stem: str = "", registers: bool = True) -> None:
@@ -101,7 +100,7 @@ class TensorOp(Op):
         self.schema = ", ".join(filter(None, parts))
         if self.differentiable:
             backward = staticmethod(
-                lambda ctx, gradient: self.resume_backward(ctx.state, ctx.saved_tensors, gradient)
+                lambda ctx, *incoming: self.resume_backward(ctx.state, ctx.saved_tensors, *incoming)
             )
             title = f"Safe{self.stem.title().replace('_', '')}"
             self.function = type(title, (torch.autograd.Function,), {"backward": backward})
@@ -109,7 +108,7 @@ class TensorOp(Op):
         if self.family and registers:
             self.registered = registration.ByPolicy(
                 self.stem, self.schema, "(Tensor, Tensor)", self._kernel, self._fake,
-                quiet=self.has_quiet_calls, always_waits=self.waits, vmap=self.vmap,
+                quiet=self.has_quiet_calls, vmap=self.vmap,
                 autograd=(self._keep, self._backward) if self.differentiable else None,
             )  # fmt: skip
         super().__init__(name)
@@ -128,6 +127,10 @@ class TensorOp(Op):
     def gradients(self, call: Call, gradient: Tensor, inputs: Inputs) -> list[Any]:
         """For each input. `inputs` are those of `to_save`."""
         raise NotImplementedError
+
+    def waits(self, inputs: Inputs) -> bool:
+        """Whether it waits for a GPU in every mode, as its namesake does."""
+        return False
 
     def to_save(self, call: Call, inputs: Inputs) -> Inputs:
         return inputs
@@ -180,9 +183,8 @@ class TensorOp(Op):
         return self.observed(call, inputs)
 
     def observed(self, call: Call, inputs: Inputs) -> Result:
-        value, mask = self.registered(
-            call.policy, *self._nested(inputs), *call.options, call.wanted, call.with_mask
-        )
+        given = *self._nested(inputs), *call.options, call.wanted, call.with_mask
+        value, mask = self.registered(call.policy, *given, waits=self.waits(inputs))
         return value, mask if call.with_mask else None
 
     def compute(self, call: Call, inputs: Inputs) -> Result:

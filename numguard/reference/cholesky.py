@@ -44,8 +44,41 @@ def cholesky(matrices: Tensor, jitter: Tensor, upper: bool, fill: float) -> Outc
     # the last bits of a product can depend. A filled matrix's factor is exactly the identity.
     marks = filled[..., None, None].to(factors.dtype)
     value = factors - marks * identity - torch.where(marks > 0, marks * -fill, 0)
+    return _outcome(value, matrices, jitter, upper)
 
-    given = matrices.detach()
+
+def mended(matrices: Tensor, max_jitter: float) -> tuple[Tensor, Tensor]:
+    """The lower factors and the jitters, both infinite where there is none."""
+    jitter = least_jitter(matrices, False, max_jitter)
+    filled = jitter == BEYOND_REPAIR
+    factors = attempt(_shifted(matrices, jitter), False)[0]
+    return factors.masked_fill(filled[..., None, None], torch.inf), jitter.masked_fill(
+        filled, torch.inf
+    )
+
+
+def from_factors(
+    matrices: Tensor, lower: Tensor, jitter: Tensor, upper: bool, fill: float
+) -> Outcome:
+    """Gives derivatives to what `mended` or a kernel has found, without factoring it again.
+
+    With L those factors, L L^T + change has the factor L C, where C is that of
+    1 + L^-1 change L^-T. The change is 0 in value, so no rounding can make that fail.
+    """
+    kept = jitter.isfinite()[..., None, None]
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    lower = torch.where(kept, lower, identity)
+    change = torch.where(kept & matrices.isfinite(), matrices, 0.0)
+    change = (change - change.detach()).mT if upper else change - change.detach()
+    for _ in range(2):
+        change = torch.linalg.solve_triangular(lower, change, upper=False).mT
+    lower = lower + lower @ (torch.linalg.cholesky_ex(identity + change)[0] - identity)
+    value = torch.where(kept, lower.mT if upper else lower, fill)
+    return _outcome(value, matrices, jitter.nan_to_num(posinf=BEYOND_REPAIR), upper)
+
+
+def _outcome(value: Tensor, matrices: Tensor, jitter: Tensor, upper: bool) -> Outcome:
+    given, filled = matrices.detach(), jitter == BEYOND_REPAIR
     read = (given.triu() if upper else given.tril()).flatten(-2)
     largest = read.gather(-1, read.abs().argmax(-1, keepdim=True)).squeeze(-1)
     codes = first_reason(

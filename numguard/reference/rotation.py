@@ -6,6 +6,8 @@ what has none by the identity.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -63,6 +65,46 @@ def rotation_angle(a: Tensor, b: Tensor, wanted: int) -> Outcome:
     found = _outcome(value, genuine, reason, *rows)
     kink = genuine & ~smooth
     return found._replace(codes=torch.where(kink, DOMAIN, found.codes)) if wanted else found
+
+
+def nearest_rotation(x: Tensor, svd: Callable[[Tensor], Sequence[Tensor]]) -> Outcome:
+    """As csrc/core/procrustes.h. Each of Newton's steps doubles the orders of derivatives."""
+    finite = x.isfinite().all(-1).all(-1)
+    identity = torch.eye(3, dtype=x.dtype, device=x.device)
+    x = torch.where(finite[..., None, None], x, identity)
+    size = x.detach().abs().amax((-1, -2), keepdim=True)
+    size = torch.where(size > 0, size, 1.0)
+    scaled = x.detach() / size
+    u, values, vh = svd(scaled)
+    is_last = identity[2] > 0
+    mirrors = _determinant(u) * _determinant(vh) < 0
+    signs = torch.where(mirrors[..., None] & is_last, -1.0, 1.0)
+    u, values = u * signs[..., None, :], values * signs
+    spread = u[..., 1:].abs().sum(-1)[..., None] * vh[..., 1:, :].abs().sum(-2)[..., None, :]
+    blur = 2 * torch.finfo(x.dtype).eps * (spread * scaled.abs()).sum((-1, -2))
+    least = 2.0**-472 if x.dtype is torch.float64 else 2.0**-46
+    genuine = finite & (values[..., 1] + values[..., 2] > blur + least)
+
+    # In the basis of the vectors the matrix is diagonal, and its nearest rotation the identity.
+    change = torch.where(genuine[..., None, None], x - x.detach(), 0.0) / size
+    values = torch.where(genuine[..., None], values, 1.0)
+    matrix, turned = values.diag_embed() + _product(u.mT, _product(change, vh.mT)), identity
+    for _ in range(2):
+        seen = _product(turned.mT, matrix)
+        # Not the trace less the diagonal, in which two small values would be lost.
+        own = seen.diagonal(0, -2, -1)
+        system = torch.where(
+            identity > 0, (own.roll(1, -1) + own.roll(-1, -1)).diag_embed(), -(seen + seen.mT) / 2
+        )
+        pull = (seen.mT - seen).roll((-1, -2), (-2, -1)).diagonal(0, -2, -1)
+        units = system.detach().diagonal(0, -2, -1)
+        system = system / units[..., None]
+        step = (_cofactors(system) * (pull / units)[..., None]).sum(-2)
+        step = step / _determinant(system)[..., None]
+        quaternion = _unit(torch.cat([torch.ones_like(step[..., :1]), step / 2], -1))[0]
+        turned = _product(turned, _matrix_of(quaternion))
+    codes = first_reason(~genuine, DOMAIN, (~finite, NONFINITE_INPUT))
+    return Outcome(_product(u, _product(turned, vh)), genuine, codes)
 
 
 def _outcome(value: Tensor, genuine: Tensor, if_finite: int, *rows: Tensor) -> Outcome:
@@ -132,6 +174,14 @@ def _scaled(matrix: Tensor) -> Tensor:
 
 def _cofactors(matrix: Tensor) -> Tensor:
     return torch.linalg.cross(matrix.roll(-1, -2), matrix.roll(1, -2))
+
+
+def _determinant(matrix: Tensor) -> Tensor:
+    return (matrix * _cofactors(matrix))[..., 0, :].sum(-1)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return _between_matrices(a.mT, b)
 
 
 def _between_matrices(a: Tensor, b: Tensor) -> Tensor:

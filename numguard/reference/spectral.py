@@ -1,6 +1,7 @@
 """Eigenvalues and singular values, with each matrix's results packed into one row.
 
-torch gives the values. The derivatives are those of small turns of the vectors that make a changed
+`decompose` gives the values, as torch's op does.
+ The derivatives are those of small turns of the vectors that make a changed
 matrix diagonal again, but for the entries between tied values, which no turn can remove. Change and
 turns are zero in value, and each round makes one more order of derivatives right. What a later
 round adds is a product of such zeros, so its rounding cannot reach a lower order.
@@ -10,6 +11,7 @@ ties.py adds what a loss that uses tied values needs beyond that.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,20 +60,30 @@ class Packing(NamedTuple):
 
     shapes: tuple[tuple[int, ...], ...]
 
-    def parts(self, row: Tensor) -> Parts:
-        pieces = row.split_with_sizes([math.prod(shape) for shape in self.shapes], -1)
-        x = [
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    def pieces(self, row: Tensor) -> list[Tensor]:
+        return [
             each.reshape(row.shape[:-1] + form)
-            for each, form in zip(pieces, self.shapes, strict=True)
+            for each, form in zip(row.split_with_sizes(self.sizes(), -1), self.shapes, strict=True)
         ]
+
+    def parts(self, row: Tensor) -> Parts:
+        x = self.pieces(row)
         return Parts(x[1], x[0]) if len(x) == 2 else Parts(x[0], x[1], x[2].mT)
 
 
-def eigh(matrices: Tensor, dtype: torch.dtype, upper: bool, wanted: int) -> Outcome:
+Decompose = Callable[..., Sequence[Tensor]]
+
+
+def eigh(
+    matrices: Tensor, dtype: torch.dtype, upper: bool, decompose: Decompose, wanted: int
+) -> Outcome:
     read = matrices.detach().triu() if upper else matrices.detach().tril()
     finite = read.isfinite().all(-1).all(-1)
     read = torch.where(finite[..., None, None], read, 0.0)
-    values, vectors = torch.linalg.eigh(read, "U" if upper else "L")
+    values, vectors = decompose(read, "U" if upper else "L")
     genuine, unit, values, vectors = _in_range(finite, dtype, values, vectors)
     by_gap, tied = _divisors(values / unit, -1)
     change = _change(torch.where(matrices.isfinite() & genuine[..., None, None], matrices, 0.0))
@@ -86,12 +98,10 @@ def eigh(matrices: Tensor, dtype: torch.dtype, upper: bool, wanted: int) -> Outc
     return _packed(Parts(vectors, values), finite, genuine, tied, wanted)
 
 
-def svd(
-    matrices: Tensor, dtype: torch.dtype, full_matrices: bool, driver: str | None, wanted: int
-) -> Outcome:
+def svd(matrices: Tensor, dtype: torch.dtype, decompose: Decompose, wanted: int) -> Outcome:
     finite = matrices.isfinite().all(-1).all(-1)
     tame = torch.where(finite[..., None, None], matrices.detach(), 0.0)
-    all_u, values, all_vh = torch.linalg.svd(tame, full_matrices, driver=driver)
+    all_u, values, all_vh = decompose(tame)
     genuine, unit, values, all_u, all_vh = _in_range(finite, dtype, values, all_u, all_vh)
     (rows, columns), rank = matrices.shape[-2:], values.shape[-1]
     u, v, sizes = all_u[..., :rank], all_vh.mT[..., :rank], values / unit

@@ -122,6 +122,7 @@ STREAMING = {
             ("matrix to axis-angle", ng.safe_matrix_to_axis_angle, [(3, 3)], "fixed rows"),
             ("quaternion to matrix", ng.safe_quaternion_to_matrix, [(4,)], "fixed rows"),
             ("matrix to quaternion", ng.safe_matrix_to_quaternion, [(3, 3)], "fixed rows"),
+            ("nearest rotation", ng.safe_nearest_rotation, [(3, 3)], "fixed rows"),
             ("angle of matrices", ng.safe_rotation_angle, [(3, 3)] * 2, "fixed rows"),
             ("angle of quaternions", ng.safe_rotation_angle, [(4,)] * 2, "fixed rows"),
             (
@@ -305,6 +306,23 @@ def test_indexing(gpu, on_bad, read, write, waits):
             call()
         assert (cost.kernels, cost.waits, cost.torch_ops) == (kernels, waits, set())
         assert (cost.bytes, cost.accesses * width, cost.swaps) == (2 * moved, 2 * moved, 0)
+
+
+@pytest.mark.parametrize("name", ["inv", "solve", "cholesky", "eigh", "svd"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_small_matrices_take_one_launch_and_one_pass_even_at_ties(gpu, name, size):
+    x = torch.eye(4).repeat(300, 1, 1)[:, :size, :size].requires_grad_()
+    inputs = [x, draw(300, size, 2).requires_grad_()][: 1 + (name == "solve")]
+    with metered(gpu) as forward:
+        found = getattr(ng, f"safe_{name}")(*inputs)
+    results = found if isinstance(found, tuple) else [found]
+    incoming = [torch.ones_like(each) for each in results]
+    with metered(gpu) as backward:
+        torch.autograd.grad(results, inputs, incoming)
+    read, made = (sum(each.nbytes for each in side) for side in (inputs, results))
+    for cost, moved in (forward, read + made), (backward, 2 * read + made):
+        assert (cost.kernels, cost.waits, cost.bytes) == (["small matrices"], 0, moved)
+        assert cost.torch_ops == set()
 
 
 def test_checks_and_lookups(gpu):

@@ -16,7 +16,6 @@ class Entry(NamedTuple):
     call: Callable
     plain: Callable
     repair: str = "fill"
-    waits: bool = False  # for a GPU in every mode, as its namesake does
 
 
 def rows(x):
@@ -114,7 +113,6 @@ def decomposition(ours, theirs, invariant):
     return Entry(
         lambda x, **options: invariant(*ours(matrices(x), **options)),
         lambda x: invariant(*theirs(matrices(x))),
-        waits=True,
     )
 
 
@@ -173,6 +171,12 @@ CATALOGUE = {
         lambda x, **options: ng.safe_matrix_to_quaternion(marked(rodrigues, x), **options),
         quaternions,
     ),
+    "nearest_rotation": Entry(
+        lambda x, **options: ng.safe_nearest_rotation(
+            marked(lambda x: rodrigues(x) * (x[:, None] + 1), x), **options
+        ),
+        rodrigues,
+    ),
     "rotation_angle": Entry(
         lambda x, **options: ng.safe_rotation_angle(
             marked(rodrigues, x), marked(rodrigues, -x / 2), **options
@@ -191,7 +195,6 @@ CATALOGUE = {
     "cholesky": Entry(
         lambda x, **options: ng.safe_cholesky(matrices(x), **options) * 2,
         lambda x: torch.linalg.cholesky(matrices(x)) * 2,
-        waits=True,
     ),
     "svd": decomposition(ng.safe_svd, torch.linalg.svd, lambda u, s, vh: u * s[:, None] * vh.mT),
     "eigh": decomposition(ng.safe_eigh, torch.linalg.eigh, lambda w, v: v * w[:, None] * v),

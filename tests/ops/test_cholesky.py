@@ -1,4 +1,4 @@
-"""`safe_cholesky`. It waits for a GPU and has no native entry, so it is not in the catalogue."""
+"""`safe_cholesky`. Up to 4 x 4 the kernels factor and search, and beyond that torch and Python."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import numguard as ng
+from tests.ops.support import assert_near
 from tests.ops.test_transforms import TRANSFORMS, each_transform
 
 INF, NAN = torch.inf, torch.nan
@@ -16,6 +17,7 @@ COUNTS = {
     ("safe_cholesky", "nonfinite_input"): 1,
 }
 each_triangle = pytest.mark.parametrize("upper", [False, True])
+each_size = pytest.mark.parametrize("size", [3, 5])
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
@@ -24,10 +26,10 @@ def definite(*shape, dtype=torch.float64):
     return x @ x.mT + torch.eye(shape[-1], dtype=dtype)
 
 
-def mixed(dtype=torch.float64):
-    batch = definite(5, 3, dtype=dtype)
+def mixed(dtype=torch.float64, size=3):
+    batch = definite(5, size, dtype=dtype)
     batch[SINGULAR] = 1
-    batch[INDEFINITE] = torch.tensor([1.0, -1.0, 1.0]).diag()
+    batch[INDEFINITE] = torch.tensor([1.0, -1.0, 1.0, 1.0, 1.0][:size]).diag()
     batch[NOT_FINITE, 2, 0] = batch[NOT_FINITE, 0, 2] = NAN
     return batch
 
@@ -52,15 +54,17 @@ def test_a_healthy_batch_is_torchs_bit_for_bit(device, shape, dtype, upper):
 
 @each_triangle
 @each_dtype
-def test_only_the_failing_matrices_change(device, dtype, upper):
-    x = mixed(dtype).to(device)
+@each_size
+def test_only_the_failing_matrices_change(device, dtype, upper, size):
+    x = mixed(dtype, size).to(device)
     incoming = torch.randn_like(x)
     value, gradient = with_gradient(ng.safe_cholesky, x, incoming, upper=upper, fill=7)
     assert ng.events() == COUNTS
     plain = with_gradient(lambda x: torch.linalg.cholesky_ex(x, upper=upper)[0], x, incoming)
+    roundings = 8 * torch.finfo(dtype).eps * (size == 3)
     for place in (HEALTHY, -1):
-        assert torch.equal(value[place], plain[0][place])
-        assert torch.equal(gradient[place], plain[1][place])
+        assert_near(value[place], plain[0][place], roundings)
+        assert_near(gradient[place], plain[1][place], roundings)
     lower = value[SINGULAR].mT if upper else value[SINGULAR]
     assert (lower @ lower.mT - x[SINGULAR]).abs().max() <= 8 * torch.finfo(dtype).eps
     assert (lower.diagonal() > 0).all()
@@ -71,28 +75,31 @@ def test_only_the_failing_matrices_change(device, dtype, upper):
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
-def test_each_matrix_gets_its_own_least_jitter(device, scale):
+@each_size
+def test_each_matrix_gets_its_own_least_jitter(device, scale, size):
     deficits = torch.tensor([1e-12, 3e-9, 1e-6, 4e-3], dtype=torch.float64, device=device)
-    rotation = torch.linalg.qr(definite(4))[0].to(device)
-    spectra = torch.stack([-deficits, *[torch.ones_like(deficits)] * 3], 1)
+    rotation = torch.linalg.qr(definite(size))[0].to(device)
+    spectra = torch.stack([-deficits, *[torch.ones_like(deficits)] * (size - 1)], 1)
     x = rotation @ spectra.diag_embed() @ rotation.mT
     factor = ng.safe_cholesky(x * scale, max_jitter=0.01) / scale**0.5
     added = factor @ factor.mT - x
     jitter = added[:, 0, 0]
     assert (jitter > deficits).all() and (jitter <= 2.01 * deficits).all()
-    identity = torch.eye(4, device=device)
+    identity = torch.eye(size, device=device)
     torch.testing.assert_close(added, jitter[:, None, None] * identity, rtol=0, atol=1e-14)
 
 
-def test_a_large_block_does_not_swamp_a_small_singular_one():
-    x = torch.block_diag(torch.tensor([[1e6]]), torch.full((2, 2), 2.0**-20))
+@each_size
+def test_a_large_block_does_not_swamp_a_small_singular_one(size):
+    x = torch.block_diag(1e6 * torch.eye(size - 2), torch.full((2, 2), 2.0**-20))
     factor = ng.safe_cholesky(x)
     torch.testing.assert_close(factor @ factor.mT, x, rtol=1e-6, atol=0)
     assert ng.events() == {("safe_cholesky", "zero_denominator"): 1}
 
 
-def test_a_mended_matrix_has_the_gradient_of_the_shifted_one():
-    x = torch.tensor([[1.0, 1.001], [1.001, 1.0]], dtype=torch.float64)
+@each_size
+def test_a_mended_matrix_has_the_gradient_of_the_shifted_one(size):
+    x = 1.001 - 0.001 * torch.eye(size, dtype=torch.float64)
     incoming = torch.randn_like(x)
     value, gradient = with_gradient(ng.safe_cholesky, x, incoming, max_jitter=0.01)
     expected = with_gradient(torch.linalg.cholesky, value @ value.mT, incoming)[1]
@@ -113,17 +120,18 @@ def test_by_default_only_what_rounding_has_done_is_mended(device, dtype, size):
     assert ng.events() == {("safe_cholesky", "domain"): 200}
 
 
-def test_max_jitter_is_a_share_of_the_largest_diagonal_entry():
-    x = torch.tensor([100.0, -5.0]).diag()
+@each_size
+def test_max_jitter_is_a_share_of_the_largest_diagonal_entry(size):
+    x = torch.tensor([100.0] * (size - 1) + [-5.0]).diag()
     assert not ng.safe_cholesky(x).any() and not ng.safe_cholesky(x * 0).any()
-    assert not ng.safe_cholesky(torch.ones(2, 2), max_jitter=0).any()
+    assert not ng.safe_cholesky(torch.ones(size, size), max_jitter=0).any()
     factor = ng.safe_cholesky(x, max_jitter=0.1)
-    torch.testing.assert_close(factor @ factor.mT, x + 10 * torch.eye(2))
+    torch.testing.assert_close(factor @ factor.mT, x + 10 * torch.eye(size))
 
 
 def test_jitter_grows_where_the_whole_batch_rounds_otherwise(monkeypatch):
     monkeypatch.setattr("numguard.reference.cholesky._bisect", lambda x, upper, most: most / 2**12)
-    x = torch.stack([torch.tensor([1.0, -1e-3]).diag(), torch.tensor([1.0, -1.0]).diag()])
+    x = torch.stack([torch.tensor([1.0, second, 1, 1, 1]).diag() for second in (-1e-3, -1)])
     factor = ng.safe_cholesky(x, max_jitter=0.01)
     assert factor[0, 1, 1].square().item() == pytest.approx(1e-2 / 8 - 1e-3, rel=1e-3)
     assert not factor[1].any()
@@ -160,13 +168,15 @@ def test_a_gradient_saturates_but_an_incoming_infinity_passes(device):
         with_gradient(ng.safe_cholesky, x, incoming, on_bad="raise")
 
 
-def test_every_mode_is_heard(device):
-    x, out = mixed().to(device), torch.zeros(5, 3, 3, dtype=torch.float64, device=device)
+@each_size
+def test_every_mode_is_heard(device, size):
+    x = mixed(size=size).to(device)
+    out = torch.zeros_like(x)
     with pytest.raises(ng.NonFiniteError) as caught:
         ng.safe_cholesky(x, on_bad="raise", name="mine", out=out)
     assert str(caught.value).splitlines()[:2] == [
         "mine: 3 of 5 factors are invalid (1 nonfinite_input, 1 zero_denominator, 1 domain)",
-        "  first at [1]: diagonal = (1, 1, 1), largest entry = 1",
+        f"  first at [1]: diagonal = {(1,) * size}, largest entry = 1",
     ]
     assert "e-16 to the diagonal" in str(caught.value)
     with (
@@ -182,14 +192,14 @@ def test_every_mode_is_heard(device):
 
 
 def test_a_healthy_batch_is_factored_once_and_read_once(mock_gpu):
-    x = definite(4, 3).cuda().requires_grad_()
+    x = definite(4, 5).cuda().requires_grad_()
     with mock_gpu() as journal:
         ng.safe_cholesky(x)
     assert sum("cholesky" in each for each in journal.work) == journal.waits == 1
 
 
-def test_a_cuda_graph_refuses_it(cuda_device):
-    x = definite(3).to(cuda_device)
+def test_a_cuda_graph_refuses_a_large_one(cuda_device):
+    x = definite(5).to(cuda_device)
     with (
         pytest.raises(RuntimeError, match="cannot capture"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
@@ -224,11 +234,12 @@ def test_a_wrong_argument_is_named(x, options, error, words):
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @each_transform()
-def test_transforms(transform):
+@each_size
+def test_transforms(transform, size):
     def of_gram_matrix(factorise, shift):
         return TRANSFORMS[transform](lambda x: factorise(x.mT @ x + shift))
 
-    x, indefinite = torch.rand(6, 3, dtype=torch.float64), -99 * torch.eye(3)
+    x, indefinite = torch.rand(6, size, dtype=torch.float64), -99 * torch.eye(size)
     torch.testing.assert_close(
         of_gram_matrix(ng.safe_cholesky, 0)(x), of_gram_matrix(torch.linalg.cholesky, 0)(x)
     )
@@ -240,9 +251,10 @@ def test_transforms(transform):
         of_gram_matrix(ng.safe_cholesky, indefinite)(x)
 
 
-def test_compiled():
+@each_size
+def test_compiled(size):
     compiled = torch.compile(ng.safe_cholesky, fullgraph=True, dynamic=True, backend="aot_eager")
-    x = mixed()
+    x = mixed(size=size)
     incoming = torch.randn_like(x)
     found = with_gradient(compiled, x, incoming)
     assert ng.events() == COUNTS

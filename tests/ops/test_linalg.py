@@ -53,7 +53,7 @@ def rank_one_part(x):
     return s[0] * u[:, 0].outer(vh[0])
 
 
-@pytest.mark.parametrize("size", [1, 3, 12])
+@pytest.mark.parametrize("size", [1, 3, 5, 12])
 def test_a_bad_matrix_is_filled_and_the_others_are_torchs(device, size):
     start = regular(6, size, size).float()
     start[1], start[3, 0, -1], start[4] = 0, NAN, torch.eye(size) * 1e-39
@@ -69,7 +69,8 @@ def test_a_bad_matrix_is_filled_and_the_others_are_torchs(device, size):
             plain = theirs(*[each[good] for each in inputs[:count]])
             found, expected = (with_gradients(y, inputs[:count]) for y in (value, plain))
             torch.testing.assert_close([found[0][good], *found[1:]], expected)
-    assert_same_bits(ng.safe_inv(start.to(device))[good], linalg.inv(start.to(device)[good]))
+    if size != 3:  # which is not torch's to invert
+        assert_same_bits(ng.safe_inv(start.to(device))[good], linalg.inv(start.to(device)[good]))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_a_shared_operand_gets_nothing_from_a_bad_system(device):
     )
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (5, 4, 4), (2, 3, 7, 3), (2, 2, 5), (12, 9), (0, 3, 3)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 4, 4), (2, 3, 7, 4), (2, 4, 5), (12, 9), (0, 3, 3)])
 @pytest.mark.parametrize("full", [False, True])
 def test_a_healthy_decomposition_is_torchs(device, shape, full):
     x = leaf(torch.randn(shape), device, DOUBLE)
@@ -119,6 +120,22 @@ def test_a_healthy_decomposition_is_torchs(device, shape, full):
         torch.testing.assert_close(
             *[torch.autograd.grad(each, x, weights, retain_graph=True) for each in (ours, theirs)]
         )
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (5, 2, 2), (2, 3, 7, 3), (2, 2, 5)])
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_small_decomposition_is_torchs_but_for_signs(device, shape, upper):
+    def signed(vectors):
+        return vectors * vectors.detach()[..., :1, :].sign()
+
+    def results(svd, eigh):
+        (u, s, vh), (w, v) = svd(x, False), eigh(square, "UL"[upper])
+        parts = [signed(u), s, signed(vh.mT), w, signed(v)]
+        return parts, torch.autograd.grad(sum(each.sin().sum() for each in parts), x)
+
+    x = leaf(torch.randn(shape), device, DOUBLE)
+    square = x[..., : min(shape[-2:]), : min(shape[-2:])]
+    torch.testing.assert_close(results(ng.safe_svd, ng.safe_eigh), results(linalg.svd, linalg.eigh))
 
 
 @pytest.mark.parametrize("shape", [(8, 9), (2, 5), (5, 3)])

@@ -56,11 +56,13 @@ def test_arrays_in_give_arrays_out(dtype):
         (ng.safe_matrix_to_axis_angle, [(3, 3)]),
         (ng.safe_quaternion_to_matrix, [(4,)]),
         (ng.safe_matrix_to_quaternion, [(3, 3)]),
+        (ng.safe_nearest_rotation, [(3, 3)]),
         (ng.safe_rotation_angle, [(4,), (4,)]),
         (lambda *x: ng.safe_unproject(*x, 2, (0, 0), distortion=[0.1] * 4), [(2,), (1,)]),
         (ng.safe_inv, [(3, 3)]),
         (ng.safe_solve, [(3, 3), (3,)]),
         (lambda x: ng.safe_svd(x).S, [(3, 2)]),
+        (lambda x: ng.safe_svd(x).U, [(3, 3)]),
         (lambda x: ng.safe_eigh(x).eigenvalues, [(3, 3)]),
     ],
 )

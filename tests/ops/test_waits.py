@@ -11,7 +11,7 @@ from tests.ops.support import NAN, kernel_log
 from tests.ops.test_transforms import batched, dual, loss_of
 
 # Building a map waits, to refuse duplicates.
-NO_WAIT = [name for name, entry in CATALOGUE.items() if not entry.waits and name != "coordinates"]
+NO_WAIT = [name for name in CATALOGUE if name != "coordinates"]
 
 
 @pytest.mark.parametrize("name", NO_WAIT)
@@ -69,12 +69,12 @@ def test_a_number_on_either_side_never_waits(cuda_device, name, number):
 
 @pytest.mark.parametrize("name", ["svd", "eigh", "cholesky"])
 @pytest.mark.parametrize("gradient", [False, True])
-def test_a_factorisation_waits_as_torchs_does_and_once_to_find_ties(mock_gpu, name, gradient):
-    entry, waits = CATALOGUE[name], []
-    for call in (entry.call, entry.plain):
-        x = healthy(device="cuda").requires_grad_(gradient)
+def test_a_large_factorisation_waits_as_torchs_does_and_once_to_find_ties(mock_gpu, name, gradient):
+    waits = []
+    for call in (getattr(ng, f"safe_{name}"), getattr(torch.linalg, name)):
+        x = (torch.arange(1.0, 6).diag() + 0.1).cuda().requires_grad_(gradient)
         with mock_gpu() as journal:
-            value = call(x)
+            value = call(x)[0]
             if gradient:
                 value.sum().backward()
         waits.append(journal.waits)
@@ -149,7 +149,7 @@ def test_a_graph_replays_on_new_data_and_counts(cuda_device, name):
         assert not finite and ng.events(reset=True) == counted
 
 
-@pytest.mark.parametrize("name", [*NO_WAIT, "cholesky", "svd", "eigh", "check_finite_"])
+@pytest.mark.parametrize("name", [*NO_WAIT, "check_finite_"])
 def test_raising_cannot_be_captured(cuda_device, name):
     call = CATALOGUE[name].call if name in CATALOGUE else ng.check_finite_
     x = healthy(device=cuda_device)

@@ -64,7 +64,7 @@ struct Cursor {
 // drop the search for the nearest rotation, and with that the moves that join the two ways.
 template <class Rule, class V, class Body>
 NG_INLINE void specialised(const V* x, Body&& body) {
-  if constexpr (Rule::kIn.dims == 2) {
+  if constexpr (Rule::kIn.dims == 2 && !std::is_same_v<Rule, Procrustes>) {
     if (NG_LIKELY(all(is_rotation(x)) && all(is_rotation(x + 9 * (Rule::kInputs - 1)))))
       return body();
   }

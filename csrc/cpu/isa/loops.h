@@ -11,6 +11,7 @@ SizeBits measure(const ScanTensor&, const ScanLoop*, Span);
 void total_norm(const ScanTensor&, const ScanLoop*, Order, Span, NormSum&);
 void rows(const RowJob&, Span, Counts&);
 void fixed(const FixedJob&, Span, Counts&);
+void small_matrices(const SmallJob&, Span, Counts&);
 void project_points(const ProjectJob&, int64_t, Span, double*, Counts&);
 void project_cameras(const ProjectJob&, Span, Counts&);
 void index(const IndexJob&, Span, Span, Counts&);

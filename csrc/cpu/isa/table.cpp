@@ -7,8 +7,18 @@
 namespace numguard::cpu::NG_ISA {
 
 extern const Isa kIsa;
-const Isa kIsa = {NG_NAME(NG_ISA), Pack<float>::kLanes, elementwise, scan,
-                  measure,         total_norm,          rows,        fixed,
-                  project_points,  project_cameras,     index,       coordinates};
+const Isa kIsa = {NG_NAME(NG_ISA),
+                  Pack<float>::kLanes,
+                  elementwise,
+                  scan,
+                  measure,
+                  total_norm,
+                  rows,
+                  fixed,
+                  small_matrices,
+                  project_points,
+                  project_cameras,
+                  index,
+                  coordinates};
 
 }  // namespace numguard::cpu::NG_ISA

@@ -13,6 +13,7 @@ from numguard._core.math_op import MathOp
 from numguard._core.messages import HOW_TO_REPAIR
 from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch.versions import public_op
+from numguard.ops.linalg import small
 from numguard.reference import rotation as reference
 from numguard.reference.outcome import Outcome, arithmetic_type
 from numguard.typing import MaybeMasked, OnBad, Values
@@ -82,6 +83,24 @@ class _Rotation(MathOp):
         return by_rotation.sum_to_size(batch).reshape(batch + (1,) * dims) != 0
 
 
+class _NearestRotation(_Rotation):
+    def reference(self, call: Call, inputs: Inputs) -> Outcome:
+        dtype = inputs[0].dtype
+        found = reference.nearest_rotation(inputs[0].to(arithmetic_type(dtype)), small.svd)
+        return found._replace(value=found.value.to(dtype))
+
+    def uses_a_series(self, inputs: Inputs) -> bool:
+        return True
+
+
+_NEAREST_ROTATION = _NearestRotation(
+    "nearest_rotation",
+    ["matrix"],
+    [_MATRIX],
+    _MATRIX,
+    "Several rotations are equally near, as for points on one line or a pure mirror. "
+    f"{HOW_TO_REPAIR}",
+)
 _AXIS_ANGLE_TO_MATRIX = _Rotation(
     "axis_angle_to_matrix", ["axis_angle"], [_AXIS_ANGLE], _MATRIX, _TOO_LARGE
 )
@@ -211,6 +230,33 @@ def safe_matrix_to_quaternion(
         tensor([1., 0., 0., 0.])
     """
     return _MATRIX_TO_QUATERNION.enter(None, on_bad, return_mask, name, matrix)
+
+
+@public_op
+def safe_nearest_rotation(
+    matrix: Values, *, on_bad: OnBad = "fill", return_mask: bool = False, name: str | None = None
+) -> MaybeMasked:
+    """The rotation nearest to each matrix, with the exact gradient, at the identity too.
+
+    It is `U @ Vh` of the SVD with the sign fixed, as in Kabsch's and Procrustes' alignment, so a
+    flat matrix or one of negative determinant has one too. Where several are equally near, as for a
+    matrix of rank 1, it gives one of them, with a false mask and gradient 0. A matrix that is not
+    finite gives the identity.
+
+    Args:
+        matrix: `(..., 3, 3)`.
+        on_bad: `"fill"` repairs and counts, `"warn"` also warns, and `"raise"` raises.
+        return_mask: also return a bool for each rotation, false where it is not the only one.
+        name: a label for the counts in `events()` and for messages.
+
+    Returns:
+        Matrices `(..., 3, 3)` of determinant +1; with `return_mask`, `(matrices, mask)`.
+
+    Example:
+        >>> safe_nearest_rotation(torch.diag(torch.tensor([3.0, -2.0, 1.0]))).diagonal()
+        tensor([ 1., -1., -1.])
+    """
+    return _NEAREST_ROTATION.enter(None, on_bad, return_mask, name, matrix)
 
 
 @public_op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch import for_ops as internals
 from numguard._torch.versions import public_op
 from numguard.errors import NonFiniteError, NumguardError
+from numguard.ops.linalg import small
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import cholesky as reference
 from numguard.reference.outcome import Outcome
@@ -27,7 +29,9 @@ _ROUNDINGS, _MOST_BY_DEFAULT = 8, 0.01
 class _Cholesky(MatrixOp):
     inputs_schema = "Tensor x"
     options_schema = "float fill, bool upper, float? max_jitter"
-    waits = True
+
+    def waits(self, inputs: Inputs) -> bool:
+        return not small.is_small(self.rule, inputs[0])
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
         (fill, upper, max_jitter), inputs = super().tidy(options, inputs)
@@ -40,6 +44,7 @@ class _Cholesky(MatrixOp):
     def eagerly(self, call: Call, inputs: Inputs) -> Result:
         if (
             inputs[0].is_cuda
+            and self.waits(inputs)
             and internals.has_values(inputs[0])
             and torch.cuda.is_current_stream_capturing()
         ):
@@ -48,8 +53,8 @@ class _Cholesky(MatrixOp):
 
     def refuse_to_wait(self) -> None:
         raise RuntimeError(
-            f"{_OP} waits for the GPU, as torch.linalg.cholesky does, so a CUDA graph cannot "
-            "capture it. Use torch.linalg.cholesky_ex with a fixed jitter."
+            f"At this size {_OP} waits for the GPU, as torch.linalg.cholesky does, so a CUDA graph "
+            "cannot capture it. Use torch.linalg.cholesky_ex with a fixed jitter."
         )
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
@@ -57,8 +62,14 @@ class _Cholesky(MatrixOp):
         if x.numel() == 0:
             value, sound = reference.attempt(x, upper)
             return Outcome(value, sound, torch.zeros_like(sound, dtype=torch.uint8))
-        jitter = _least_jitter(x.detach(), upper, max_jitter, torch.finfo(dtype).eps)
-        return reference.cholesky(x, jitter, upper, fill)
+        eps = torch.finfo(dtype).eps
+        if small.is_small(self.rule, x):
+            found = small.cholesky(x.detach(), upper, _or_default(max_jitter, x, eps))
+            return reference.from_factors(x, *found, upper, fill)
+        return reference.cholesky(x, _least_jitter(x.detach(), upper, max_jitter, eps), upper, fill)
+
+    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
+        return inputs[0].shape[:-2], self.reference(call, inputs).context
 
     def explain(self, label: str, fault: Fault) -> NumguardError:
         diagonal, largest, jitter = fault.values
@@ -74,10 +85,14 @@ class _Cholesky(MatrixOp):
         return NonFiniteError(messages.describe(label, "factor", fault, shown, hint))
 
 
+def _or_default(max_jitter: float | None, x: Tensor, eps: float) -> float:
+    if max_jitter is not None:
+        return max_jitter
+    return min(_ROUNDINGS * int(x.shape[-1]) * eps, _MOST_BY_DEFAULT)
+
+
 def _search(x: Tensor, upper: bool, max_jitter: float | None, eps: float) -> Tensor:
-    if max_jitter is None:
-        max_jitter = min(_ROUNDINGS * x.shape[-1] * eps, _MOST_BY_DEFAULT)
-    return reference.least_jitter(x, upper, max_jitter).contiguous()
+    return reference.least_jitter(x, upper, _or_default(max_jitter, x, eps)).contiguous()
 
 
 def _least_jitter_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
@@ -112,7 +127,7 @@ def safe_cholesky(
     """`torch.linalg.cholesky`, but a matrix that fails gets the least jitter that works.
 
     The other matrices of the batch keep torch's factor and gradient. Like torch's op, it reads one
-    triangle, and waits for a GPU once if all is well.
+    triangle. From 2 x 2 to 4 x 4 it never waits for a GPU, and at other sizes once if all is well.
 
     Args:
         x: symmetric matrices, `(..., n, n)`. Also spelled `input`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import namedtuple
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 from numguard._core import arguments
 from numguard._core.policy import choose
-from numguard._core.router import Call, Inputs, Result
+from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch import for_ops as internals
 from numguard._torch.versions import public_op
-from numguard.ops.linalg import ties
+from numguard.ops.linalg import small, ties
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import spectral as reference
 from numguard.reference.outcome import Outcome
@@ -45,52 +46,107 @@ else:
 
 
 class _Decomposition(MatrixOp):
-    waits = True
+    """The first option is whether the op itself moves ties, as the kernels of small matrices do.
+
+    Otherwise `ties` does so on top of it. Those kernels also give an eager call its parts unpacked.
+    """
+
     result: Any
 
-    def decompose(self, out: Any, *given: Any) -> Any:
-        """A whole public function, in one frame. `given` is as for `enter`."""
-        on_bad, _, name, _, full, _, matrices = given
+    def decompose(
+        self, out: Any, on_bad: str, return_mask: bool, name: str | None, *given: Any
+    ) -> Any:
+        """A whole public function, in one frame. `given` is the last two options, and the input."""
+        full, _, matrices = given
         is_eager = not is_dynamo_compiling()
-        found = self.native(*given) if is_eager else None
-        is_plain = found is not None
+        found = self.native(on_bad, return_mask, name, True, *given) if is_eager else None
+        is_plain, unties = found is not None, False
         if found is None:
-            found, matrices = self.run(None, *given), arguments.as_tensor(self.name, "A", matrices)
-        *batch, rows, columns = matrices.shape
-        row, rank = found[0] if isinstance(found, tuple) else found, min(rows, columns)
-        height, width = (columns, rows) if full else (rank, rank)
-        is_svd = self.result is SVD
-        shapes = [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
-        sizes, parts = [*map(math.prod, shapes)], []
-        is_array = isinstance(row, np.ndarray)
-        if not is_array and rank and (row.requires_grad if is_plain else _is_differentiated(row)):
-            near = None
-            if is_plain or _can_be_read(row):
-                # Which matrices hold a tie, or a gap whose rounding would be 1% of the gradient.
-                values = row.detach().narrow(-1, is_svd * sizes[0], rank)
-                values = values.movedim(-1, 0).contiguous()
-                values = values if rows == columns else torch.cat([values, values[:1] * 0])
-                gaps, values = values.diff(dim=0).abs_(), values.abs()
-                floor = torch.maximum(values[0], values[-1]) * max(8, 3 * TIED_ROUNDINGS / rank)
-                reach = floor.add(torch.maximum(values[1:], values[:-1]), alpha=TIED_ROUNDINGS)
-                near = (gaps <= reach.mul_(torch.finfo(row.dtype).eps)).any(0)
-            if near is None or near.any():
-                policy = choose(self.name, on_bad, name, self.modes)
-                row = ties.untie(row, matrices, near, Packing(tuple(shapes)), policy)
-        pieces = (
-            np.split(row, np.cumsum(sizes[:-1]), -1)
-            if is_array
-            else row.split_with_sizes(sizes, -1)
-        )
-        for piece, shape in zip(pieces, shapes, strict=True):
-            part: Any = piece.reshape((*batch, *shape))
-            parts.append(part.copy() if is_array else part.clone())
+            may_untie = not internals.is_transformed()
+            found = self.run(None, on_bad, return_mask, name, may_untie, *given)
+            matrices = self.matrices([matrices])
+            unties = may_untie and self._can_untie(matrices)
+        row = found[0] if return_mask else found
+        if isinstance(row, tuple):
+            parts = [*row]
+        else:
+            rows, columns = matrices.shape[-2:]
+            rank, is_svd = min(rows, columns), self.result is SVD
+            height, width = (columns, rows) if full else (rank, rank)
+            shapes = (
+                [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
+            )
+            sizes, parts = [*map(math.prod, shapes)], []
+            is_array = isinstance(row, np.ndarray)
+            if not (unties or is_array or rank == 0) and (
+                row.requires_grad if is_plain else _is_differentiated(row)
+            ):
+                near = None
+                if is_plain or (_can_be_read(row) and self.waits([matrices])):
+                    # Which matrices hold a tie, or a gap whose rounding is 1% of the gradient.
+                    values = row.detach().narrow(-1, is_svd * sizes[0], rank)
+                    values = values.movedim(-1, 0).contiguous()
+                    values = values if rows == columns else torch.cat([values, values[:1] * 0])
+                    gaps, values = values.diff(dim=0).abs_(), values.abs()
+                    floor = torch.maximum(values[0], values[-1]) * max(8, 3 * TIED_ROUNDINGS / rank)
+                    reach = floor.add(torch.maximum(values[1:], values[:-1]), alpha=TIED_ROUNDINGS)
+                    near = (gaps <= reach.mul_(torch.finfo(row.dtype).eps)).any(0)
+                if near is None or near.any():
+                    policy = choose(self.name, on_bad, name, self.modes)
+                    row = ties.untie(row, matrices, near, Packing(tuple(shapes)), policy)
+            pieces = (
+                np.split(row, np.cumsum(sizes[:-1]), -1)
+                if is_array
+                else row.split_with_sizes(sizes, -1)
+            )
+            for piece, shape in zip(pieces, shapes, strict=True):
+                part: Any = piece.reshape((*matrices.shape[:-2], *shape))
+                parts.append(part.copy() if is_array else part.clone())
         if out is not None:
             if not isinstance(out, (tuple, list)) or len(out) != len(parts):
                 raise TypeError(f"{self.name}: out must be a tuple of {len(parts)} tensors")
             parts = arguments.write_all(self.name, [*map(torch.as_tensor, parts)], out)
         result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
-        return (result, found[1]) if isinstance(found, tuple) else result
+        return (result, found[1]) if return_mask else result
+
+    def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        x, (unties, flag, last) = self.matrices(inputs), options
+        return (unties and self._can_untie(x), bool(flag), last), [x]
+
+    def _can_untie(self, matrices: Tensor) -> bool:
+        return small.is_small(self.rule, matrices) and matrices.dtype.itemsize >= 4
+
+    def waits(self, inputs: Inputs) -> bool:
+        return not small.is_small(self.rule, inputs[0])
+
+    def eagerly(self, call: Call, inputs: Inputs) -> Result:
+        value, mask = super().eagerly(call, inputs)
+        return self._packed(inputs[0], value) if isinstance(value, tuple) else value, mask
+
+    def resume_backward(
+        self, state: Any, saved: Inputs, *gradients: Tensor | None
+    ) -> tuple[Any, ...]:
+        is_packed = len(gradients) == 1
+        gradient = gradients[0] if is_packed else self._packed(saved[0], gradients)
+        return super().resume_backward(state, saved, gradient)
+
+    def _packed(self, matrices: Tensor, parts: Sequence[Tensor | None]) -> Tensor:
+        """Of small matrices. None stands for zeros."""
+        batch, sizes = matrices.shape[:-2], small.packing(self.rule, matrices).sizes()
+        pieces = [
+            matrices.new_zeros(*batch, size) if part is None else part.reshape(*batch, size)
+            for part, size in zip(parts, sizes, strict=True)
+        ]
+        return torch.cat(pieces, -1)
+
+    def reference(self, call: Call, inputs: Inputs) -> Outcome:
+        found, (matrices,) = super().reference(call, inputs), inputs
+        if not (call.options[0] and call.wanted):
+            return found
+        packing = small.packing(self.rule, matrices)
+        return found._replace(
+            value=ties.untie_as_kernels_do(found.value, matrices, packing, call.policy)
+        )
 
     def uses_a_series(self, inputs: Inputs) -> bool:
         return True
@@ -117,18 +173,25 @@ def _can_be_read(row: Tensor) -> bool:
 
 
 class _Svd(_Decomposition):
-    options_schema = "float fill, bool full_matrices, str? driver"
+    options_schema = "bool unties, bool full_matrices, str? driver"
     is_square, result = False, SVD
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
-        return reference.svd(wide[0], dtype, call.options[1], call.options[2], call.wanted)
+        if small.is_small(self.rule, wide[0]):
+            return reference.svd(wide[0], dtype, small.svd, call.wanted)
+        _, full, driver = call.options
+        return reference.svd(
+            wide[0], dtype, lambda x: torch.linalg.svd(x, full, driver=driver), call.wanted
+        )
 
 
 class _Eigh(_Decomposition):
+    options_schema = "bool unties, bool upper, float unused"
     result = Eigh
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
-        return reference.eigh(wide[0], dtype, call.options[1], call.wanted)
+        decompose = small.eigh if small.is_small(self.rule, wide[0]) else torch.linalg.eigh
+        return reference.eigh(wide[0], dtype, call.options[1], decompose, call.wanted)
 
 
 _SVD, _EIGH = _Svd("safe_svd", _HINT), _Eigh("safe_eigh", _HINT)
@@ -148,7 +211,8 @@ def safe_svd(
     """`torch.linalg.svd`, with the right gradient at equal or zero singular values too.
 
     If a gradient is required, such values are moved apart a little, and the matrix is counted. A
-    matrix that is not finite gives zeros. It waits for a GPU as torch's op does, and with a
+    matrix that is not finite gives zeros. At 2 x 2 and 3 x 3 it never waits for a GPU, and a
+    vector's sign may differ from torch's. Otherwise it waits as torch's op does, and with a
     gradient once more.
 
     Args:
@@ -169,7 +233,7 @@ def safe_svd(
         >>> torch.autograd.grad((U @ Vh)[0, 1], matrix)[0][0, 1]
         tensor(0.5000)
     """
-    return _SVD.decompose(out, on_bad, return_mask, name, 0.0, full_matrices, driver, A)
+    return _SVD.decompose(out, on_bad, return_mask, name, full_matrices, driver, A)
 
 
 @public_op
@@ -185,7 +249,8 @@ def safe_eigh(
     """`torch.linalg.eigh`, with the right gradient at equal eigenvalues too.
 
     If a gradient is required, such values are moved apart a little, and the matrix is counted. A
-    matrix that is not finite gives zeros. It waits for a GPU as torch's op does, and with a
+    matrix that is not finite gives zeros. At 2 x 2 and 3 x 3 it never waits for a GPU, and a
+    vector's sign may differ from torch's. Otherwise it waits as torch's op does, and with a
     gradient once more.
 
     Args:
@@ -208,4 +273,4 @@ def safe_eigh(
     """
     if UPLO not in ("L", "U", "l", "u"):
         raise ValueError(f"safe_eigh: UPLO must be 'L' or 'U', not {UPLO!r}")
-    return _EIGH.decompose(out, on_bad, return_mask, name, 0.0, UPLO in "Uu", 0.0, A)
+    return _EIGH.decompose(out, on_bad, return_mask, name, UPLO in "Uu", 0.0, A)

@@ -12,6 +12,7 @@ from torch import Tensor
 from numguard._core import arguments
 from numguard._core.math_op import MathOp
 from numguard._core.router import Call, Inputs, Options, Result
+from numguard.ops.linalg import small
 from numguard.reference.outcome import Outcome, arithmetic_type
 
 
@@ -36,6 +37,10 @@ class MatrixOp(MathOp):
         )
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
+        x, (fill, flag, last) = self.matrices(inputs), options
+        return (arguments.as_finite_fill(self.name, fill, x.dtype), bool(flag), last), [x]
+
+    def matrices(self, inputs: Inputs) -> Tensor:
         argument = self.inputs_schema.split(",")[0].split()[1]
         x = self.floats(argument, inputs[0], arguments.wants_numpy(*inputs))
         if x.ndim < 2 or (self.is_square and x.shape[-1] != x.shape[-2]):
@@ -43,18 +48,24 @@ class MatrixOp(MathOp):
             raise ValueError(
                 f"{self.name}: {argument} must have shape {form}, not {tuple(x.shape)}"
             )
-        fill, flag, last = options
-        return (arguments.as_finite_fill(self.name, fill, x.dtype), bool(flag), last), [x]
+        return x
 
     def allocate(self, call: Call, inputs: Inputs) -> Result:
-        return self.with_mask(call, inputs, inputs[0].new_empty(inputs[0].shape).mT)  # as LAPACK's
+        value = inputs[0].new_empty(inputs[0].shape)
+        is_by_rows = small.is_small(self.rule, value)  # and LAPACK's are by columns
+        return self.with_mask(call, inputs, value if is_by_rows else value.mT)
 
     def with_mask(self, call: Call, inputs: Inputs, value: Tensor) -> Result:
-        batch = self.context(call, inputs)[0]
+        batch = self.lined_up(inputs).shape[:-2]
         return value, value.new_empty(batch, dtype=torch.bool) if call.with_mask else None
 
     def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
-        return inputs[0].shape[:-2], [inputs[0].diagonal(dim1=-2, dim2=-1)]
+        matrices = self.lined_up(inputs)
+        return matrices.shape[:-2], [matrices.diagonal(dim1=-2, dim2=-1)]
+
+    def lined_up(self, inputs: Inputs) -> Tensor:
+        """The matrices, over the batch of all inputs."""
+        return inputs[0]
 
     def reference(self, call: Call, inputs: Inputs) -> Outcome:
         dtype = inputs[0].dtype

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,8 +58,8 @@ class _Solve(MatrixOp):
         value = inputs[1].new_empty(shape[:-1] if _is_vector(*inputs) else shape)
         return self.with_mask(call, inputs, value)
 
-    def context(self, call: Call, inputs: Inputs) -> tuple[Sequence[int], Sequence[Any]]:
-        return super().context(call, _lined_up(*inputs))
+    def lined_up(self, inputs: Inputs) -> Tensor:
+        return _lined_up(*inputs)[0]
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
         found = reference.solve(*_lined_up(*wide), dtype, call.options[0])

@@ -23,20 +23,27 @@ def untie(
     row: Tensor, matrices: Tensor, near: Tensor | None, packing: Packing, policy: Policy
 ) -> Tensor:
     """`row` is the op's result for `matrices`. Only those that are `near` need more, if known."""
+    forward_mode = internals.in_forward_ad()
     if near is None:
-        return _untie_all(row, matrices, packing, policy)
+        return _untie_all(row, matrices, packing, policy, forward_mode)
     rows = row.reshape(-1, row.shape[-1])
     places = near.reshape(-1).nonzero()[:, 0]
     places = places[rows.detach()[places].any(-1)]  # a bad matrix has given zeros
     if len(places) == 0:
         return row
     chosen = matrices.reshape(-1, *matrices.shape[-2:]).index_select(0, places)
-    moved = _untie_all(rows.index_select(0, places), chosen, packing, policy)
+    moved = _untie_all(rows.index_select(0, places), chosen, packing, policy, forward_mode)
     return rows.index_copy(0, places, moved).reshape(row.shape)
 
 
-def _untie_all(row: Tensor, matrices: Tensor, packing: Packing, policy: Policy) -> Tensor:
-    forward_mode = internals.in_forward_ad()
+def untie_as_kernels_do(row: Tensor, matrices: Tensor, packing: Packing, policy: Policy) -> Tensor:
+    """For small matrices, whose op has moved the ties itself, and never in forward mode."""
+    return _untie_all(row, matrices, packing, policy, forward_mode=False)
+
+
+def _untie_all(
+    row: Tensor, matrices: Tensor, packing: Packing, policy: Policy, forward_mode: bool
+) -> Tensor:
     with without_autocast(row.device.type):
         before = _unpacked(row.detach(), packing)
         untied = reference.untie(before, forward_mode)
