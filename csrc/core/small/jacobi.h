@@ -118,10 +118,10 @@ struct Eigenvectors : Spectrum<V, N, 1> {
     NG_EACH (p, kPairs<N>) between[p] = m[first_of_pair(p) * N + second_of_pair(p)] * scale.up;
     NG_EACH (i, N)
       NG_EACH (j, N) v[i][j] = V(i == j);
-    bool has_turned = true;
+    int sweeps = 1;  // one more than the last that turned anything
     NG_NO_UNROLL
-    for (int sweep = 0; has_turned && sweep < (N == 2 ? 1 : Rotation::kMostSweeps); ++sweep) {
-      has_turned = false;
+    for (int sweep = 0; sweep < sweeps; ++sweep) {
+      const int with_another = smaller(sweep + 2, N == 2 ? 1 : Rotation::kMostSweeps);
       NG_EACH (p, kPairs<N>) {
         const int i = first_of_pair(p), j = second_of_pair(p);
         const Mask<V> needed =
@@ -130,7 +130,7 @@ struct Eigenvectors : Spectrum<V, N, 1> {
         const Rotation rotation(values[i], values[j], between[p], needed);
         values[i] = multiply_add(-rotation.tangent, between[p], values[i]);
         values[j] = multiply_add(rotation.tangent, between[p], values[j]);
-        between[p] = keep_if(!needed, between[p]), has_turned = true;
+        between[p] = keep_if(!needed, between[p]), sweeps = with_another;
         if constexpr (N == 3) rotation.turn(between[p == 0], between[p == 2 ? 1 : 2]);
         NG_EACH (k, N) rotation.turn(v[i][k], v[j][k]);
       }
@@ -157,10 +157,10 @@ struct SignedSvd : Spectrum<V, N, 2> {
     this->probe = probe_of<N * N>(x);
     NG_EACH (i, N)
       NG_EACH (j, N) u[j][i] = x[i * N + j] * scale.up, v[i][j] = V(i == j);
-    bool has_turned = true;
+    int sweeps = 1;  // one more than the last that turned anything
     NG_NO_UNROLL
-    for (int sweep = 0; has_turned && sweep < Rotation::kMostSweeps; ++sweep) {
-      has_turned = false;
+    for (int sweep = 0; sweep < sweeps; ++sweep) {
+      const int with_another = smaller(sweep + 2, int{Rotation::kMostSweeps});
       NG_EACH (p, kPairs<N>) {
         const int i = first_of_pair(p), j = second_of_pair(p);
         const V first = fused_dot<N>(u[i], u[i]), second = fused_dot<N>(u[j], u[j]);
@@ -170,7 +170,7 @@ struct SignedSvd : Spectrum<V, N, 2> {
         if (!any(needed)) continue;
         const Rotation rotation(first, second, between, needed);
         NG_EACH (k, N) rotation.turn(u[i][k], u[j][k]), rotation.turn(v[i][k], v[j][k]);
-        has_turned = true;
+        sweeps = with_another;
       }
     }
     V squares[N];

@@ -12,6 +12,12 @@
 #include "core/fixed.h"
 
 #define NG_EACH(i, count) NG_UNROLL for (int i = 0; i < (count); ++i)
+// A GPU keeps the row in registers, so it cannot index it at run time. A CPU is spared the code.
+#ifdef __CUDA_ARCH__
+#define NG_UNROLL_ON_GPU NG_UNROLL
+#else
+#define NG_UNROLL_ON_GPU
+#endif
 
 namespace numguard {
 
@@ -56,28 +62,30 @@ struct SmallOutcome {
   Mask<V> kept;  // elsewhere the results are filled, and the gradients are 0
 };
 
-// For the results of a row, which are its numbers from `begin` to `end`.
 template <class V>
-NG_INLINE void fill_results(V* row, int begin, int end, Mask<V> kept, double fill) {
+NG_INLINE void fill_results(V* results, int count, Mask<V> kept, double fill) {
   if (NG_LIKELY(all(kept))) return;
-  NG_NO_UNROLL
-  for (int i = begin; i < end; ++i) row[i] = select(kept, row[i], V(Scalar<V>(fill)));
+  NG_UNROLL_ON_GPU
+  for (int i = 0; i < count; ++i) results[i] = select(kept, results[i], V(Scalar<V>(fill)));
+}
+
+template <class V>
+NG_INLINE Mask<V> are_finite(const V* x, int count) {
+  V probe(0);
+  NG_UNROLL_ON_GPU
+  for (int i = 0; i < count; ++i) probe = multiply_add(x[i], V(0), probe);
+  return probe == V(0);
 }
 
 // Zeros the `count` gradients at `by` where nothing passes, and saturates them.
 template <class V, class Tally>
-NG_INLINE void finish_small_gradients(V* by, int count, const V* incoming, int incoming_count,
-                                      Mask<V> kept, Tally& tally) {
-  V probe(0);
-  for (int i = 0; i < count; ++i) probe = multiply_add(by[i], V(0), probe);
-  if (NG_LIKELY(all(kept && probe == V(0)))) return;
-  probe = V(0);
-  NG_NO_UNROLL
-  for (int i = 0; i < incoming_count; ++i) probe = multiply_add(incoming[i], V(0), probe);
+NG_INLINE void finish_small_gradients(V* by, int count, Mask<V> incoming_finite, Mask<V> kept,
+                                      Tally& tally) {
+  if (NG_LIKELY(all(kept && are_finite(by, count)))) return;
   const auto range = range_of<Scalar<V>>(DType::kFloat64);  // for a float, that of float32
-  NG_NO_UNROLL
+  NG_UNROLL_ON_GPU
   for (int i = 0; i < count; ++i)
-    by[i] = saturate(keep_if(kept, by[i]), probe == V(0), range, tally);
+    by[i] = saturate(keep_if(kept, by[i]), incoming_finite, range, tally);
 }
 
 // Many quotients by one number. Each is corrected, so that one that should be exact is.

@@ -137,8 +137,9 @@ struct SmallSolve {
     const Elimination<V, N> found(row);
     NG_EACH (i, N * N) row[i] = V(0);
     V of_right(0), of_solution(0);  // as `probe_of`
-    NG_NO_UNROLL
-    for (int side = 0; side < options.right_sides; ++side) {
+    NG_UNROLL_ON_GPU
+    for (int side = 0; side < kMostRightSides; ++side) {
+      if (side == options.right_sides) break;
       V *const right = row + N * (N + side), *const result = right + N * kMostRightSides;
       V x[N];
       of_right = of_right + probe_of<N>(right);

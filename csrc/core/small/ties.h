@@ -52,10 +52,10 @@ struct Ties {
     NG_EACH (p, kCount) {
       const int i = first_of_pair(p), j = second_of_pair(p);
       const V alike = V(512 * kEps) * maximum(magnitude(sizes[i]), magnitude(sizes[j]));
-      dropped[p] = are_tied(sizes[i], sizes[j]), both_zero[p] = are_tied(sizes[i], -sizes[j]);
-      equal[p] = dropped[p] && magnitude(sizes[i] - sizes[j]) <=
-                                   maximum(alike, V(8 * kEps) * (blur[i] + blur[j]));
-      has_any = p == 0 ? dropped[p] : has_any || dropped[p];
+      const V hidden = maximum(alike, V(8 * kEps) * (blur[i] + blur[j]));
+      closeness[p] = keep_if(are_tied(sizes[i], sizes[j]),
+                             select(magnitude(sizes[i] - sizes[j]) <= hidden, V(2), V(1)));
+      has_any = p == 0 ? dropped(p) : has_any || dropped(p);
     }
     part_values(sizes, has_any, parts.values), turn_vectors(parts);
     return has_any;
@@ -71,8 +71,8 @@ struct Ties {
     }
     NG_EACH (p, kCount) {
       const int i = first_of_pair(p), j = second_of_pair(p);
-      steepest[i] = maximum(steepest[i], keep_if(dropped[p], magnitude(slopes[j])));
-      steepest[j] = maximum(steepest[j], keep_if(dropped[p], magnitude(slopes[i])));
+      steepest[i] = maximum(steepest[i], keep_if(dropped(p), magnitude(slopes[j])));
+      steepest[j] = maximum(steepest[j], keep_if(dropped(p), magnitude(slopes[i])));
     }
     NG_EACH (i, N) most[i] = steepest[i] * members[i] * V(1 / kShare);
 
@@ -84,7 +84,7 @@ struct Ties {
       const V skew = V(0.5) * by.skew[p], spread = by.turns[j][j] - by.turns[i][i];
       const Mask<V> differ = !(slopes[i] == slopes[j]), is_near = magnitude(gap) <= V(512 * kEps);
       const Mask<V> is_weighed =
-          (((dropped[p] || is_near) && differ) || (dropped[p] && !equal[p])) && noise > V(0);
+          (((dropped(p) || is_near) && differ) || (dropped(p) && !equal(p))) && noise > V(0);
       weighs = p == 0 ? is_weighed : weighs || is_weighed;
 
       const V estimate = keep_if(magnitude(spread) > noise, (slopes[j] - slopes[i]) / spread) *
@@ -94,11 +94,12 @@ struct Ties {
       const V term = select(is_near && magnitude(skew - estimate * gap) <= doubt, estimate,
                             keep_if(!(gap == V(0)), skew / gap));
       const Mask<V> is_wild = magnitude(gap) <= V(8 * kEps) && magnitude(term) > most[i] + most[j];
-      together[p] = keep_if(!(equal[p] && (!differ || is_wild)), term) / unit;
+      together[p] = keep_if(!(equal(p) && (!differ || is_wild)), term) / unit;
       if constexpr (kSets == 2) {
         const V twist = V(0.5) * by.twist[p], sum = sizes[i] + sizes[j];
         const Mask<V> is_smooth =
             magnitude(twist) > noise && magnitude(twist) <= (most[i] + most[j]) * sum;
+        by.apart[p] = keep_if(!are_tied(sum, V(0)), by.apart[p]);
         apart[p] = keep_if(sum > V(0) && (is_smooth || !are_tied(sum, V(0))), twist / sum) / unit;
       }
     }
@@ -106,17 +107,26 @@ struct Ties {
     weighs = weighs && probe_of<kCount>(by.skew) + probe_of<N>(by.diagonal) == V(0);
     even_out(by.diagonal, !weighs);
     NG_EACH (p, kCount) {
-      const V unturned = turn[p] * (by.diagonal[first_of_pair(p)] - by.diagonal[second_of_pair(p)]);
-      const V own = select(dropped[p], multiply_add(by.skew[p], V(0), unturned), by.together[p]);
+      const V unturned =
+          turn(p, members) * (by.diagonal[first_of_pair(p)] - by.diagonal[second_of_pair(p)]);
+      const V own = select(dropped(p), multiply_add(by.skew[p], V(0), unturned), by.together[p]);
       by.together[p] = select(weighs, together[p], own);
-      if constexpr (kSets == 2)
-        by.apart[p] = select(weighs, apart[p], keep_if(!both_zero[p], by.apart[p]));
+      if constexpr (kSets == 2) by.apart[p] = select(weighs, apart[p], by.apart[p]);
     }
   }
 
  private:
-  V unit, turn[kCount];
-  Mask<V> dropped[kCount], equal[kCount], both_zero[kCount];
+  V unit, closeness[kCount];  // a number, since a GPU has few registers for flags
+
+  NG_INLINE Mask<V> dropped(int pair) const { return closeness[pair] > V(0); }
+  NG_INLINE Mask<V> equal(int pair) const { return closeness[pair] > V(1); }
+
+  // The angle between a pair's vectors and their old places.
+  NG_INLINE V turn(int pair, const V* members) const {
+    const V angle = select(largest_magnitude<N>(members) > V(2), V(C(0.5773502691896258) * kShare),
+                           V(C(0.7071067811865476) * kShare));
+    return keep_if(equal(pair), pair == 2 ? angle * V(1.236068f) : angle);
+  }
 
   NG_INLINE static V unit_of(const V* values) {
     return maximum(magnitude(values[0]), magnitude(values[N - 1]));
@@ -132,7 +142,7 @@ struct Ties {
     NG_EACH (i, N) members[i] = V(1);
     NG_EACH (p, kCount) {
       V &first = members[first_of_pair(p)], &second = members[second_of_pair(p)];
-      first = first + keep_if(equal[p], V(1)), second = second + keep_if(equal[p], V(1));
+      first = first + keep_if(equal(p), V(1)), second = second + keep_if(equal(p), V(1));
     }
   }
 
@@ -149,7 +159,7 @@ struct Ties {
       const V gap = up[k + 1] - up[k];
       const V step = maximum(magnitude(up[k]), magnitude(up[k + 1])) * V(kShare);
       const Mask<V> is_tied =
-          dropped[place(k) + place(k + 1) - 1] || gap * V(kShare) <= V(512 * kEps) * step;
+          dropped(place(k) + place(k + 1) - 1) || gap * V(kShare) <= V(512 * kEps) * step;
       gaps[k] = select(is_tied, step, select(gap < V(0.5) * step, gap, V(0.5) * step));
     }
     NG_EACH (k, N) down[k] = -up[k];
@@ -167,16 +177,12 @@ struct Ties {
     }
   }
 
-  NG_INLINE void turn_vectors(Spectrum<V, N, kSets>& parts) {
+  NG_INLINE void turn_vectors(Spectrum<V, N, kSets>& parts) const {
     V members[N], first[N][N], whole[N][N];
     count_members(members);
-    const V angle = select(largest_magnitude<N>(members) > V(2), V(C(0.5773502691896258)),
-                           V(C(0.7071067811865476))) *
-                    V(kShare);
     NG_EACH (p, kCount) {
       const int i = first_of_pair(p), j = second_of_pair(p);
-      turn[p] = keep_if(equal[p], p == 2 ? angle * V(1.236068f) : angle);
-      first[i][j] = turn[p], first[j][i] = -turn[p];
+      first[i][j] = turn(p, members), first[j][i] = -first[i][j];
     }
     NG_EACH (i, N)
       NG_EACH (j, N) {
@@ -205,7 +211,7 @@ struct Ties {
       const int i = first_of_pair(p), j = second_of_pair(p);
       const V difference = by_values[j] - by_values[i];
       const Mask<V> is_alike =
-          applies && equal[p] &&
+          applies && equal(p) &&
           magnitude(difference) <= V(16 * kShare) * magnitude(by_values[i] + by_values[j]);
       const V share = keep_if(is_alike, difference), one = keep_if(is_alike, V(1));
       sums[i] = sums[i] + share, counts[i] = counts[i] + one;

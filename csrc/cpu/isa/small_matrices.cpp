@@ -104,12 +104,12 @@ void run(const SmallJob& job, Span span, Counts& counts) {
     for (int k = 0; k < (backward ? operands : inputs); ++k)
       readers[k].read(item, lanes, row + places[k]);
     const SmallOutcome<V> outcome = apply(row, job.options, tally);
-    if (!backward) fill_results(row, results, end, outcome.kept, job.options.fill);
+    if (!backward) fill_results(row + results, end - results, outcome.kept, job.options.fill);
     for (int k = 0; k < operands; ++k) {
       if (!job.written[k].data) continue;
       if (backward) {
-        finish_small_gradients(row + places[k], widths[k].count(), row + results, end - results,
-                               outcome.kept, tally);
+        finish_small_gradients(row + places[k], widths[k].count(),
+                               are_finite(row + results, end - results), outcome.kept, tally);
       }
       writers[k].write(item, lanes, row + places[k]);
     }
