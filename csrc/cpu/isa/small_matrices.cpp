@@ -28,9 +28,7 @@ class Mover {
 
   __attribute__((noinline)) void read(int64_t item, int64_t lanes, V* to) const {
     const char* const from = data_ + item * stride_;
-    if (!data_) {
-      for (int i = 0; i < count_; ++i) to[i] = V(0);
-    } else if (is_dense_ && lanes == V::kLanes) {
+    if (is_dense_ && lanes == V::kLanes) {
       with_count([&](auto count) NG_LAMBDA {
         V stored[count];
         load_rows<count>(from, kType, stored);
@@ -97,17 +95,20 @@ void run(const SmallJob& job, Span span, Counts& counts) {
   const bool backward = job.options.backward;
   const int results = places[inputs], end = places[operands];
   V row[kLongestRow];
+  for (int i = 0; i < end; ++i) row[i] = V(0);  // for a gradient that is left out
   Tally tally;
   for (int64_t item = span.begin; item < span.end; item += V::kLanes) {
     const int64_t lanes = smaller<int64_t>(V::kLanes, span.end - item);
     tally.use_lanes(lanes), tally.position = item;
-    for (int k = 0; k < (backward ? operands : inputs); ++k)
-      readers[k].read(item, lanes, row + places[k]);
+    for (int k = 0; k < operands; ++k) {
+      if (job.read[k].data) readers[k].read(item, lanes, row + places[k]);
+    }
     const SmallOutcome<V> outcome = apply(row, job.options, tally);
     if (!backward) fill_results(row + results, end - results, outcome.kept, job.options.fill);
     for (int k = 0; k < operands; ++k) {
       if (!job.written[k].data) continue;
-      if (backward) {
+      // The first test spares a healthy pack the look at its incoming gradients.
+      if (backward && !all(outcome.kept && are_finite(row + places[k], widths[k].count()))) {
         finish_small_gradients(row + places[k], widths[k].count(),
                                are_finite(row + results, end - results), outcome.kept, tally);
       }
