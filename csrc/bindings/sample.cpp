@@ -1,8 +1,5 @@
 // Options: mode, padding_mode and align_corners. The inputs are the image and the grid.
-//
-// On the CPU, torch's own vectorised kernels take float32 and float64, so that those results stay
-// torch's to the bit. The rule then only looks at a call in which a scan has found something.
-#include "bindings/tensors.h"
+#include "bindings/target.h"
 
 namespace numguard::bindings {
 namespace {
@@ -14,20 +11,17 @@ int place_among(py::handle text, std::initializer_list<PyObject*> names) {
   return found - names.begin();
 }
 
-// NaN if it holds one.
-double largest_magnitude(const View& view) {
-  Tensors one;
-  one.add(view, 0);
-  return Target::on_cpu(view.count, [&](int threads) {
-    return cpu::total_norm(one.list(), Order::kMax, threads).plain;
-  });
+py::object contiguous_copy(py::handle tensor) {
+  return tensor.attr("clone")(py::arg("memory_format") =
+                                  py::module_::import("torch").attr("contiguous_format"));
 }
 
-bool is_clean(py::handle tensor) {
-  if (tensor.is_none()) return true;
-  Tensors one;
-  one.add(fresh_view(tensor), 0);
-  return one.scan_on_cpu(ScanEffects()).empty();
+// On the CPU a pack takes places in turn, so those of an image must be one stride apart. The copy
+// costs little beside the sampling.
+void line_up_places(py::object& tensor, View& found, int first_dim, int dims) {
+  int64_t step;
+  if (found.device == kHost && !found.is_walked_evenly(found, first_dim, first_dim + dims, step))
+    found = view(tensor = contiguous_copy(tensor));
 }
 
 class SampleCall {
@@ -56,29 +50,16 @@ class SampleCall {
     // The CPU's autocast widens both.
     if (call.is_eager && image.item_size == 2 && image.in_host_memory)
       decline_unless(!ask(torch.is_autocast_enabled, py::handle(NG_NAME("cpu"))));
-    job.channels = image.shape[1];
+    job.images = image.shape[0], job.channels = image.shape[1];
+    job.grid_width = grid.shape[job.dims];
     result.append(image.shape, image.shape + 2).append(grid.shape + 1, grid.end() - 1);
     // Offsets within a channel are 32 bits, and not negative.
     if (!fits(image)) make_image_contiguous();
+    line_up_places(grid_tensor, grid, 1, job.dims);
   }
-
-  bool suits_torch() const { return image.device == kHost && image.item_size > 2; }
 
   void make_image_contiguous() {
-    image_tensor = image_tensor.attr("clone")(
-        py::arg("memory_format") = py::module_::import("torch").attr("contiguous_format"));
-    decline_unless(fits(image = view(image_tensor)));
-  }
-
-  // `leading` come before the image, and `trailing` after the options.
-  template <class... Trailing>
-  py::object by_torch(py::handle function, py::handle leading, const py::object& coordinates,
-                      Trailing... trailing) const {
-    const py::object pixels = image_tensor.attr("detach")();
-    const int mode = int(job.interpolation), padding = int(job.padding);
-    if (leading)
-      return function(leading, pixels, coordinates, mode, padding, job.corners, trailing...);
-    return function(pixels, coordinates, mode, padding, job.corners);
+    decline_unless(fits(image = view(image_tensor = contiguous_copy(image_tensor))));
   }
 
   void run(Target& target, const View& values, const View& by_image) {
@@ -89,7 +70,7 @@ class SampleCall {
       plan.add(grid.shape[1 + axis]).stride = {grid.stride[1 + axis], values.stride[2 + axis], 0,
                                                0};
       job.size[axis] = image.shape[image.ndim - 1 - axis],
-      job.stride[axis] = image.stride[image.ndim - 1 - axis];
+      job.stride[axis] = image.stride[image.ndim - 1 - axis] / image.item_size;
     }
     job.places = plan.loop();
     job.data[kGrid] = grid.data, job.step[kGrid] = grid.stride[grid.ndim - 1];
@@ -117,20 +98,8 @@ Result sample_forward(Call& call) {
   if (call.with_mask)
     result.mask = new_empty(call.input(0), sample.result, dtype_object(DType::kBool));
   sample.job.mask = target.output(result.mask).as<bool>();
-  if (sample.suits_torch()) {
-    py::object grid = sample.grid_tensor.attr("detach")();
-    const bool is_tame = largest_magnitude(sample.grid) <= kFarthest;
-    if (!is_tame) grid = call.op.python.attr("tamed")(grid, call.option(1));
-    result.value = sample.by_torch(torch.grid_sample, {}, grid).attr("contiguous")();
-    if (is_tame && is_clean(result.value)) {
-      if (call.with_mask) memset(sample.job.mask, 1, sample.result.elements());
-      return result;
-    }
-    sample.job.repairs_only = true;
-  } else {
-    result.value = new_empty(call.input(0), sample.result);
-  }
-  sample.run(target, fresh_view(result.value), View());
+  result.value = new_empty(call.input(0), sample.result);
+  sample.run(target, target.output(result.value), View());
   call.settle(target.take());
   return result;
 }
@@ -138,19 +107,12 @@ Result sample_forward(Call& call) {
 void sample_backward(Call& call, py::handle gradient, Gradients& found) {
   SampleCall sample(call);
   Target target(sample.image.device, &call);
-  const View incoming = target.input(gradient);
+  View incoming = target.input(gradient);
   decline_unless(incoming.has_dtype_of(sample.image) && incoming.has_shape_of(sample.result));
   // torch has no kernel for that mode either, and its reference says so.
   decline_unless(!target.on_gpu() || !ask(torch.is_deterministic));
-  // Bicubic weights can take the sample of a finite image out of range.
-  if (sample.suits_torch() && largest_magnitude(sample.grid) <= kFarthest &&
-      largest_magnitude(sample.image) <= range_of<double>(sample.job.dtype).largest / 4) {
-    const py::tuple both = sample.by_torch(
-        PyTuple_GET_ITEM(torch.grid_sample_backward.ptr(), sample.job.dims - 2), gradient,
-        sample.grid_tensor.attr("detach")(), py::make_tuple(call.wants(0), call.wants(1)));
-    for (int k = 0; k < 2; ++k) found[k] = call.wants(k) ? py::object(both[k]) : py::none();
-    if (is_clean(found[0]) && is_clean(found[1])) return;
-  }
+  py::object incoming_tensor = share(gradient);
+  line_up_places(incoming_tensor, incoming, 2, sample.job.dims);
   View by_image;
   if (call.wants(0)) {
     const py::handle dtype = dtype_object(std::min(sample.job.dtype, DType::kFloat32));

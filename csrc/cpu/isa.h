@@ -31,6 +31,8 @@ struct Isa {
   // Moves only the rows whose table offset is in `owned`.
   void (*index)(const IndexJob&, Span, Span owned, Counts&);
   void (*coordinates)(const CoordinateJob&, Span, Counts&);
+  // The grid's gradient needs all channels at once.
+  void (*sample)(const SampleJob&, Span places, Span channels, Counts&);
 };
 
 }  // namespace numguard::cpu

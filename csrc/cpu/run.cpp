@@ -129,26 +129,6 @@ Counts scatter(const IndexJob& job, int threads) {
   });
 }
 
-struct PlainMemory {
-  static constexpr bool kOnHost = true;
-  template <class T>
-  static T read(const char* address) {
-    return at<T>(address);
-  }
-  template <class T>
-  static void write(char* address, T value) {
-    at<T>(address) = value;
-  }
-  template <class T>
-  static void add(char* address, T value) {
-    at<T>(address) += value;
-  }
-  template <class T, class Function>
-  static void update(char* address, Function&& function) {
-    at<T>(address) = function(at<T>(address));
-  }
-};
-
 struct PlainTally {
   Counts& counts;
   int64_t position = 0;
@@ -157,16 +137,6 @@ struct PlainTally {
     if (happened) counts.add(reason, 1), counts.note(position);
   }
 };
-
-void sample(const SampleJob& job, Span span, Counts& counts) {
-  PlainTally tally{counts};
-  with_footprint(job, [&](auto stored, auto footprint) {
-    for (int64_t place = span.begin; place < span.end; ++place) {
-      const Sample<decltype(stored), footprint.kDims, footprint.kTaps, PlainMemory> one(job, place);
-      job.backward ? one.backward(place, tally) : one.forward(tally);
-    }
-  });
-}
 
 #if NG_OPENMP
 double add_up(const RowTeam& team, double part) {
@@ -202,9 +172,29 @@ Counts run_as_team(const RowJob& job, int threads) {
 
 }  // namespace
 
-// Samples may share a pixel, so one thread adds up the image's gradient.
 Counts run(const SampleJob& job, int threads) {
-  return spread(sample, job, job.places.count, 64 * job.channels, job.data[kByImage] ? 1 : threads);
+  const int64_t places = job.places.count, bytes_each = 16 * (job.channels + int64_t{2});
+  const auto all_channels = [](const SampleJob& job, Span span, Counts& counts) {
+    isa().sample(job, span, {0, job.channels}, counts);
+  };
+  if (!job.data[kByImage]) return spread(all_channels, job, places, bytes_each, threads);
+  // Samples may share a pixel, so one thread adds up a channel of an image's gradient. Few images
+  // are cut into groups of channels, and the grid's gradient then takes a pass of its own.
+  const int shares = shares_for(places, 2 * bytes_each, threads);
+  const int64_t groups = std::clamp<int64_t>(shares / job.images, 1, job.channels);
+  const int64_t places_each = places / job.images;
+  SampleJob for_image = job, for_grid = job;
+  for_grid.data[kByImage] = nullptr;
+  if (groups > 1) for_image.by_grid = nullptr;
+  Counts total = count_over_shares(shares, threads, [&](int share, Counts& counts) {
+    const Span images = share_of(job.images, share / groups, shares / groups);
+    const Span channels = share_of(job.channels, share % groups, groups);
+    if (channels.begin == channels.end) return;
+    isa().sample(for_image, {images.begin * places_each, images.end * places_each}, channels,
+                 counts);
+  });
+  if (groups > 1 && job.by_grid) total.join(run(for_grid, threads));
+  return total;
 }
 
 Counts run(const ElementwiseJob& job, int threads) {

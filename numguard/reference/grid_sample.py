@@ -20,7 +20,7 @@ FARTHEST = 2.0**24
 _REFLECTION_PERIOD = 4
 
 
-def tamed(grid: Tensor, padding: str) -> Tensor:
+def _tamed(grid: Tensor, padding: str) -> Tensor:
     """Coordinates within `FARTHEST` that give the same samples, and 0 for a NaN or inf."""
     grid = torch.where(grid.isfinite(), grid, 0.0)
     if padding == "reflection":
@@ -33,7 +33,7 @@ def grid_sample(image: Tensor, grid: Tensor, mode: str, padding: str, corners: b
     dtype = image.dtype
     image, wide_grid = image.to(arithmetic_type(dtype)), grid.to(arithmetic_type(dtype))
     placed = grid.isfinite().all(-1)
-    tame = tamed(wide_grid, padding)
+    tame = _tamed(wide_grid, padding)
     known = image.isfinite()
     value = functional.grid_sample(torch.where(known, image, 0.0), tame, mode, padding, corners)
     # Sampling NaN markers shows which samples touch a bad pixel, even with a weight of 0.

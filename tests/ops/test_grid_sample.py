@@ -1,9 +1,20 @@
 import pytest
 import torch
-from torch.nn.functional import grid_sample
+from torch.nn.functional import affine_grid, grid_sample
 
 import numguard as ng
-from tests.ops.support import NAN, assert_same_bits, each_float, layouts, leaf, random_bits
+from numguard.reference.grid_sample import grid_sample as reference
+from tests.ops.support import (
+    INF,
+    NAN,
+    assert_near,
+    assert_same_bits,
+    each_float,
+    layouts,
+    leaf,
+    random_bits,
+    reasons,
+)
 
 each_padding = pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 each_mode = pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
@@ -15,10 +26,10 @@ def test_a_nan_coordinate_samples_zero_and_spares_the_rest(device, backend, mode
     image, grid = leaf(torch.randn(2, 3, 5, 6), device), leaf(torch.randn(2, 4, 4, 2), device)
     plain = grid_sample(image, grid, mode, padding, True)
     value = ng.safe_grid_sample(image, grid, mode, padding, True)
-    if backend in ("emulated", "cuda"):  # a GPU runs numguard's own arithmetic
-        torch.testing.assert_close(value, plain)
-    else:
+    if backend == "reference" or mode == "nearest":
         assert_same_bits(value, plain)
+    else:  # the kernels run numguard's own arithmetic
+        torch.testing.assert_close(value, plain)
     poison = torch.zeros_like(grid)
     poison[1, 2, 3, 0] = NAN
     poisoned, mask = ng.safe_grid_sample(
@@ -107,3 +118,93 @@ def test_a_far_coordinate_is_reflected_exactly(device, corners):
         value = ng.safe_grid_sample(image, grid.requires_grad_(), "bilinear", "reflection", corners)
         results.append([value, *torch.autograd.grad(value.sum(), grid)])
     torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def turned(images, height, width, scale):
+    """A smooth grid, whose corners lie outside the image if `scale` is near 1."""
+    matrix = torch.tensor([[1, 0.1, 0.013], [-0.1, 1, 0.007]]) * scale
+    return affine_grid(matrix.expand(images, 2, 3), [images, 1, height, width], False)
+
+
+def channels_last(image):
+    return image.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+# The image and the grid. They have whole and partial packs, tiles, and slices of the channels.
+SHAPES = {
+    "smooth": lambda: (torch.randn(2, 4, 19, 37), turned(2, 9, 64, 0.95)),
+    "enlarged": lambda: (torch.randn(1, 3, 6, 7), turned(1, 7, 45, 0.6)),
+    "channels last": lambda: (channels_last(torch.randn(2, 37, 5, 6)), torch.randn(2, 3, 7, 2)),
+    "many channels": lambda: (torch.randn(1, 131, 5, 6), torch.randn(1, 5, 7, 2) / 2),
+    "one place each": lambda: (torch.randn(19, 2, 3, 4), torch.randn(19, 1, 1, 2) / 2),
+    "one column": lambda: (torch.randn(1, 2, 5, 1), torch.randn(1, 4, 9, 2)),
+    "shared image": lambda: (torch.randn(2, 4, 5).expand(3, -1, -1, -1), torch.randn(3, 3, 7, 2)),
+    "volume": lambda: (channels_last(torch.randn(1, 17, 3, 4, 5)), torch.randn(1, 2, 3, 7, 3) / 2),
+}
+
+
+@each_float
+@each_mode
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("spoilt", [False, True])
+@pytest.mark.each_isa
+@pytest.mark.each_value_once
+def test_each_way_of_reading_equals_the_reference(device, dtype, mode, shape, spoilt):
+    image, grid = (each.to(dtype) for each in SHAPES[shape]())
+    mode = "bilinear" if (shape, mode) == ("volume", "bicubic") else mode
+    if spoilt:  # the first pixel is what a kernel reads in place of one outside
+        image = image.clone()
+        image[-1, 0, -1], grid.view(-1)[5::23] = INF, NAN
+        image[(slice(None), -1, *[0] * (image.ndim - 2))] = NAN
+    wide = [leaf(each, "cpu", torch.float64) for each in (image, grid)]
+    exact = reference(*wide, mode, "zeros", False)
+    incoming = torch.where(exact.genuine, torch.randn(exact.value.shape), NAN).to(dtype)
+    inputs = [each.to(device).detach().requires_grad_() for each in (image, grid)]
+    value, mask = ng.safe_grid_sample(*inputs, mode, return_mask=True)
+    assert torch.equal(mask.cpu(), exact.genuine)
+    assert sum(reasons().values()) == (~mask).sum()
+    assert_same_bits(ng.safe_grid_sample(*inputs, mode), value)
+    expected = [exact.value, *torch.autograd.grad(exact.value, wide, incoming.double())]
+    actual = [value, *torch.autograd.grad(value, inputs, incoming.to(device))]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_near(ours, theirs, torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 64))
+
+
+@pytest.mark.parametrize("wanted", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("images", [1, 3])
+def test_gradients_of_a_call_that_threads_share(device, images, wanted):
+    inputs = [torch.randn(images, 9, 16, 16, device=device), turned(images, 20, 32, 0.9).to(device)]
+    leaves = [inputs[k].requires_grad_() for k in wanted]
+    value, plain = ng.safe_grid_sample(*inputs), grid_sample(*inputs, align_corners=False)
+    incoming = torch.randn_like(value)
+    actual, expected = (torch.autograd.grad(each, leaves, incoming) for each in (value, plain))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_near(ours, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.each_isa
+def test_huge_gradients_saturate_only_their_own_channel(device, layout):
+    image = layout(torch.ones(1, 19, 2, 2, device=device)).requires_grad_()
+    value = ng.safe_grid_sample(image, torch.zeros(1, 1, 40, 2, device=device))
+    incoming, expected = torch.ones_like(value), torch.full_like(image, 10)
+    incoming[0, 4], expected[0, 4] = 1e38, torch.finfo().max
+    incoming[0, 17, 0, 33], expected[0, 17] = 2.0**70, 2.0**68
+    assert torch.equal(torch.autograd.grad(value, image, incoming)[0], expected)
+    assert reasons()["saturated_gradient"] > 0
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_flat_image_gives_the_grid_no_gradient(device, backend, mode):
+    # The reference has torch's kernel, whose terms cancel only to rounding.
+    image = torch.full((1, 3, 8, 8), 0.0 if backend == "reference" else 1e38, device=device)
+    grid = leaf(torch.rand(1, 5, 7, 2) - 0.5, device)
+    value = ng.safe_grid_sample(image, grid, mode, on_bad="raise")
+    assert not torch.autograd.grad(value, grid, torch.rand_like(value))[0].any()
+
+
+def test_the_first_fault_is_found_among_many_channels(device):
+    image, grid = torch.ones(1, 70, 2, 2, device=device), torch.zeros(1, 3, 7, 2, device=device)
+    image[0, 41, 0, 0], image[0, 69, 1, 1] = INF, NAN
+    with pytest.raises(ng.NonFiniteError, match=r"42 of 1470(.|\n)*at \[0, 41, 0, 0\]"):
+        ng.safe_grid_sample(image, grid, on_bad="raise")

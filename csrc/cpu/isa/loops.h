@@ -15,5 +15,6 @@ void project_points(const ProjectJob&, int64_t, Span, double*, Counts&);
 void project_cameras(const ProjectJob&, Span, Counts&);
 void index(const IndexJob&, Span, Span, Counts&);
 void coordinates(const CoordinateJob&, Span, Counts&);
+void sample(const SampleJob&, Span, Span, Counts&);
 
 }  // namespace numguard::cpu::NG_ISA

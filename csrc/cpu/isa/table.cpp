@@ -7,8 +7,8 @@
 namespace numguard::cpu::NG_ISA {
 
 extern const Isa kIsa;
-const Isa kIsa = {NG_NAME(NG_ISA), Pack<float>::kLanes, elementwise, scan,
-                  measure,         total_norm,          rows,        fixed,
-                  project_points,  project_cameras,     index,       coordinates};
+const Isa kIsa = {
+    NG_NAME(NG_ISA), Pack<float>::kLanes, elementwise,     scan,  measure,     total_norm, rows,
+    fixed,           project_points,      project_cameras, index, coordinates, sample};
 
 }  // namespace numguard::cpu::NG_ISA

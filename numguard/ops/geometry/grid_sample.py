@@ -26,7 +26,6 @@ class _GridSample(MathOp):
     options_schema = "str mode, str padding, bool corners"
     unit, shown = "sample", ["grid"]
     hint = "Interpolating these pixels overflows. Use a wider dtype."
-    tamed = staticmethod(reference.tamed)  # for the extension
 
     def evaluate(self, call: Call, inputs: Inputs) -> Result:
         numpy = arguments.wants_numpy(*inputs)

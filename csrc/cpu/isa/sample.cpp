@@ -1,0 +1,313 @@
+// A lane is a place of the grid. A tile of places is found once, and then taken through one channel
+// after another, so that each channel is read and written in long pieces.
+#include "core/interpolation.h"
+#include "cpu/isa/loops.h"
+#include "cpu/isa/pixels.h"
+
+namespace numguard::cpu::NG_ISA {
+
+template <class C>
+using Offsets = Vector<int32_t, Pack<C>::kLanes>;
+
+template <class C>
+NG_INLINE Offsets<C> truncated(Pack<C> x) {
+  return __builtin_convertvector(x.raw, Offsets<C>);
+}
+
+template <class C>
+NG_INLINE Pack<C> round_to_even(Pack<C> x) {
+  const Pack<C> whole(sizeof(C) == 4 ? 0x1p23 : 0x1p52), shift = with_sign(whole, x);
+  return select(magnitude(x) < whole, x + shift - shift, x);
+}
+
+namespace {
+
+constexpr int kTilePixels = 1024;  // so that their offsets and weights stay in L1
+
+// As `add_singles`, but only in the lanes in `live` and `inside`, and for any `g`.
+template <class C>
+__attribute__((noinline)) void add_carefully(C* sums, Pack<C> g, const uint32_t* offsets,
+                                             const Pack<C>* weights, int count, unsigned live,
+                                             const PackMask<C>* inside, Counts& counts) {
+  constexpr int kLanes = Pack<C>::kLanes;
+  const bool is_plain = !any(may_overflow_a_sum(g));
+  for (int k = 0; k < count; ++k, offsets += kLanes) {
+    const Pack<C> terms = g * weights[k];
+    for (unsigned lanes = inside[k].bits() & live; lanes; lanes &= lanes - 1) {
+      const int lane = __builtin_ctz(lanes);
+      const C term = terms.raw[lane];
+      C& sum = sums[offsets[lane]];
+      bool overflows = false;
+      sum = NG_LIKELY(is_plain) ? sum + term : saturating_sum(sum, term, overflows);
+      if (overflows) counts.add(kSaturatedGradient, 1);
+    }
+  }
+}
+
+template <int kDims, class C>
+__attribute__((noinline)) void read_grid(const SampleJob& job, const char* from, int lanes,
+                                         Pack<C>* coordinates) {
+  const int64_t stride = job.places.stride[0][kGrid], step = job.step[kGrid];
+  if (lanes == Pack<C>::kLanes && step == float_size(job.dtype) && stride == kDims * step)
+    return load_rows<kDims>(from, job.dtype, coordinates);
+  for (int axis = 0; axis < kDims; ++axis)
+    coordinates[axis] = load_lanes<C>(from + axis * step, job.dtype, stride, lanes);
+}
+
+template <int kDims, class C>
+__attribute__((noinline)) void write_by_grid(const SampleJob& job, int64_t place, int lanes,
+                                             Pack<C>* gradients, Pack<C> probe, Tally& tally) {
+  const int size = float_size(job.dtype);
+  char* const to = job.by_grid + place * kDims * size;
+  tally.use_lanes(lanes);
+  for (int axis = 0; axis < kDims; ++axis)
+    gradients[axis] = saturate(gradients[axis], probe == Pack<C>(0), range_of<C>(job.dtype), tally);
+  if (lanes == Pack<C>::kLanes) return store_rows<kDims>(gradients, to, job.dtype);
+  for (int axis = 0; axis < kDims; ++axis)
+    scatter_lanes(gradients[axis], to + axis * size, job.dtype, kDims * size, lanes);
+}
+
+template <class C>
+NG_INLINE void write_mask(PackMask<C> genuine, bool* to, int lanes) {
+  constexpr int kLanes = Pack<C>::kLanes;
+  if (NG_LIKELY(lanes == kLanes && all(genuine))) return void(memset(to, 1, kLanes));
+  store_mask(genuine, reinterpret_cast<char*>(to), 1, lanes);
+}
+
+// One pack of places.
+template <class C, class F>
+struct Places : Sample<Pack<C>, F> {
+  using V = Pack<C>;
+  using Reader = void (*)(const char*, const uint32_t*, int, V*);
+  static constexpr int kLanes = V::kLanes, kPixels = F::kPixels;
+  static constexpr bool kHasPairs = F::kTaps > 1 && sizeof(C) == 4;
+  Reader reader;
+  int lanes;
+  bool is_inside;  // every pixel of every lane
+  bool is_paired;
+  bool is_common;  // so that `read_common` serves
+
+  NG_INLINE void find(const SampleOptions<C>& options, DType dtype, V (&coordinates)[F::kDims]) {
+    constexpr bool kFused = F::kDims == 2;  // as torch's loops are
+    this->template place<kFused>(options, coordinates);
+    Mask<V> everywhere = this->inside[0];
+    NG_UNROLL
+    for (int k = 1; k < kPixels; ++k) everywhere = everywhere && this->inside[k];
+    is_inside = all(everywhere);
+    is_paired = kHasPairs && options.rulers[0].stride == 1 && lies_in_pairs();
+    is_common =
+        is_inside && lanes == kLanes && is_paired == kHasPairs && float_size(dtype) == sizeof(C);
+    reader = with_storage<C>(dtype, [&](auto stored) NG_LAMBDA -> Reader {
+      using T = decltype(stored);
+      if constexpr (kHasPairs) return is_paired ? read_pairs<T> : read_singles<T>;
+      return read_singles<T>;
+    });
+  }
+
+  // A pair that lies outside reads the first two pixels of a row. A row of one has a stride of 0.
+  NG_INLINE bool lies_in_pairs() const {
+    const Axis<V, F::kTaps>& x = this->axes[0];
+    Mask<V> fine = !Mask<V>{};
+    NG_UNROLL
+    for (int i = 0; i + 1 < F::kTaps; i += 2)
+      fine = fine && ((x.inside[i] && x.pixel[i + 1] - x.pixel[i] == V(1)) ||
+                      !(x.inside[i] || x.inside[i + 1]));
+    return all(fine);
+  }
+
+  NG_INLINE const uint32_t* offsets() const {
+    return reinterpret_cast<const uint32_t*>(this->pixel);
+  }
+
+  // A call costs as much as reading a few pixels, so the common case has none.
+  NG_INLINE void read_common(const char* image, V (&pixels)[kPixels]) const {
+    if constexpr (kHasPairs) {
+      read_pairs<C>(image, offsets(), kPixels, pixels);
+    } else {
+      read_singles<C>(image, offsets(), kPixels, pixels);
+    }
+  }
+
+  NG_INLINE void spread_inside(C* sums, V g) const {
+    if constexpr (kHasPairs) {
+      if (is_paired && pairs_are_apart(offsets()))
+        return add_pairs(sums, g, offsets(), this->weight, kPixels);
+    }
+    add_singles(sums, g, offsets(), this->weight, kPixels);
+  }
+
+  // Both take one channel, or as many adjacent ones as there are lanes.
+  NG_INLINE void read(const char* image, DType dtype, int channels, V (*pixels)[kPixels]) const {
+    if (NG_LIKELY(channels == 1)) {
+      reader(image, offsets(), kPixels, pixels[0]);
+    } else {
+      read_channels(image, dtype, offsets(), kPixels, pixels[0]);
+    }
+    for (int i = 0; !NG_LIKELY(is_inside) && i < channels; ++i) {
+      for (int k = 0; k < kPixels; ++k) pixels[i][k] = keep_if(this->inside[k], pixels[i][k]);
+    }
+  }
+
+  NG_INLINE void spread(C* sums, int channels, const V* g, bool is_plain, Counts& counts) const {
+    const uint32_t* const at = offsets();
+    const V* const weights = this->weight;
+    const unsigned live = (1u << lanes) - 1;
+    if (is_plain && channels == 1 && is_inside && lanes == kLanes) return spread_inside(sums, g[0]);
+    if (is_plain && channels > 1)
+      return add_channels(sums, g, at, weights, kPixels, live, this->inside);
+    for (int i = 0; i < channels; ++i)
+      add_carefully(sums + i, g[i], at, weights, kPixels, live, this->inside, counts);
+  }
+};
+
+template <class C, class F>
+struct Tile {
+  using V = Pack<C>;
+  static constexpr int kLanes = V::kLanes, kPixels = F::kPixels;
+  static constexpr int kPacks = kTilePixels / (kPixels < 4 ? 4 : kPixels) / kLanes;
+  const SampleJob& job;
+  const Span channels;
+  // Copies that the stores cannot alias.
+  const DType dtype = job.dtype;
+  const int64_t size = float_size(dtype);
+  const bool has_adjacent_channels =
+      job.step[kImage] == size && (!job.data[kByImage] || job.step[kByImage] == sizeof(C));
+  char* start[kSampleOperands] = {};
+
+  NG_INLINE int find(const SampleOptions<C>& options, int64_t count, Places<C, F>* places) const {
+    const int64_t stride = job.places.stride[0][kGrid];
+    const bool is_dense = size == sizeof(C) && job.step[kGrid] == size && stride == F::kDims * size;
+    int packs = 0;
+    for (; count > 0; ++packs, count -= kLanes) {
+      const char* const from = start[kGrid] + packs * kLanes * stride;
+      const int lanes = places[packs].lanes = smaller<int64_t>(kLanes, count);
+      V coordinates[F::kDims];
+      if (NG_LIKELY(is_dense && lanes == kLanes)) {
+        load_rows<F::kDims>(from, DType::kFloat32, coordinates);
+      } else {
+        V staged[F::kDims];  // so that the others stay in registers
+        read_grid<F::kDims>(job, from, lanes, staged);
+        for (int axis = 0; axis < F::kDims; ++axis) coordinates[axis] = staged[axis];
+      }
+      places[packs].find(options, dtype, coordinates);
+    }
+    return packs;
+  }
+
+  NG_INLINE int taken_together(int64_t channel) const {
+    return has_adjacent_channels && channel + kLanes <= channels.end ? kLanes : 1;
+  }
+
+  NG_INLINE void forward(const Places<C, F>* places, int packs, Tally& tally) const {
+    bool* const mask = job.mask;
+    const int64_t step = job.step[kValues];
+    for (int64_t channel = channels.begin, count; channel < channels.end; channel += count) {
+      const char* const image = start[kImage] + channel * job.step[kImage];
+      char* first = start[kValues] + channel * step;
+      count = taken_together(channel);
+      const bool hopes = count == 1 && !mask;
+      for (const auto* own = places; own < places + packs; ++own, first += kLanes * size) {
+        if (kPixels <= 4 && NG_LIKELY(hopes && own->is_common)) {
+          V pixels[kPixels];
+          own->read_common(image, pixels);
+          const Outcome<V> outcome = own->interpolate(pixels);
+          store_pack<C>(first, outcome.value);
+          if (NG_LIKELY(all(outcome.genuine))) continue;
+        }
+        V pixels[kLanes][kPixels];
+        own->read(image, dtype, count, pixels);
+        for (int i = 0; i < count; ++i) {
+          char* const to = first + i * step;
+          Outcome<V> outcome = own->interpolate(pixels[i]);
+          if (!NG_LIKELY(all(outcome.genuine) && !mask)) {
+            tally.use_lanes(own->lanes);
+            tally.position = (to - job.data[kValues]) >> __builtin_ctz(size);
+            if (!all(outcome.genuine)) outcome.value = own->repair(outcome, pixels[i], tally);
+            if (mask) write_mask(outcome.genuine, mask + tally.position, own->lanes);
+          }
+          store_lanes(outcome.value, to, dtype, size, own->lanes);
+        }
+      }
+    }
+  }
+
+  NG_INLINE void backward(const Places<C, F>* places, int packs, int64_t first_place,
+                          Tally& tally) const {
+    const int64_t stride = job.places.stride[0][kValues], step = job.step[kValues];
+    const bool wants_grid = job.by_grid, wants_image = job.data[kByImage];
+    GridGradient<V, F> by_grid[kPacks];
+    for (int pack = 0; pack < packs; ++pack) by_grid[pack].clear();
+    for (int64_t channel = channels.begin, count; channel < channels.end; channel += count) {
+      const char* const image = start[kImage] + channel * job.step[kImage];
+      const char* first = start[kValues] + channel * step;
+      C* const sums = reinterpret_cast<C*>(start[kByImage] + channel * job.step[kByImage]);
+      count = taken_together(channel);
+      const bool hopes = count == 1 && stride == size;
+      for (int pack = 0; pack < packs; ++pack, first += kLanes * stride) {
+        const Places<C, F>& own = places[pack];
+        if (kPixels <= 4 && NG_LIKELY(hopes && own.is_common)) {
+          V pixels[kPixels];
+          own.read_common(image, pixels);
+          const V g = load_pack<C>(first);
+          if (NG_LIKELY(all(own.interpolate(pixels).genuine && !may_overflow_a_sum(g)))) {
+            if (F::kTaps > 1 && wants_grid) by_grid[pack].add(g, pixels);
+            if (wants_image) own.spread_inside(sums, g);
+            continue;
+          }
+        }
+        V pixels[kLanes][kPixels], g[kLanes];
+        bool is_plain = true;
+        own.read(image, dtype, count, pixels);
+        for (int i = 0; i < count; ++i) {
+          g[i] = load_place<C>(first + i * step, dtype, stride, own.lanes);
+          const Mask<V> genuine = own.interpolate(pixels[i]).genuine;
+          if (!NG_LIKELY(all(genuine && !may_overflow_a_sum(g[i])))) {
+            for (V& pixel : pixels[i]) pixel = keep_if(genuine, pixel);
+            g[i] = keep_if(genuine, g[i]), is_plain &= !any(may_overflow_a_sum(g[i]));
+          }
+          if (F::kTaps > 1 && wants_grid) by_grid[pack].add(g[i], pixels[i]);
+        }
+        if (wants_image) own.spread(sums, count, g, is_plain, tally.counts);
+      }
+    }
+    for (int pack = 0; wants_grid && pack < packs; ++pack) {
+      V gradients[F::kDims];
+      NG_UNROLL
+      for (int axis = 0; axis < F::kDims; ++axis)
+        gradients[axis] = by_grid[pack].along(axis, places[pack]);
+      write_by_grid<F::kDims>(job, first_place + pack * kLanes, places[pack].lanes, gradients,
+                              by_grid[pack].probe, tally);
+    }
+  }
+};
+
+template <class C, class F>
+void run(const SampleJob& job, Span span, Span channels, Counts& counts) {
+  const SampleOptions<C> options(job);
+  const int64_t places_each = job.places.count / job.images;
+  Tile<C, F> tile{job, channels};
+  Places<C, F> places[tile.kPacks];
+  Tally tally;
+  for (int64_t first = span.begin, count; first < span.end; first += count) {
+    int64_t offset[kSampleOperands];
+    job.places.locate(first, offset);
+    for (int k = 0; k < kSampleOperands; ++k) tile.start[k] = job.data[k] + offset[k];
+    // A tile keeps to one image.
+    count = smaller<int64_t>(smaller(places_each - first % places_each, span.end - first),
+                             tile.kPacks * tile.kLanes);
+    const int packs = tile.find(options, count, places);
+    job.backward ? tile.backward(places, packs, first, tally) : tile.forward(places, packs, tally);
+  }
+  counts.join(tally.counts);
+}
+
+}  // namespace
+
+void sample(const SampleJob& job, Span places, Span channels, Counts& counts) {
+  with_footprint(job, [&](auto footprint) NG_LAMBDA {
+    using F = decltype(footprint);
+    (job.dtype == DType::kFloat64 ? run<double, F> : run<float, F>)(job, places, channels, counts);
+  });
+}
+
+}  // namespace numguard::cpu::NG_ISA
