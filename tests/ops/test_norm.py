@@ -144,3 +144,24 @@ def test_a_direction_below_order_zero_can_overflow(device):
     assert value.tolist() == [[65504, -65504, 1], [1.75, 3.5, 7]] and mask.tolist() == [False, True]
     assert ng.events() == {("safe_normalize", "overflow"): 1}
     assert not torch.autograd.grad(value.sum(), x)[0].isnan().any()
+
+
+@each_float
+@pytest.mark.parametrize("op", ["normalize", "softmax"])
+@pytest.mark.parametrize("shape", [(2, 7, 301), (1, 130, 83)], ids=str)
+@pytest.mark.each_isa
+@pytest.mark.each_value_once
+def test_an_images_pixels_equal_the_same_vectors_as_rows(device, dtype, op, shape):
+    image = torch.randn(shape).to(device, dtype)
+    image[0, 3, 40], image[-1, :, 70] = torch.nan, 0
+    incoming = torch.randn(shape).to(image).mT.contiguous().mT
+    results = []
+    for x in image, image.mT.contiguous().mT:
+        value, mask = getattr(ng, f"safe_{op}")(x.requires_grad_(), dim=1, return_mask=True)
+        gradients = [
+            torch.autograd.grad(value, x, each, retain_graph=True)[0]
+            for each in (incoming, incoming.contiguous())
+        ]
+        results.append([value, mask, *gradients, ng.events(reset=True)])
+    assert results[0].pop() == results[1].pop()
+    torch.testing.assert_close(*results, rtol=0, atol=4 * torch.finfo(dtype).eps)

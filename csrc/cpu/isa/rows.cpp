@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kChunk = 16384 / kBytes;  // packs
 constexpr int kChains = 4;                  // independent sums, to hide the latency of an addition
+constexpr int kStripBytes = 512;
 
 // Moves chunks of a row between its tensors and packs. With `across`, each lane is a row of its
 // own. Otherwise the lanes run along one row.
@@ -113,18 +114,100 @@ struct Chunks {
   }
 };
 
+// Several packs of adjacent rows, as the pixels of an image are, which move in and out together.
+// One pack alone would take a single cache line from each channel, and those often share a cache
+// set. A column is one pack's rows, and a rule writes once, so its results replace its values.
+template <class C>
+struct Strip {
+  using V = Pack<C>;
+  static constexpr int kLanes = V::kLanes;
+  const RowJob& job;
+  Vector<C>* const room;
+  const int64_t length = job.length, pack_bytes = kLanes * float_size(job.dtype);
+  int most_columns = 0, columns = 0, column = 0;
+  char* start[kRowOperands] = {};
+  int64_t prefetched = 0;
+
+  // It takes the place of the buffers up to that of the result.
+  explicit Strip(Chunks<C>& chunks) : job(chunks.job), room(chunks.buffer[0]) {
+    const int64_t* const stride = job.rows.stride[0];
+    const int64_t fitting = (kRowOut + 1) * kChunk / ((length + 1) << job.backward);
+    if (chunks.across && length <= kChunk && stride[kRowIn] == chunks.size &&
+        stride[kRowOut] == chunks.size)
+      most_columns = smaller<int64_t>(fitting, kStripBytes / kBytes);
+  }
+
+  NG_INLINE Vector<C>* held(int k, int which) const {
+    return room + (k * columns + which) * (length + 1);
+  }
+  NG_INLINE char* in_hand(int k) const { return reinterpret_cast<char*>(held(k, column)); }
+
+  __attribute__((noinline)) void copy_in(char* const* first, int64_t rows) {
+    columns = smaller<int64_t>(most_columns, rows / kLanes), prefetched = 0;
+    memcpy(start, first, sizeof start);
+    for (int k = kRowIn; k <= (job.backward ? kRowIncoming : kRowIn); ++k) {
+      const int64_t stride = job.rows.stride[0][k];
+      move(k, held(k, 0),
+           [stride](auto stored, DType dtype, char* from, Vector<C>& pack) NG_LAMBDA {
+             pack = (stride == sizeof stored ? load_pack<decltype(stored)>(from)
+                                             : gather_lanes<C>(from, dtype, stride, kLanes))
+                        .raw;
+           });
+    }
+  }
+
+  __attribute__((noinline)) void copy_out() {
+    move(kRowOut, room, [](auto stored, DType, char* to, Vector<C>& pack) NG_LAMBDA {
+      store_pack<decltype(stored)>(to, pack);
+    });
+    columns = column = 0;
+  }
+
+  template <class Move>
+  NG_INLINE void move(int k, Vector<C>* packs, Move&& one) const {
+    const int64_t count = length, step = job.step[k], gap = kLanes * job.rows.stride[0][k],
+                  width = columns;
+    const DType dtype = job.dtype;
+    char* const first = start[k];
+    with_storage<C>(dtype, [&](auto stored) NG_LAMBDA {
+      for (int64_t i = 0; i < count; ++i) {
+        for (int j = 0; j < width; ++j)
+          one(stored, dtype, first + i * step + j * gap, packs[j * (count + 1) + i]);
+      }
+    });
+  }
+
+  // While there is arithmetic to do: one more element of this strip's result, and of the next
+  // strip.
+  NG_INLINE void prefetch_element() {
+    const int64_t bytes = columns * pack_bytes, i = prefetched++;
+    for (int64_t line = 0; i < length && line < bytes; line += 64) {
+      prefetch(start[kRowOut] + i * job.step[kRowOut], line);
+      prefetch(start[kRowIn] + i * job.step[kRowIn], bytes + line);
+      if (job.backward) prefetch(start[kRowIncoming] + i * job.step[kRowIncoming], bytes + line);
+    }
+  }
+};
+
 template <class C, class Rule>
 struct Row {
   using V = Pack<C>;
   Chunks<C>& chunks;
+  Strip<C>& strip;
   Tally& tally;
+  const bool in_strip;
   const int64_t packs = chunks.packs;
   const bool is_held = packs <= kChunk;
   const char *values = nullptr, *gradients = nullptr, *chosen = nullptr;
   int64_t cursor = 0;  // the pack in hand, within its chunk
 
-  NG_INLINE Row(Chunks<C>& chunks, Tally& tally) : chunks(chunks), tally(tally) {
-    if (is_held) fetch(0, packs);
+  NG_INLINE Row(Chunks<C>& chunks, Strip<C>& strip, Tally& tally, bool in_strip)
+      : chunks(chunks), strip(strip), tally(tally), in_strip(in_strip) {
+    if (!NG_LIKELY(!in_strip)) {
+      values = strip.in_hand(kRowIn), gradients = strip.in_hand(kRowIncoming);
+    } else if (is_held) {
+      fetch(0, packs);
+    }
   }
 
   NG_INLINE void fetch(int64_t begin, int64_t count) {
@@ -219,12 +302,19 @@ struct Row {
   NG_INLINE void write(Value&& value) {
     const unsigned rows = tally.live;
     for_each_chunk([&](int64_t begin, int64_t count) NG_LAMBDA {
-      const bool direct = chunks.lies_in_packs(kRowOut, begin, count);
-      char* const to = direct ? chunks.address(kRowOut, begin) : chunks.own(kRowOut);
-      for (int64_t i = 0; i < count; ++i) {
-        if (Rule::kBackward && !chunks.across && (i == 0 || i == count - 1))
-          tally.use_lanes(chunks.numbers(begin + i, 1));
-        store_pack<C>(to + i * kBytes, visit(i, value));
+      const bool direct = in_strip || chunks.lies_in_packs(kRowOut, begin, count);
+      char* const to = in_strip ? strip.in_hand(kRowIn)
+                       : direct ? chunks.address(kRowOut, begin)
+                                : chunks.own(kRowOut);
+      for (int64_t i = 0; i < count;) {
+        int64_t end = count;
+        if (!NG_LIKELY(!in_strip))
+          strip.prefetch_element(), end = smaller(count, i + strip.columns);
+        for (; i < end; ++i) {
+          if (Rule::kBackward && !chunks.across && (i == 0 || i == count - 1))
+            tally.use_lanes(chunks.numbers(begin + i, 1));
+          store_pack<C>(to + i * kBytes, visit(i, value));
+        }
       }
       if (!direct) chunks.copy_out(begin, count);
     });
@@ -245,6 +335,8 @@ void run(const RowJob& shared, Span span, Counts& counts) {
   const bool rows_are_adjacent = stride[kRowIn] == size && job.step[kRowIn] != size;
   Chunks<C> chunks(
       job, job.length < V::kLanes || (rows_are_adjacent && job.rows.extent[0].size >= V::kLanes));
+  Strip<C> strip(chunks);
+  const bool uses_strips = !kChoosy<Rule> && job.writes_elements() && strip.most_columns > 1;
   const int64_t most_rows = chunks.across ? V::kLanes : 1;
   Tally tally;
   job.rows.for_each_run(
@@ -254,8 +346,10 @@ void run(const RowJob& shared, Span span, Counts& counts) {
           for (int k = 0; k < kRowOperands; ++k)
             chunks.start[k] = job.data[k] + offset[k] + i * stride[k];
           tally.use_lanes(rows), tally.position = first + i;
-          Row<C, Rule> row(chunks, tally);
+          if (uses_strips && strip.columns == 0) strip.copy_in(chunks.start, length - i);
+          Row<C, Rule> row(chunks, strip, tally, uses_strips && strip.columns > 0);
           const Outcome<V> outcome = Rule::template apply<V>(row, options, tally);
+          if (row.in_strip && ++strip.column == strip.columns) strip.copy_out();
           if (Rule::kBackward) continue;
           if (!job.writes_elements())
             store_lanes(outcome.value, chunks.start[kRowOut], job.dtype, stride[kRowOut], rows);
