@@ -45,7 +45,13 @@ def cases(device: torch.device) -> Iterator[Case]:
         }
         name = f"safe_normalize, {shape}" + (", dim=1" if dim == 1 else "")
         fused = compiled(lambda x, dim=dim: functional.normalize(x, dim=dim))
-        yield on_inputs(name, units | {"compile": fused}, partial(draw, *shape))
+        aims = {"compile": 0.95} if on_cpu and dim == 1 else {}
+        yield on_inputs(name, units | {"compile": fused}, partial(draw, *shape), aims)
+    yield on_inputs(
+        f"safe_normalize, {images}, dim=1, forward and backward",
+        {peer: with_backward(function) for peer, function in units.items()},
+        partial(needing_gradients, partial(draw, *images)),
+    )
     units = {
         "numguard": numguard.safe_normalize,
         "F.normalize": partial(functional.normalize, dim=-1),
@@ -92,20 +98,25 @@ def cases(device: torch.device) -> Iterator[Case]:
         "unguarded": partial(functional.grid_sample, align_corners=False),
     }
     batch = 4 * scale
-    yield from _both_ways(
-        f"safe_grid_sample, ({batch}, 16, 128, 128)",
-        samplers,
-        lambda: draw(batch, 16, 128, 128) + draw(batch, 128, 128, 2),
-    )
+    ahead = {"unguarded": 1} if on_cpu else {}
+
+    def warp(*shape: int, layout: torch.memory_format = torch.contiguous_format) -> list[Tensor]:
+        turn = torch.tensor([[0.95, 0.1, 0], [-0.1, 0.95, 0]], device=device)
+        grid = functional.affine_grid(turn.expand(shape[0], 2, 3), list(shape), False)
+        return [draw(*shape)[0].contiguous(memory_format=layout), grid]
+
+    samples: dict[str, Callable[[], list[Tensor]]] = {
+        f"({batch}, 16, 128, 128)": lambda: draw(batch, 16, 128, 128) + draw(batch, 128, 128, 2),
+        f"({batch}, 3, 256, 256), rotated": lambda: warp(batch, 3, 256, 256),
+        f"{images}, rotated, channels last": lambda: warp(*images, layout=torch.channels_last),
+        "256 channels at 1,024 points": lambda: draw(1, 256, 64, 64) + draw(1, 32, 32, 2),
+    }
+    for name, inputs in samples.items():
+        yield from _both_ways(f"safe_grid_sample, {name}", samplers, inputs, **ahead)
     if on_cpu:
         return
 
     # Shapes that are hard to spread over a GPU's threads.
-    yield from _both_ways(
-        "safe_grid_sample, 256 channels at 1,024 points",
-        samplers,
-        lambda: draw(1, 256, 64, 64) + draw(1, 32, 32, 2),
-    )
     units = {
         "numguard": partial(numguard.safe_normalize, dim=1),
         "F.normalize": functional.normalize,
