@@ -19,6 +19,7 @@ const Isa kIsa = {NG_NAME(NG_ISA),
                   project_points,
                   project_cameras,
                   index,
-                  coordinates};
+                  coordinates,
+                  sample};
 
 }  // namespace numguard::cpu::NG_ISA
