@@ -85,6 +85,8 @@ add_extension(wide scan ${common} wide_indexing wide_arithmetic runtime)
 
 # Both with AddressSanitizer, for the indexing tests. Instrumenting the arithmetic too takes ten minutes.
 set(asan -fsanitize=address)
+# Marking the scope of its many inlined packs takes four fifths of the time that it needs to compile.
+set_source_files_properties("${CSRC}/cpu/isa/sample.cpp" PROPERTIES COMPILE_OPTIONS -fno-sanitize-address-use-after-scope)
 add_host(sanitized_host ${asan})
 add_emulated(sanitized_indexing "${scan};${indexing}" ${asan})
 numguard_add_loops(sanitized_loops "${indexing_loops}" baseline 64 ${asan})

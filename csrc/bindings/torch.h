@@ -25,8 +25,8 @@ inline void decline_unless(bool condition) {
   X(is_jit_tracing) X(in_func_transform) X(forward_ad) X(has_function_modes)                      \
   X(without_function_modes) X(is_grad_enabled) X(is_inference_mode_enabled)                       \
   X(is_autocast_enabled) X(is_deterministic) X(get_num_threads) X(increment_version)              \
-  X(exchange_device) X(restore_device) X(grid_sample) X(grid_sample_backward) X(open_device)      \
-  X(switched) X(read_switches) X(linalg) X(cat)
+  X(exchange_device) X(restore_device) X(open_device) X(switched) X(read_switches) X(linalg)      \
+  X(cat)
 // clang-format on
 
 // Set once, and kept for the life of the process.

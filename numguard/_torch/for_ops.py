@@ -188,8 +188,7 @@ def _for_stand_in() -> SimpleNamespace:
 
 def for_extension() -> dict[str, Any]:
     """What csrc/bindings/torch.h calls. All that a healthy call needs are C functions."""
-    aten, tensor = torch.ops.aten, torch.Tensor
-    samplers = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
+    tensor = torch.Tensor
     public = (
         "empty_like is_grad_enabled is_inference_mode_enabled is_autocast_enabled get_num_threads "
         "linalg cat"
@@ -211,6 +210,4 @@ def for_extension() -> dict[str, Any]:
         "increment_version": versions.increment_version,
         "exchange_device": torch.cuda._exchange_device,
         "restore_device": torch.cuda._maybe_exchange_device,
-        "grid_sample": torch.grid_sampler,
-        "grid_sample_backward": tuple(each.default._op for each in samplers),
     }

@@ -270,7 +270,7 @@ def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
 
 
 def test_grid_sampling(gpu):
-    image, grid = draw(2, 8, 16, 16).requires_grad_(), (draw(2, 16, 16, 2) - 0.5).requires_grad_()
+    image, grid = draw(2, 9, 16, 16).requires_grad_(), (draw(2, 16, 16, 2) - 0.5).requires_grad_()
     with metered(gpu) as cost:
         value = ng.safe_grid_sample(image, grid)
     assert (cost.kernels, cost.waits, cost.torch_ops) == (["sample"], 0, set())

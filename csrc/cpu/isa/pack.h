@@ -175,10 +175,18 @@ struct Pack {
   }
 
   NG_INLINE friend Pack round_down(Pack x) {
+#if defined(NG_X86) && defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) {
+      return NG_X86(floor_ps)(x.raw);
+    } else {
+      return NG_X86(floor_pd)(x.raw);
+    }
+#else
     // From this magnitude on every number is whole, so adding it rounds to the nearest one.
     const Pack whole(sizeof(T) == 4 ? 0x1p23 : 0x1p52), shift = with_sign(whole, x);
     const Pack nearest = x + shift - shift;
     return select(magnitude(x) < whole, select(nearest > x, nearest - Pack(1), nearest), x);
+#endif
   }
 
   NG_INLINE double total() const {

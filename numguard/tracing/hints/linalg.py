@@ -31,9 +31,9 @@ RULES = (
         divides_by_zero,
         "There are equal singular values, or one is 0 in a matrix that is not square, and the "
         "gradient of the singular vectors divides by the gap. Use numguard.safe_svd, which is "
-        "right there for any smooth loss, as one on a nearest rotation. In place of torch.svd, "
-        "pass full_matrices=False and take V = Vh.mT. If the values are enough, use "
-        "torch.linalg.svdvals.",
+        "right there for any smooth loss. In place of torch.svd, pass full_matrices=False and take "
+        "V = Vh.mT. If all that you need is the nearest 3 x 3 rotation, use "
+        "numguard.safe_nearest_rotation; if the values, torch.linalg.svdvals.",
     ),
     Rule(
         "equal eigenvalues",

@@ -245,6 +245,8 @@ CASES = [
          lambda x: best_of_rank_one(x, ng.safe_svd), lambda x: projector_by_powers(x @ x.T) @ x),
     Case("equal singular values", "In place of torch.svd", [[0, -1], [1, 0], [0, 0]],
          nearest_rotation, lambda x: nearest_rotation(x, svd_as_torchs), polar_by_iteration),
+    Case("equal singular values", "safe_nearest_rotation", [[0, -1, 0], [1, 0, 0], [0, 0, 1]],
+         nearest_rotation, ng.safe_nearest_rotation, polar_by_iteration),
     Case("derivative of a length", "dim=None", [[0, 0], [0, 0]], slope_of(torch.norm),
          slope_of(lambda x: ng.safe_norm(x, dim=None)), lambda x: x * 0),
     Case("equal singular values", "svdvals", [[1, 0], [0, 1]],
