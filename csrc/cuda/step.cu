@@ -1,6 +1,7 @@
 // A guarded step in three kernels. The first reads the loss, the buffers and the gradients once,
 // the second draws this rank's findings, and the third decides and keeps or restores the buffers.
 #include "cuda/look.h"
+#include "cuda/tile_norm.h"
 
 namespace numguard::cuda {
 namespace {
@@ -8,20 +9,13 @@ namespace {
 // What a thread gathers besides the faults.
 struct Measures {
   enum What { kNothing, kLevel, kContents, kSquares } what;
-  double sum = 0, shrunk = 0;
+  double sum = 0;
   Contents contents = {};
 
   template <class T, int kCount>
   NG_DEVICE void operator()(const Packet<T, kCount>& numbers) {
     if (what == kSquares) {
-      double own = 0;  // so that the running sum waits for one addition a packet
-      NG_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const double number = widen(numbers.item[i]), small = number * NormSum::kShrink;
-        own += number * number;
-        if (sizeof(T) == 8) shrunk += small * small;  // narrower types cannot overflow a double
-      }
-      sum += own;
+      add_terms<Order::kTwo>(sum, numbers);
     } else if (what != kNothing) {
       NG_UNROLL
       for (int i = 0; i < kCount; ++i) {
@@ -31,11 +25,6 @@ struct Measures {
     }
   }
 };
-
-NG_DEVICE StepSums sum_block(const StepSums& sums) {
-  return {{reduce_block(sums.squares.plain), reduce_block(sums.squares.shrunk)},
-          reduce_block(sums.level)};
-}
 
 template <class Tensors>
 __global__ void __launch_bounds__(kThreads, 4)
@@ -68,8 +57,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   } else if (measures.what == Measures::kLevel) {
     sums.level = reduce_block(measures.sum) / tile.tensor.count;
   } else if (measures.what == Measures::kSquares) {
-    sums.squares.plain = reduce_block(measures.sum);
-    if (tile.tensor.dtype == DType::kFloat64) sums.squares.shrunk = reduce_block(measures.shrunk);
+    sums.squares = norm_of_tile(tile, Order::kTwo, measures.sum);
   }
   if (thread_index() == 0 && memory.sums) memory.sums[block_index()] = sums;
   if (!barrier_any(bad)) return;
@@ -90,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
   StepSums sums = {};
   for (int64_t i = thread_index(); memory.sums && i < tiles; i += kThreads)
     sums.add(memory.sums[i]);
-  sums = sum_block(sums);
+  sums = {join_block(sums.squares, Order::kTwo), reduce_block(sums.level)};
   if (thread_index() != 0) return;
   job.conclude(sums);
   if (kept->is_kept) job.row[kDeferredFault] = 1;

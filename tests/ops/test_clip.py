@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import numguard as ng
-from tests.ops.support import INF, NAN, assert_same_bits, each_float, layouts
+from tests.ops.support import INF, NAN, assert_same_bits, assert_within_ulps, each_float, layouts
 
 
 def with_gradients(gradients):
@@ -40,6 +40,31 @@ def test_finite_gradients_never_overflow_the_norm(device, dtype):
     assert norm.dtype is (dtype if dtype is torch.float64 else torch.float32)
     assert norm.item() == pytest.approx(min(huge * 10, torch.finfo(norm.dtype).max))
     torch.testing.assert_close(parameter.grad, torch.full_like(parameter, 100))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [0, 1e-39, 1e-25, 1e-22, 1e-17, 1, 1e18, 1e36])
+def test_no_square_is_lost_to_the_range_of_float32(device, dtype, size):
+    values = (torch.randn(90, 201) * size).to(dtype)
+    values[:45] *= 0  # whole tiles of zeros, of both signs
+    for gradient in layouts(values.to(device)):
+        parameters = with_gradients([gradient])
+        for order in (1, 2, INF):
+            exact = values.double().norm(order).clamp(max=torch.finfo().max)
+            assert_within_ulps(ng.clip_grad_norm_(parameters, INF, order), exact, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize("size", [1e-25, 1, 1e18])
+def test_a_step_measures_tiny_and_huge_gradients(device, dtype, size):
+    values = (torch.randn(90, 201, dtype=torch.promote_types(dtype, torch.float32)) * size).to(
+        dtype
+    )
+    exact = values.to(torch.complex128).norm()
+    for gradient in layouts(values.to(device)):
+        model = torch.nn.ParameterList(with_gradients([gradient]))
+        guard = ng.StepGuard(model, torch.optim.SGD(model.parameters(), 0), max_grad_norm=1e30)
+        assert_within_ulps(guard.step().grad_norm, exact, 1)
 
 
 @pytest.mark.parametrize("order", [2, "inf"])
