@@ -13,25 +13,17 @@ struct BitTest {
   bool has_infinity;
   uint64_t reach = 1;  // a number is bad if it differs from `value` by less than this
 
+  // Computed, since nvcc would keep a constant for each dtype in global memory.
   NG_INLINE static BitTest of(DType dtype) {
-    switch (dtype) {
-      case DType::kFloat64:
-        return {0x7ff0000000000000, 0x7ff0000000000000, 8, true};
-      case DType::kFloat32:
-        return {0x7f800000, 0x7f800000, 4, true};
-      case DType::kFloat16:
-        return {0x7c00, 0x7c00, 2, true};
-      case DType::kBFloat16:
-        return {0x7f80, 0x7f80, 2, true};
-      case DType::kFloat8E5M2:
-        return {0x7c, 0x7c, 1, true};
-      case DType::kFloat8E4M3:
-        return {0x7f, 0x7f, 1, false};
-      case DType::kFloat8NoNegativeZero:
-        return {0xff, 0x80, 1, false};
-      default:
-        return {0xff, 0xff, 1, false};
-    }
+    const uint64_t mask = dtype == DType::kFloat64      ? 0x7ff0000000000000
+                          : dtype == DType::kFloat32    ? 0x7f800000
+                          : dtype == DType::kFloat16    ? 0x7c00
+                          : dtype == DType::kBFloat16   ? 0x7f80
+                          : dtype == DType::kFloat8E5M2 ? 0x7c
+                          : dtype == DType::kFloat8E4M3 ? 0x7f
+                                                        : 0xff;
+    return {mask, dtype == DType::kFloat8NoNegativeZero ? 0x80 : mask, float_size(dtype),
+            dtype <= DType::kFloat8E5M2};
   }
 
   NG_INLINE uint64_t sign() const { return uint64_t{1} << (8 * size - 1); }

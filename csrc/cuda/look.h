@@ -7,23 +7,13 @@
 
 namespace numguard::cuda {
 
-constexpr int kFieldBits = 20;  // a tile has at most 2^15 elements
-
 // One thread's share of a tile's faults.
 struct Faults {
-  Counter kinds = 0;  // a field for each Kind
-  Counter first = 0;
+  unsigned kinds = 0;      // a byte for each Kind, since a thread has at most 2^7 elements
+  int first = kTileBytes;  // within the tile, if there is one
 
-  NG_DEVICE void add(Kind kind, Counter count) { kinds += count << kFieldBits * kind; }
-  NG_DEVICE void note(int64_t index) { first = larger<Counter>(first, kLastIndex - index); }
-
-  NG_DEVICE void examine(char* element, int64_t index, const ScanTensor& tensor,
-                         const ScanEffects& effects) {
-    const Kind kind = classify(element, tensor.parts, BitTest::of(tensor.dtype));
-    if (kind == kFinite) return;
-    add(kind, 1), note(index);
-    if (effects.fills) overwrite(element, tensor, effects.fill);
-  }
+  NG_DEVICE void add(Kind kind, unsigned count) { kinds += count << 8 * kind; }
+  NG_DEVICE void note(int index) { first = smaller(first, index); }
 };
 
 // The numbers of a packet, a 32-bit word at a time. Each test leaves its answer in the sign bit.
@@ -43,8 +33,8 @@ struct Words {
   NG_DEVICE static W nan(W word) { return ((word & ~kSigns) + (kCarry - kOnes)) & kSigns; }
   NG_DEVICE static unsigned top(W signs) { return signs >> (8 * sizeof(W) - 32); }
 
-  // Counts the faults of a packet that starts at element `index`, and fills them.
-  NG_DEVICE static void examine(P& packet, int64_t index, T fill, Faults& faults) {
+  // Counts the faults of a packet that starts at element `index` of its tile, and fills them.
+  NG_DEVICE static void examine(P& packet, int index, T fill, Faults& faults) {
     const W pattern = bit_cast<typename Word<sizeof(T)>::Type>(fill) * kOnes;
     // The signs of all words, side by side in one.
     unsigned all = 0, nans = 0, negatives = 0;
@@ -98,7 +88,7 @@ NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const Scan
                     Faults& faults, See&& see, Ceiling<T> ceiling = {}) {
   const bool scales = factor != 1;
   const auto index_of = [&](const char* address) {
-    return static_cast<uint64_t>(address - tile.tensor.data) / sizeof(T);
+    return static_cast<unsigned>(address - tile.dense_start()) / sizeof(T);
   };
   const T fill = narrow<T>(effects.fill);
   bool bad = false;
@@ -137,17 +127,25 @@ NG_DEVICE bool look(const Tile& tile, double factor, bool classifies, const Scan
 // Integer atomics make the counts and the first index the same in any order of blocks.
 NG_DEVICE void report(const Tile& tile, Faults faults, bool is_classified,
                       const ScanEffects& effects, Counter* counts) {
+  Counter first = faults.kinds ? kLastIndex - tile.begin - faults.first : 0;
   for (int i = thread_index(); !is_classified && i < tile.count; i += kThreads) {
     int64_t index;
     char* const element = tile.element(i, index);
-    faults.examine(element, index, tile.tensor, effects);
+    const Kind kind = classify(element, tile.tensor.parts, BitTest::of(tile.tensor.dtype));
+    if (kind == kFinite) continue;
+    faults.add(kind, 1), first = larger<Counter>(first, kLastIndex - index);
+    if (effects.fills) overwrite(element, tile.tensor, effects.fill);
   }
-  const Counter kinds = reduce_block(faults.kinds), first = reduce_block(faults.first, Larger{});
+  Counter kinds = 0;  // 16 bits for each, since a tile has at most 2^15 elements
+  for (int kind = 0; kind < kFinite; ++kind)
+    kinds |= Counter{faults.kinds >> 8 * kind & 0xff} << 16 * kind;
+  kinds = reduce_block(kinds);
+  first = reduce_block(first, Larger{});
   Counter* const row = reinterpret_cast<Counter*>(effects.rows) + 4 * int64_t{tile.tensor.place};
   if (thread_index() == kFinite && effects.rows) atomic_max(row + kFinite, first);
   if (thread_index() >= kFinite) return;
-  const Counter count = (kinds >> kFieldBits * thread_index() & ((1 << kFieldBits) - 1)) *
-                        (tile.loop ? tile.loop->repeats : 1);
+  const Counter count =
+      (kinds >> 16 * thread_index() & 0xffff) * (tile.loop ? tile.loop->repeats : 1);
   if (count && effects.rows) atomic_add(row + thread_index(), count);
   if (count && counts) atomic_add(counts + kNonfiniteInput, count);
 }
