@@ -388,6 +388,48 @@ def test_a_table_of_more_than_2_to_the_31_elements(device):
     assert table[-1] == 9 and ng.safe_index(table, index, on_bad="fill").tolist() == [9, 0]
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (5, 3)])
+def test_operands_that_reach_beyond_32_bits(gpu, shape):
+    """Only their few elements are touched, so they take no memory."""
+
+    def far_apart(values):
+        strides = (2**30 + 8, 8) if shape[0] == 3 else (8, 2**30 + 8)
+        memory = torch.empty(2**31 + 64, dtype=torch.uint8).view(values.dtype)
+        return memory.as_strided(shape, [n // values.itemsize for n in strides]).copy_(values)
+
+    table, source, index = torch.rand(shape), torch.rand(shape), torch.randint(3, shape)
+    index[2, 0] = index[1, 2] = 9
+    good = index < 9
+    far_table, far_source, far_index = map(far_apart, (table, source, index))
+    for dim in range(2):
+        value = ng.safe_gather(far_table, dim, far_index, on_bad="fill", fill=7)
+        assert torch.equal(value, torch.where(good, table.gather(dim, index * good), 7))
+        ng.safe_scatter_(far_table, dim, far_index, far_source, "sum", on_bad="drop")
+        torch.testing.assert_close(far_table, table.scatter_add(dim, index * good, source * good))
+        far_table.copy_(table)
+    assert sum(ng.events().values()) == 8
+    mask = ng.safe_gather(table, 0, far_index, on_bad="fill", return_mask=True)[1]
+    assert torch.equal(mask, good)
+    with pytest.raises(IndexError, match=r"\[1, 2\]"):
+        ng.safe_gather(far_table, 0, far_index)
+
+
+@pytest.mark.parametrize("index_type", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize("row", [(), (3,)])
+@pytest.mark.each_isa
+def test_a_bad_index_at_every_head_tail_and_block_edge(device, index_type, row):
+    table = small_numbers((50, *row), torch.float32, device)
+    for length in (1, 5, 257, 1024, 1027):
+        index = torch.randint(50, (length,), device=device, dtype=index_type)
+        index[[place for place in (2, 255, 256, 342, 1023, length - 1) if place < length]] = 50
+        good = index < 50
+        value = ng.safe_index_select(table, 0, index, on_bad="fill", fill=8)
+        assert torch.equal(value[good], table[index[good]]) and value[~good].eq(8).all()
+        sums = ng.safe_index_add_(table.clone(), 0, index, value, on_bad="drop")
+        assert torch.equal(sums, table.index_add(0, index[good], value[good]))
+        assert list(ng.events(reset=True).values()) == [(~good).sum()] * 2
+
+
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("count", [0, 1, 2, 13])
 @pytest.mark.parametrize("dim", [0, 1])
