@@ -27,6 +27,13 @@ struct Run {
 // Padding that is also a valid index needs the whole rule at every position.
 bool pads_inside(const IndexJob& job) { return job.rule.has_padding && job.rule.padding >= 0; }
 
+// Stores leave the core in order, so without a prefetch each waits for the miss before it. Every
+// other move loads first, and loads overlap by themselves.
+bool prefetches_elements(const IndexJob& job) {
+  return job.size[0] * static_cast<uint64_t>(job.table_stride[0]) >
+         (job.move == Move::kAssign ? kFirstLevelBytes : kCachedBytes);
+}
+
 struct Mover {
   void (*rows)(const IndexJob&, const Block&);
   // Stops before the first index that is not plainly valid. Returns how many it did.
@@ -53,9 +60,7 @@ NG_INLINE int64_t move_while_valid(const IndexJob& job, Run run, Step&& step) {
       run.table += table_step, run.flat += flat_step, run.index += index_step;
     }
   };
-  // Stores leave the core in order, so without a prefetch each waits for the miss before it.
-  if (size * table_stride > (job.move == Move::kGather ? kCachedBytes : kFirstLevelBytes))
-    move_until(kElementsAhead, std::true_type{});
+  if (prefetches_elements(job)) move_until(kElementsAhead, std::true_type{});
   move_until(0, std::false_type{});
   return run.count - left;
 }
@@ -77,11 +82,29 @@ NG_INLINE void move_element(char* table, char* flat) {
   }
 }
 
+// Contiguous vectors in the cache have a loop without strides, which is a fifth faster.
+template <class T, Move kMove, class Index>
+NG_INLINE int64_t move_elements_by(const IndexJob& job, Run run) {
+  const int64_t* const stride = job.loop.stride[0];
+  const bool is_dense = stride[kTable] == 0 && stride[kFlat] == sizeof(T) &&
+                        stride[kIndex] == sizeof(Index) && job.table_stride[0] == kItem<T, kMove>;
+  if (!is_dense || prefetches_elements(job)) {
+    return move_while_valid<Index>(
+        job, run, [](char* table, char* flat) NG_LAMBDA { move_element<T, kMove>(table, flat); });
+  }
+  const uint64_t size = job.size[0];
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count; ++i) {
+    const uint64_t value = at<Index>(run.index + i * sizeof(Index));
+    if (!NG_LIKELY(value < size)) return i;
+    move_element<T, kMove>(run.table + value * kItem<T, kMove>, run.flat + i * sizeof(T));
+  }
+  return run.count;
+}
+
 template <class T, Move kMove>
 int64_t move_elements(const IndexJob& job, Run run) {
-  const auto step = [](char* table, char* flat) NG_LAMBDA { move_element<T, kMove>(table, flat); };
-  return job.is_int64[0] ? move_while_valid<int64_t>(job, run, step)
-                         : move_while_valid<int32_t>(job, run, step);
+  return job.is_int64[0] ? move_elements_by<T, kMove, int64_t>(job, run)
+                         : move_elements_by<T, kMove, int32_t>(job, run);
 }
 
 template <class T, Move kMove>
