@@ -184,10 +184,12 @@ void elementwise_backward(Call& call, py::handle gradient, Gradients& found) {
   job.backward = true;
   Operands::attach(job, plan, kIncoming, incoming);
 
+  // A GPU's division also rounds the gradient of a 16-bit input beside a float32 one.
+  const bool narrows = target.on_gpu() && is_rule<Div>(call) && operands.dtype == DType::kFloat32;
   const auto is_as_given = [&](int k) {
     const Operand& x = operands.in[k];
-    return x.tensor.is(call.input(k)) && x.view.dtype == operands.dtype &&
-           x.view.device == target.device();
+    return x.tensor.is(call.input(k)) && x.view.device == target.device() &&
+           (x.view.dtype == operands.dtype || (narrows && x.view.item_size == 2));
   };
   bool is_final[2] = {};
   int lead = kIncoming, broadcast = -1, broadcasts = 0;
@@ -198,7 +200,8 @@ void elementwise_backward(Call& call, py::handle gradient, Gradients& found) {
   for (int k = 0; k < call.inputs; ++k) {
     if (!call.wants(k)) continue;
     if (operands.in[k].view.has_shape_of(operands.shape)) {
-      give(lead = k, operands.allocate(operands.dtype)), is_final[k] = is_as_given(k);
+      is_final[k] = is_as_given(k);
+      give(lead = k, operands.allocate(is_final[k] ? operands.in[k].view.dtype : operands.dtype));
     } else {
       broadcast = k, ++broadcasts;
     }

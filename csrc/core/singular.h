@@ -81,7 +81,16 @@ struct InverseSine {
   }
 };
 
-struct Pow {
+struct FullPower {
+  template <class V>
+  NG_INLINE static V of(V x, V y) {
+    return power(x, y);
+  }
+};
+
+// A GPU has a cheaper `Power` for 16-bit results.
+template <class Power>
+struct PowBy {
   static constexpr const char* kName = "pow";
   static constexpr int kInputs = 2;
 
@@ -95,7 +104,7 @@ struct Pow {
     if (constant == -1) return V(1) / x;
     if (constant == -2) return V(1) / (x * x);
     if (constant == C(-0.5)) return V(1) / square_root(x);
-    return power(x, y);
+    return Power::of(x, y);
   }
 
   template <class V>
@@ -145,6 +154,8 @@ struct Pow {
     return partials;
   }
 };
+
+struct Pow : PowBy<FullPower> {};
 
 // The inputs are y, then x.
 struct Atan2 {

@@ -1,8 +1,14 @@
-// Two kernels serve every elementwise rule. One streams packets into contiguous results, and can
-// find a broadcast input's element in 32 bits, or widen a 16-bit input beside a float32 one. The
-// other takes any layout and any mix of dtypes.
+// Two kernels serve every elementwise rule. One streams packets into contiguous results. It can
+// find a broadcast input's element in 32 bits and add up its gradient along rows, and widen a
+// 16-bit input beside a float32 one and round its gradient. The other takes any layout and mix of
+// dtypes.
+#include <numeric>
+
 #include "core/rules.h"
 #include "cuda/block.h"
+#include "cuda/hope.h"
+#include "cuda/rough_power.h"
+#include "cuda/walk.h"
 
 namespace numguard::cuda {
 namespace {
@@ -12,21 +18,13 @@ template <class T>
 constexpr int kTile = 2 * kThreads * Packet<T>::kSize;
 constexpr int kStridedTile = 4 * kThreads;
 constexpr int kBroadcastDims = 3;
-// Rows of a gradient up to this long are added up from shared memory, one by each thread.
-constexpr int kLongestSummedRow = 16;
+// A row of a gradient is added up by as many threads of a warp as leave each this many terms.
+constexpr int kTermsPerThread = 8;
 
-// As Extent, below 2^31.
-struct SmallExtent {
-  uint32_t magic, shift;
-
-  static SmallExtent of(int64_t size) {
-    const int shift = Extent::of(size).shift;
-    return {uint32_t((((uint64_t{1} << shift) - size) << 32) / size + 1), uint32_t(shift)};
-  }
-  NG_DEVICE uint32_t quotient(uint32_t n) const {
-    return (static_cast<uint32_t>(uint64_t{n} * magic >> 32) + n) >> shift;
-  }
-};
+// The layouts whose whole packets are read the short way.
+enum Source { kOther, kPacked, kPackedNarrow, kOneNumberEach };
+// A float32 gradient may be stored in 16 bits, and one that is summed goes to shared memory first.
+enum Sink { kNowhere, kAsComputed, kAsHalf, kAsBFloat16, kTerms };
 
 template <class C>
 struct Stream {
@@ -34,20 +32,26 @@ struct Stream {
     const char* data;  // null for a constant
     C constant;
     DType stored;
-    int64_t step;                  // within a packet
-    bool packed, linear, streams;  // the last is both
+    Source source;
+    int64_t step;  // within a packet
+    bool packed, linear;
     // Element n lies at the sum of these times n and its quotients.
     uint32_t weight[kBroadcastDims];
   };
+  struct Output {
+    char* data;
+    Sink sink;
+    Range<C> range;  // of the sink
+  };
   int64_t count;
-  char* out[2];
+  Output out[2], sums;
   Input in[3];
   Options<C> options;
   SmallExtent extent[kBroadcastDims - 1];
   bool packets_stay_in_rows;
-  bool widens;   // whether any input has 16 bits, where the result has 32
-  bool sums[2];  // whether a gradient is added up along the rows
+  bool widens;  // whether any input has 16 bits, where the result has 32
   int tile, row, rows_in_tile;
+  int team_shift;  // 2 to this power of threads add up a row
 
   NG_DEVICE const char* address(const Input& input, uint32_t n) const {
     const uint32_t row = extent[0].quotient(n), plane = extent[1].quotient(row);
@@ -76,10 +80,14 @@ NG_DEVICE Bits read(const Stream<C>& job, int k, int64_t first, int live) {
 // As many 16-bit numbers as a packet holds floats, in its first half.
 NG_DEVICE Bits read_narrow(const Stream<float>& job, int k, int64_t first, int live) {
   const auto& input = job.in[k];
-  if (!NG_LIKELY(input.packed && input.linear && live >= 4))
-    return read<Half, true>(job, k, first, smaller(live, 4));
-  const auto half = load<Packet<uint32_t, 2>>(input.data + first * sizeof(Half));
-  return {{half.item[0], half.item[1]}};
+  if (live <= 0) return {};
+  const char* const from = input.data + first * input.step;
+  return packet_of<Half>([&](int i) {
+    if (i >= 4) return Half{};
+    i = smaller(i, live - 1);
+    return load<Half>(input.linear ? from + i * input.step
+                                   : job.address(input, uint32_t(first) + i));
+  });
 }
 
 NG_DEVICE Bits widened(Bits bits, DType stored) {
@@ -88,38 +96,116 @@ NG_DEVICE Bits widened(Bits bits, DType stored) {
   return packet_of<float>([&](int i) { return x.lane[i]; });
 }
 
-// Keeps a rule on its fast path, with no branch, and learns whether that was right.
-struct Hope {
-  bool held = true;
-
-  template <class Mask>
-  NG_DEVICE friend bool holds(Mask mask, Hope& hope) {
-    return hope.held &= all(mask), true;
+// Reads this thread's two packets of each input, from the `count` elements at `begin`.
+template <class Rule, bool kBackward, class T, bool kBroadcasts, class C>
+NG_DEVICE void read_tile(const Stream<C>& job, int64_t begin, int count, Bits (&now)[3],
+                         Bits (&next)[3]) {
+  constexpr int N = Packet<T>::kSize, kApart = kThreads * N;
+  constexpr bool kWidens = kBroadcasts && std::is_same_v<T, float>;
+  const int own = thread_index() * N;
+  const int64_t first = begin + own;
+  constexpr bool kSums = kBackward && kBroadcasts;  // whose tiles are seldom full
+  const bool is_whole = kSums ? count % N == 0 : count == kTile<T>;
+  const auto read_both = [&](auto& one, auto& other, auto&& read) {
+    if (!kSums || own < count) one = read(0);
+    if (!kSums || own + kApart < count) other = read(kApart);
+  };
+  // A broadcast input waits for its loads. That is mostly input 1, so it comes last.
+  NG_UNROLL
+  for (int turn = 0; turn < 3; ++turn) {
+    const int k = (turn + 2) % 3;
+    if (!reads_input<Rule, kBackward>(k)) continue;
+    const auto& input = job.in[k];
+    if (NG_LIKELY(is_whole && input.source == kPacked)) {
+      const char* const from = input.data + first * sizeof(T);
+      read_both(now[k], next[k], [&](int i) { return load<Bits>(from + i * sizeof(T)); });
+    } else if (kWidens && is_whole && input.source == kPackedNarrow) {
+      read_both(now[k], next[k], [&](int i) {
+        const auto half = load<Packet<uint32_t, 2>>(input.data + (first + i) * sizeof(Half));
+        return Bits{{half.item[0], half.item[1]}};
+      });
+    } else if (kBroadcasts && k == 1 && is_whole && input.source == kOneNumberEach) {
+      T one = {}, other = {};
+      read_both(one, other, [&](int i) { return load<T>(job.address(input, first + i)); });
+      now[k] = repeated(one), next[k] = repeated(other);
+    } else {
+      const auto any = [&](int i) {
+        if constexpr (kWidens) {
+          if (input.stored != DType::kFloat32)
+            return read_narrow(job, k, first + i, count - own - i);
+        }
+        return read<T, kBroadcasts>(job, k, first + i, count - own - i);
+      };
+      now[k] = any(0), next[k] = any(kApart);
+    }
   }
-  template <class Mask>
-  NG_DEVICE void add(Reason, Mask) {}
-};
+  if (!kWidens || !job.widens) return;
+  NG_UNROLL
+  for (int k = 0; k < 3; ++k) {
+    const DType stored = job.in[k].stored;
+    if (reads_input<Rule, kBackward>(k) && stored != DType::kFloat32)
+      now[k] = widened(now[k], stored), next[k] = widened(next[k], stored);
+  }
+}
 
+// Only division has kernels that round a float32 gradient to 16 bits.
+template <class Rule, bool kBackward, class T>
+constexpr bool kCanNarrow = std::is_same_v<Rule, Div> && kBackward && std::is_same_v<T, float>;
+
+NG_DEVICE bool is_narrow(Sink sink) { return sink == kAsHalf || sink == kAsBFloat16; }
+
+NG_DEVICE void store_narrow(char* to, int64_t place, Sink sink, float x) {
+  store(to + place * sizeof(Half),
+        sink == kAsHalf ? narrow<Half>(x).bits : narrow<BFloat16>(x).bits);
+}
+
+// A row in shared memory, for a team of neighbouring threads. Their whole warp makes each call.
 template <class C>
 struct SharedRow {
-  const C* terms;
-  int length;
+  const C *first, *end;  // this thread's first term, and the row's end
+  int team;
 
   template <class Term>
-  NG_INLINE C sum(Term&& term) const {
+  NG_DEVICE C sum(Term&& term) const {
     C total = 0;
     NG_NO_UNROLL
-    for (int i = 0; i < length; ++i) total += term(terms[i], C(0));
+    for (const C* each = first; each < end; each += team) total += term(*each, C(0));
+    NG_UNROLL
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance == team) break;
+      total += exchange_in_warp(total, distance);
+    }
     return total;
   }
-  NG_INLINE static bool all(bool mask) { return mask; }
+  NG_DEVICE static bool all(bool mask) { return all_in_warp(mask); }
 };
+
+// Adds up each row of the tile's `count` terms.
+template <class T, bool kNarrows, class C>
+NG_DEVICE void sum_rows(const Stream<C>& job, const C* terms, int count, Tally& tally) {
+  const int team = 1 << job.team_shift, member = thread_index() & (team - 1);
+  int i = thread_index() >> job.team_shift;
+  NG_NO_UNROLL
+  for (; !all_in_warp(i * job.row >= count); i += kThreads >> job.team_shift) {
+    SharedRow<C> row{terms + i * job.row + member, terms + smaller((i + 1) * job.row, count), team};
+    tally.lanes = member == 0 && row.first < row.end;
+    const C sum = Sum::apply<C>(row, job.sums, tally).value;
+    const uint32_t place = block_index() * job.rows_in_tile + i;
+    if (!tally.lanes) continue;
+    if (kNarrows && is_narrow(job.sums.sink)) {
+      store_narrow(job.sums.data, place, job.sums.sink, sum);
+    } else {
+      store(job.sums.data + place * sizeof(T), narrow<T>(sum));
+    }
+  }
+}
 
 template <class Rule, bool kBackward, class T, bool kBroadcasts>
 struct Packets {
   using C = Widened<T>;
   static constexpr int N = Packet<T>::kSize;
   static constexpr bool kSums = kBackward && kBroadcasts, kIndexes = std::is_same_v<Rule, ToIndex>;
+  static constexpr bool kNarrows = kBroadcasts && kCanNarrow<Rule, kBackward, T>;
   const Stream<C>& job;
   C* terms;  // of this packet, for the gradient that is summed
   int64_t first;
@@ -136,29 +222,47 @@ struct Packets {
     }
   }
 
+  template <class V, class Tally>
+  NG_DEVICE void compute(const V (&x)[3], V (&out)[2], const Options<C>& options,
+                         Tally& tally) const {
+    apply<Rule, kBackward>(x, out, options, tally);
+    NG_UNROLL
+    for (int k = 0; k < (kNarrows ? 2 : 0); ++k)
+      out[k] = saturate(out[k], is_finite(out[k]), job.out[k].range, tally);
+  }
+
   // Computes a whole packet and tests it once. Returns false, having written nothing, at a fault.
   NG_DEVICE bool try_whole(const Bits (&in)[3]) const {
     LanesOf<T> x[3], out[2];
     take_inputs(x, [&](int k) { return widen_packet<T>(in[k]); });
+    Options<C> options = job.options;
+    // Both of its gradients cost less than the branches that would leave one out.
+    if (kBackward && std::is_same_v<Rule, Div>) options.wanted = 3;
     Hope hope;
-    apply<Rule, kBackward>(x, out, job.options, hope);
+    compute(x, out, options, hope);
     if (!NG_LIKELY(hope.held)) return false;
     NG_UNROLL
     for (int k = 0; k < (kBackward ? Rule::kInputs : 1); ++k) {
+      char* const to = job.out[k].data;
+      const Sink sink = job.out[k].sink;
       if constexpr (kIndexes) {
         NG_UNROLL
         for (int i = 0; i < N; i += 2)
-          store(job.out[0] + 8 * (first + i),
+          store(to + 8 * (first + i),
                 Packet<int64_t>{{int64_t(out[0].lane[i]), int64_t(out[0].lane[i + 1])}});
-      } else if (kSums && job.sums[k]) {
+      } else if (!kBackward || sink == kAsComputed) {
+        store(to + first * sizeof(T), narrow_packet<T>(out[k]));
+      } else if (kSums && sink == kTerms) {
         NG_UNROLL
         for (int i = 0; i < N; ++i) terms[i] = out[k].lane[i];
-      } else if (!kBackward || job.out[k]) {
-        store(job.out[k] + first * sizeof(T), narrow_packet<T>(out[k]));
+      } else if constexpr (kNarrows) {
+        if (sink == kAsHalf) store(to + first * sizeof(Half), narrow_packet<Half>(out[k]));
+        if (sink == kAsBFloat16) store(to + first * sizeof(Half), narrow_packet<BFloat16>(out[k]));
       }
     }
     using Mask = typename Word<N>::Type;
-    if (!kBackward && job.out[1]) store(job.out[1] + first, static_cast<Mask>(0x0101010101010101));
+    if (!kBackward && job.out[1].data)
+      store(job.out[1].data + first, static_cast<Mask>(0x0101010101010101));
     return true;
   }
 
@@ -170,61 +274,51 @@ struct Packets {
       Lanes<C, 1> x[3], out[2] = {};
       take_inputs(x, [&](int k) { return Lanes<C, 1>(widen(rotate(in[k], T{}))); });
       tally.position = first + i, tally.lanes = i < live;
-      apply<Rule, kBackward>(x, out, job.options, tally);
+      compute(x, out, job.options, tally);
       NG_UNROLL
       for (int k = 0; k < 2; ++k) {
+        const Sink sink = job.out[k].sink;
         rotate(results[k], narrow<T>(out[k].lane[0]));
-        if (kSums && job.sums[k]) terms[i] = out[k].lane[0];
+        if (kSums && sink == kTerms) terms[i] = out[k].lane[0];
+        if (kNarrows && is_narrow(sink) && i < live)
+          store_narrow(job.out[k].data, first + i, sink, out[k].lane[0]);
       }
-      if (kIndexes && i < live) store(job.out[0] + 8 * (first + i), int64_t(out[0].lane[0]));
-      if (!kBackward && job.out[1] && i < live) store(job.out[1] + first + i, out[1].lane[0] != 0);
+      if (kIndexes && i < live) store(job.out[0].data + 8 * (first + i), int64_t(out[0].lane[0]));
+      if (!kBackward && job.out[1].data && i < live)
+        store(job.out[1].data + first + i, out[1].lane[0] != 0);
     }
     NG_UNROLL
     for (int k = 0; k < (kBackward ? Rule::kInputs : !kIndexes); ++k) {
-      if (job.out[k] && !(kSums && job.sums[k]))
-        deposit<T>(job.out[k] + first * sizeof(T), sizeof(T), live, true, results[k]);
+      if (!kBackward || job.out[k].sink == kAsComputed)
+        deposit<T>(job.out[k].data + first * sizeof(T), sizeof(T), live, true, results[k]);
     }
   }
 };
 
+// How many blocks a multiprocessor is to hold, which bounds their registers.
+template <class Rule, bool kBackward, class T>
+constexpr int least_blocks() {
+  if (sizeof(T) == 8 || kBackward) return 2;
+#if __CUDA_ARCH__ >= 800  // sm_75 has threads for only four
+  if (std::is_same_v<Rule, Div> && sizeof(T) == 4) return 5;
+#endif
+  return 3;
+}
+
 template <class Rule, bool kBackward, class T, bool kBroadcasts>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, (least_blocks<Rule, kBackward, T>()))
     elementwise_stream(const __grid_constant__ Stream<Widened<T>> job, Counter* counts) {
   using C = Widened<T>;
   using Work = Packets<Rule, kBackward, T, kBroadcasts>;
   constexpr int N = Work::N;
-  constexpr bool kSums = Work::kSums, kWidens = kBroadcasts && std::is_same_v<T, float>;
+  constexpr bool kSums = Work::kSums;
   __shared__ C terms[kSums ? kTile<T> : 1];
   const int tile = kSums ? job.tile : kTile<T>, own = thread_index() * N;
   const int64_t begin = block_index() * tile;
   const int count = smaller<int64_t>(tile, job.count - begin);
 
   Bits now[3], next[3];
-  NG_UNROLL
-  for (int k = 0; k < 3; ++k) {
-    if (!reads_input<Rule, kBackward>(k)) continue;
-    if (NG_LIKELY(job.in[k].streams && count == kTile<T>)) {
-      const char* const from = job.in[k].data + (begin + own) * sizeof(T);
-      now[k] = load<Bits>(from), next[k] = load<Bits>(from + 16 * kThreads);
-    } else {
-      const auto from = [&](int local) {
-        if constexpr (kWidens) {
-          if (job.in[k].stored != DType::kFloat32)
-            return read_narrow(job, k, begin + local, count - local);
-        }
-        return read<T, kBroadcasts>(job, k, begin + local, count - local);
-      };
-      now[k] = from(own), next[k] = from(own + kThreads * N);
-    }
-  }
-  if (kWidens && job.widens) {  // only now, since it waits for the loads
-    NG_UNROLL
-    for (int k = 0; k < 3; ++k) {
-      const DType stored = job.in[k].stored;
-      if (reads_input<Rule, kBackward>(k) && stored != DType::kFloat32)
-        now[k] = widened(now[k], stored), next[k] = widened(next[k], stored);
-    }
-  }
+  read_tile<Rule, kBackward, T, kBroadcasts>(job, begin, count, now, next);
   Tally tally;
   // Not unrolled, so that the rule's code is there once.
   NG_NO_UNROLL
@@ -237,13 +331,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 || kBackward ? 2 : 3)
   }
   if (kSums && job.row) {
     barrier();  // the tile's terms are there
-    tally.lanes = 1;
-    char* const sums =
-        (job.sums[1] ? job.out[1] : job.out[0]) + block_index() * job.rows_in_tile * sizeof(T);
-    for (int i = thread_index(); i * job.row < count; i += kThreads) {
-      SharedRow<C> row{terms + i * job.row, job.row};
-      store(sums + i * sizeof(T), narrow<T>(Sum::apply<C>(row, job.options, tally).value));
-    }
+    sum_rows<T, Work::kNarrows>(job, terms, count, tally);
   }
   tally.flush(counts);
 }
@@ -268,6 +356,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     apply<Rule, kBackward>(x, out, job.options<C>(), tally);
     NG_UNROLL
     for (int k = 0; k < 2; ++k) {
+      if (kCanNarrow<Rule, kBackward, C> && job.data[k] && job.stored[k] != job.dtype)
+        out[k] = saturate(out[k], is_finite(out[k]), range_of<C>(job.stored[k]), tally);
       if (job.data[k]) store_number(job.data[k] + offset[k], job.stored[k], out[k].lane[0]);
     }
   }
@@ -288,8 +378,7 @@ Kernel choose(const ElementwiseJob& job, int inputs) {
   for (int k = 0; k < kElementwiseOperands; ++k) {
     if (!job.data[k]) continue;
     if (is_float(job.stored[k]) && job.stored[k] != job.dtype) {
-      if (k < kFirstIn || job.dtype != DType::kFloat32 || float_size(job.stored[k]) != 2)
-        return Kernel::kStrided;
+      if (job.dtype != DType::kFloat32 || float_size(job.stored[k]) != 2) return Kernel::kStrided;
       broadcasts = true;
     }
     if (k == job.summed) continue;
@@ -308,13 +397,27 @@ Kernel choose(const ElementwiseJob& job, int inputs) {
                                   : Kernel::kStrided;
 }
 
+// A tile that is summed holds whole rows, and whole packets. So it may hold none.
+template <class T>
+int rows_in_tile(int64_t row) {
+  const int together = Packet<T>::kSize / std::gcd<int64_t>(row, Packet<T>::kSize);
+  return kTile<T> / (row * together) * together;
+}
+
 template <class T>
 Stream<Widened<T>> plan_stream(const ElementwiseJob& job) {
   constexpr int N = Packet<T>::kSize;
   const auto& loop = job.loop;
   Stream<Widened<T>> stream = {};
   stream.count = loop.count, stream.options = job.options<Widened<T>>();
-  stream.out[0] = job.data[0], stream.out[1] = job.data[1];
+  for (int k = 0; k < 2; ++k) {
+    const DType stored = job.data[k] && job.backward ? job.stored[k] : job.dtype;
+    const Sink sink = !job.data[k]                ? kNowhere
+                      : stored == job.dtype       ? kAsComputed
+                      : stored == DType::kFloat16 ? kAsHalf
+                                                  : kAsBFloat16;
+    stream.out[k] = {job.data[k], sink, range_of<Widened<T>>(stored)};
+  }
   int64_t size[kBroadcastDims];
   for (int dim = 0; dim < kBroadcastDims; ++dim)
     size[dim] = dim < loop.ndim ? loop.extent[dim].size : 1;
@@ -326,36 +429,44 @@ Stream<Widened<T>> plan_stream(const ElementwiseJob& job) {
     input.data = job.data[k], input.constant = job.constant[k];
     input.step = loop.stride[0][k], input.linear = is_linear(job, k);
     input.stored = input.data ? job.stored[k] : job.dtype;
-    const bool is_narrow = input.stored != job.dtype;
-    stream.widens |= is_narrow;
+    const bool widens = input.stored != job.dtype;
+    stream.widens |= widens;
     input.packed = input.step == float_size(input.stored) && is_aligned(input.data, 16);
-    input.streams = input.packed && input.linear && !is_narrow, input.weight[0] = input.step;
+    if (input.packed && input.linear) input.source = widens ? kPackedNarrow : kPacked;
+    if (input.data && input.step == 0 && stream.packets_stay_in_rows && !widens)
+      input.source = kOneNumberEach;
+    input.weight[0] = input.step;
     for (int dim = 1; !input.linear && dim < kBroadcastDims; ++dim) {
       input.weight[dim] = loop.stride[dim][k] - size[dim - 1] * loop.stride[dim - 1][k];
       input.packed &= loop.stride[dim][k] % 16 == 0;
     }
   }
   stream.tile = kTile<T>;
-  if (job.summed >= 0) {  // a tile then holds whole rows, and whole packets
-    stream.sums[job.summed] = true, stream.row = size[0],
-    stream.rows_in_tile = kTile<T> / (stream.row * N) * N;
+  if (job.summed >= 0) {
+    stream.sums = stream.out[job.summed], stream.row = size[0];
+    stream.out[job.summed] = {nullptr, kTerms, stream.options.range};
+    stream.rows_in_tile = rows_in_tile<T>(stream.row),
     stream.tile = stream.row * stream.rows_in_tile;
+    for (int team = 1; team < kWarp && team * kTermsPerThread < stream.row; team *= 2)
+      ++stream.team_shift;
   }
   return stream;
 }
 
-template <class Rule, bool kBackward>
+template <class Given, bool kBackward>
 void launch_rule(const ElementwiseJob& job, const Launch& launch) {
-  const Kernel kernel = choose(job, Rule::kInputs);
+  const Kernel kernel = choose(job, Given::kInputs);
   with_float_type(job.dtype, [&](auto stored) {
     using T = decltype(stored);
+    constexpr bool kPow = std::is_same_v<Given, Pow>;
+    using Rule = std::conditional_t<kPow && sizeof(T) == 2, PowBy<RoughPower>, Given>;
     if (kernel == Kernel::kStrided) {
       return start("strided", elementwise_strided<Rule, kBackward, Widened<T>>,
                    ceil_div(job.loop.count, kStridedTile), kThreads, launch, job, launch.counts);
     }
     // Only the cheapest rules notice the registers that broadcasting takes.
     constexpr bool kBinary = Rule::kInputs > 1;
-    constexpr bool kLean = std::is_same_v<Rule, Div> || (std::is_same_v<Rule, Pow> && !kBackward);
+    constexpr bool kLean = std::is_same_v<Rule, Div> || (kPow && !kBackward);
     const bool streams = kernel == Kernel::kStream;
     const auto stream = plan_stream<T>(job);
     start(streams ? "stream" : "broadcast", streams ? elementwise_stream < Rule, kBackward, T,
@@ -369,12 +480,13 @@ void launch_rule(const ElementwiseJob& job, const Launch& launch) {
 bool can_sum(const ElementwiseJob& job) {
   const auto& loop = job.loop;
   // Then the sums lie in the order of the rows.
-  int64_t step = float_size(job.dtype);
+  int64_t step = float_size(job.stored[job.summed]);
   for (int dim = 1; dim < loop.ndim; step *= loop.extent[dim++].size) {
     if (loop.stride[dim][job.summed] != step) return false;
   }
-  return loop.stride[0][job.summed] == 0 && loop.extent[0].size <= kLongestSummedRow &&
-         choose(job, 2) == Kernel::kBroadcast;
+  const int rows = with_float_type(
+      job.dtype, [&](auto stored) { return rows_in_tile<decltype(stored)>(loop.extent[0].size); });
+  return loop.stride[0][job.summed] == 0 && rows > 0 && choose(job, 2) == Kernel::kBroadcast;
 }
 
 void run(const ElementwiseJob& job, const Launch& launch) {

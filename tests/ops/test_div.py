@@ -16,6 +16,7 @@ from tests.ops.support import (
     layouts,
     leaf,
     random_bits,
+    reasons,
 )
 
 
@@ -110,6 +111,38 @@ def test_16_bits_beside_float32_are_widened_first(device, dtype, other):
         torch.testing.assert_close(
             found, [y.to(x.dtype) for x, y in zip(pair, gradients, strict=True)]
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(70, 33), (70, 1)], ids=str)
+def test_a_gradient_that_overflows_only_16_bits(device, dtype, shape):
+    size = 7e4 if dtype is torch.float16 else 3.4e38
+    incoming, expected = torch.zeros(70, 33, device=device), torch.zeros(shape)
+    incoming[[0, 40, 50, 69], [0, 5, 6, 32]] = torch.tensor([size, NAN, 3, -size], device=device)
+    top = INF if dtype is torch.float16 else torch.finfo(dtype).max
+    columns = [0, 5, 6, 32] if shape[1] > 1 else 0
+    expected[[0, 40, 50, 69], columns] = torch.tensor([top, NAN, 3, -top])
+    for a in layouts(torch.zeros(shape, dtype=dtype, device=device)):
+        a = a.detach().requires_grad_()
+        ng.safe_div(a, torch.ones_like(incoming)).backward(incoming)
+        torch.testing.assert_close(a.grad.cpu(), expected.to(dtype), rtol=0, atol=0, equal_nan=True)
+        assert reasons() == ({} if dtype is torch.float16 else {"saturated_gradient": 2})
+
+
+@pytest.mark.parametrize("spread", [1, 12, 30])
+@pytest.mark.not_on("reference")  # which differentiates another formula
+@pytest.mark.each_isa
+def test_gradients_have_the_bits_of_their_quotients(device, spread):
+    a, b, incoming = (torch.randn(3, 8000) * (torch.randn(3, 8000) * spread).exp()).to(device)
+    a[::7] *= 0
+    incoming[::5] *= 0
+    value = a / b
+    expected = incoming / b, -incoming * (value / b)
+    plain = value.isfinite() & expected[0].isfinite() & expected[1].isfinite()
+    inputs = leaf(a, device), leaf(b, device)
+    found = torch.autograd.grad(ng.safe_div(*inputs), inputs, incoming)
+    for actual, exact in zip(found, expected, strict=True):
+        assert_same_bits(actual[plain], exact[plain])
 
 
 @pytest.mark.not_on("reference")  # which has no kernel
@@ -214,6 +247,10 @@ def test_more_than_2_to_the_31_elements():
         ((1500, 3), (1500, 1)),
         ((300, 16), (300, 1)),
         ((9, 40), (9, 1)),
+        ((25, 197), (25, 1)),
+        ((7, 768), (7, 1)),
+        ((3, 2048), (3, 1)),
+        ((3, 1027), (3, 1)),
         ((40, 24), (24,)),
         ((9000,), (1,)),
         ((3, 4, 5, 8), (3, 1, 5, 8)),
@@ -236,7 +273,7 @@ def test_a_broadcast_gradient_is_summed(device, dtype, full, small):
                 assert_within_ulps(actual, expected, 8)
 
 
-@pytest.mark.parametrize("width", [4, 40])
+@pytest.mark.parametrize("width", [4, 40, 300])
 def test_a_sum_of_gradients_overflows_only_if_the_whole_does(device, backend, width):
     a, incoming = leaf([[1], [1]], device), torch.zeros(2, width, device=device)
     incoming[:, :3] = torch.tensor([[3e38, 3e38, -3e38], [3e38, 3e38, 0]])

@@ -11,6 +11,7 @@ from tests.ops.support import (
     check_derivatives,
     each_float,
     every_value,
+    layouts,
     leaf,
     random_bits,
 )
@@ -176,3 +177,16 @@ def test_common_powers_are_good_to_an_ulp_or_so(device, exponent):
     assert_within_ulps(
         ng.safe_pow(x, exponent), torch.where(exact.float().isfinite(), exact, 0), 1.5
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("exponent", [0.4, -1.7, 5, 15.9])
+def test_powers_of_every_16_bit_value_depend_on_no_neighbour(device, dtype, exponent):
+    x = every_value(dtype)
+    exact = x.double() ** torch.tensor(exponent, dtype=dtype).item()
+    fits = exact.to(dtype).isfinite()
+    value = ng.safe_pow(x.to(device), exponent).cpu()
+    assert_within_ulps(value[fits], exact[fits], 0.51)
+    order = torch.randperm(len(x))[:9000]
+    for shuffled in layouts(x[order].view(90, 100).to(device)):
+        assert torch.equal(ng.safe_pow(shuffled, exponent).cpu().flatten(), value[order])
