@@ -261,6 +261,15 @@ def test_16_bits_beside_float32_move_in_packets(gpu):
     assert (cost.bytes, cost.accesses) == (a.nbytes + 2 * b.nbytes, 3 * 1024)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT], ids=str)
+def test_a_gradient_along_rows_that_fit_a_tile_takes_one_launch(gpu, dtype):
+    a, b = draw(32, 768, dtype=dtype).requires_grad_(), draw(32, 1).requires_grad_()
+    value, incoming = ng.safe_div(a, b), draw(32, 768)
+    with metered(gpu) as cost:
+        torch.autograd.grad(value, (a, b), incoming)
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["broadcast"], 0, set())
+
+
 def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
     a, b = draw(32, 256), draw(256).requires_grad_()
     value, incoming = ng.safe_div(a, b), draw(32, 256)
