@@ -73,10 +73,9 @@ class Batch {
   // For a step to which the order of the numbers is nothing: a warp then reads neighbours.
   Matrices as_stored(py::object& tensor, Triangle read = Triangle::kBoth) const {
     const Matrices m = describe(tensor, read);
-    if (m.rows == 1 || (m.columns > 1 && std::abs(m.column_step) <= std::abs(m.row_step))) return m;
-    if (read != Triangle::kBoth)
-      read = read == Triangle::kLower ? Triangle::kUpper : Triangle::kLower;
-    return {m.data, m.stride, m.columns, m.rows, m.column_step, m.row_step, read};
+    const bool is_by_rows =
+        m.rows == 1 || (m.columns > 1 && std::abs(m.column_step) <= std::abs(m.row_step));
+    return is_by_rows ? m : m.transposed();
   }
 
   MatrixJob job(MatrixStep step, py::object& result) const {
@@ -87,7 +86,7 @@ class Batch {
   }
 
   void run(Target& target, const MatrixJob& job) const {
-    target.run(job, job.count * job.result.rows * job.result.columns);
+    target.run_with_scratch(job, job.count * job.result.rows * job.result.columns, matrices);
   }
 
   py::object new_flags() const { return new_empty(matrices, shape, dtype_object(DType::kBool)); }
@@ -158,8 +157,11 @@ Result judge(Call& call, Batch& batch, Target& target) {
   // Detached, since a view could not be changed in place.
   if (batch.right_is_vector) result.value = result.value.attr("squeeze")(-1).attr("detach")();
   job.in[0] = batch.as_stored(batch.matrices, batch.triangle());
-  if (batch.rule == kInverse)
-    job.matrix = batch.describe(batch.matrices), job.result = batch.describe(factors.judged);
+  job.is_inverse = batch.rule == kInverse;
+  if (job.is_inverse) {
+    job.in[0] = batch.describe(batch.matrices);
+    job.result = batch.describe(factors.judged).transposed();
+  }
   py::object lu, scratch;
   if (batch.right) {
     job.in[1] = batch.as_stored(batch.right),

@@ -81,7 +81,6 @@ void flag_deferred(const Deferred* kept, float* flag, const Launch& launch);
 bool can_sum(const ElementwiseJob& job);
 void run(const ElementwiseJob& job, const Launch& launch);
 void run(const FixedJob& job, const Launch& launch);
-void run(const MatrixJob& job, const Launch& launch);
 void run(const FoldJob& job, const Launch& launch);
 void run(const CoordinateJob& job, const Launch& launch);
 
@@ -93,6 +92,8 @@ void run(const SampleJob& job, const Launch& launch);
 
 int64_t scratch_bytes(const RowJob& job);
 void run(const RowJob& job, char* scratch, const Launch& launch);
+int64_t scratch_bytes(const MatrixJob& job);
+void run(const MatrixJob& job, char* scratch, const Launch& launch);
 int64_t scratch_bytes(const ProjectJob& job);
 void run(const ProjectJob& job, char* scratch, const Launch& launch);
 
