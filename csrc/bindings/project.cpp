@@ -177,7 +177,7 @@ class ProjectCall {
       one.slot[kLastRow + 3] = one.slot[kLastPoseRow + 3] = 1;
       matrix.for_each_slot(
           [&](int slot, int row, int column) { one.slot[slot] = number(row, column); });
-      bends ? one.inspect<kOnlyCommonLenses>(job.form) : one.inspect<kNoLenses>(job.form);
+      bends ? one.inspect<kOnlyPinhole>(job.form) : one.inspect<kNoLenses>(job.form);
       if (one.usable || one.probe != 0) return;
       py::list numbers;
       for (int k = 0; k < 16; ++k) numbers.append(one.slot[kMatrix + k]);

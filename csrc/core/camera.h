@@ -27,18 +27,24 @@ enum Slot {
 // How far the last row of a pose may be from (0, 0, 0, 1), as after an inversion in float32.
 constexpr double kPoseRounding = 0x1p-17;
 
+// Unlike `&&`, this works out every test first, so a GPU takes no branch for each.
+template <class M, class... More>
+NG_INLINE M all_of(M first, More... more) {
+  return (first && ... && more);
+}
+
 template <class V>
 NG_INLINE Mask<V> ends_a_pose(const V* row) {
   return magnitude(row[0]) + magnitude(row[1]) + magnitude(row[2]) + magnitude(row[3] - V(1)) <=
          V(kPoseRounding);
 }
 
-enum class Intrinsics : uint8_t { kNone, kFocal, kMatrix };
+enum class Intrinsics { kNone, kFocal, kMatrix };
 
 struct ProjectForm {
   bool has_pose;
   Intrinsics intrinsics;
-  int8_t lens;  // its place in kLensModels, or kNoLens
+  int lens;  // its place in kLensModels, or kNoLens
   bool is_wide;
   bool sees_behind;  // whether the angle from the axis limits a ray, and not the sign of z
   bool has_depth;    // in the result of a projection, or the input of its inverse
@@ -126,7 +132,7 @@ struct Camera {
     probe = V(0);
     NG_UNROLL
     for (int i = 0; i < (kSet == kNoLenses ? kLens : kSlots); ++i) {
-      if (i != kFoldLimit) probe = probe + slot[i] * V(0);
+      if (i != kFoldLimit) probe = multiply_add(slot[i], V(0), probe);
     }
     const V *const m = slot + kMatrix, zero(0);
     usable = probe == zero && ends_a_pose(slot + kLastPoseRow);
@@ -161,8 +167,8 @@ NG_INLINE V largest_of(Point<V> p) {
 template <class V, class O>
 NG_INLINE Mask<V> lies_in_image(const ProjectForm& form, const O& options, Point<V> pixel) {
   if (!form.has_image_size) return !Mask<V>{};
-  return pixel.x >= V(0) && pixel.x < V(options.width) && pixel.y >= V(0) &&
-         pixel.y < V(options.height) && pixel.z > V(options.nearest_seen);
+  return all_of(pixel.x >= V(0), pixel.x < V(options.width), pixel.y >= V(0),
+                pixel.y<V(options.height), pixel.z> V(options.nearest_seen));
 }
 
 // What backward needs in both directions. An invalid point's intermediates may be NaN, so its terms
@@ -188,8 +194,16 @@ struct Pullback {
     }
   }
 
+  NG_INLINE void add(int index, V a, V b, Mask<V> mask) const {
+    if constexpr (sizeof(V) == sizeof(C)) {
+      if (form.camera_gradients && mask) sums[index] = multiply_add(a, b, sums[index]);
+    } else {
+      add(index, a * b, mask);
+    }
+  }
+
   NG_INLINE void note_incoming(Point<V> g, Mask<V> mask) {
-    const V probe = g.x * V(0) + g.y * V(0) + g.z * V(0);
+    const V probe = multiply_add(g.x, V(0), multiply_add(g.y, V(0), g.z * V(0)));
     add(kIncomingProbe, probe, mask), incoming_finite = probe == V(0);
   }
 

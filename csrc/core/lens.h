@@ -241,7 +241,7 @@ struct LensModel {
   bool is_wide;
 };
 
-constexpr int kNoLens = -1, kCommonLenses = 2;
+constexpr int kNoLens = -1, kPinholeLens = 0, kFisheyeLens = 1;
 // In the order of `with_lens`, and as `LENSES` in numguard/reference/lenses.py.
 constexpr LensModel kLensModels[] = {
     {"pinhole", 1 << 4 | 1 << 5 | 1 << 8, false},
@@ -256,7 +256,7 @@ constexpr LensModel kLensModels[] = {
 };
 
 // Which lenses some code is compiled for. Each more costs registers and build time.
-enum LensSet { kNoLenses, kOnlyCommonLenses, kAllLenses };
+enum LensSet { kNoLenses, kOnlyPinhole, kOnlyFisheye, kAllLenses };
 
 template <class T>
 struct Tag {
@@ -266,9 +266,11 @@ struct Tag {
 // Calls `body(Tag<Lens>)`.
 template <class V, LensSet kSet, class Body>
 NG_INLINE void with_lens(int lens, Body&& body) {
-  if (lens == 0) return body(Tag<Perspective<V, PlainRational>>{});
-  if (lens == 1 || kSet != kAllLenses) return body(Tag<Equidistant<V, FourRadial>>{});
+  if constexpr (kSet == kOnlyPinhole) return body(Tag<Perspective<V, PlainRational>>{});
+  if constexpr (kSet == kOnlyFisheye) return body(Tag<Equidistant<V, FourRadial>>{});
   if constexpr (kSet == kAllLenses) {
+    if (lens == kPinholeLens) return with_lens<V, kOnlyPinhole>(lens, body);
+    if (lens == kFisheyeLens) return with_lens<V, kOnlyFisheye>(lens, body);
     if (lens == 2) return body(Tag<Perspective<V, Tilted>>{});
     if (lens == 3) return body(Tag<Equidistant<V, ThinPrism>>{});
     if (lens == 4) return body(Tag<Equidistant<V, SixTwoFour>>{});
@@ -280,11 +282,17 @@ NG_INLINE void with_lens(int lens, Body&& body) {
 }
 
 // The squared radius (for a fisheye, the squared angle) at which the distorted one stops rising.
-NG_INLINE double fold_limit(int lens, const double* k) {
+template <class Search = Bisection>
+NG_INLINE double fold_limit(int lens, const double* k, int ignored_bits = 0,
+                            const Search& search = {}) {
   Polynomial rising[2] = {};
   with_lens<double, kAllLenses>(
       lens, [&](auto tag) NG_LAMBDA { decltype(tag)::Type::rising(k, rising); });
-  return smaller(first_sign_change(rising[0]), first_sign_change(rising[1]));
+  double limit = kInfinity;
+  NG_NO_UNROLL
+  for (const Polynomial& each : rising)
+    limit = smaller(limit, first_sign_change(each, ignored_bits, search));
+  return limit;
 }
 
 struct FoldJob {
@@ -295,11 +303,18 @@ struct FoldJob {
   int width;
   int64_t cameras, camera_stride, step;
 
-  NG_INLINE void solve(int64_t camera) const {
-    double k[kLensCoefficients] = {};
-    for (int i = 0; i < width; ++i)
-      k[i] = load_float<double>(coefficients + camera * camera_stride + i * step, stored);
-    store_number(limits + camera * float_size(dtype), dtype, fold_limit(lens, k));
+  template <class Search = Bisection>
+  NG_INLINE void solve(int64_t camera, const Search& search = {}) const {
+    double k[kLensCoefficients];
+    with_float_type(stored, [&](auto number) NG_LAMBDA {
+      const char* address = coefficients + camera * camera_stride;
+      NG_UNROLL
+      for (int i = 0; i < kLensCoefficients; ++i, address += step)
+        k[i] = widen(i < width ? at<decltype(number)>(address) : number);
+    });
+    const double limit =
+        fold_limit(lens, k, dtype == DType::kFloat64 ? 0 : kBitsBeyondFloat, search);
+    if (search.rank == 0) store_number(limits + camera * float_size(dtype), dtype, limit);
   }
 };
 

@@ -26,6 +26,7 @@ NG_DEVICE void barrier() { __syncthreads(); }
 NG_DEVICE bool barrier_any(bool flag) { return __syncthreads_or(flag); }
 
 NG_DEVICE bool all_in_warp(bool flag) { return __all_sync(0xffffffffu, flag); }
+NG_DEVICE int count_in_warp(bool flag) { return __popc(__ballot_sync(0xffffffffu, flag)); }
 
 NG_DEVICE int count_bits(unsigned bits) { return __popc(bits); }
 NG_DEVICE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }

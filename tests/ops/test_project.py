@@ -6,7 +6,9 @@ import numguard as ng
 from tests.ops.support import (
     INF,
     NAN,
+    assert_near,
     assert_same_bits,
+    assert_within_ulps,
     check_derivatives,
     each_float,
     layouts,
@@ -81,6 +83,11 @@ def formula(points, form, camera):
     if "princpt" in camera:
         ray = ray * camera["camera"][:, None] + camera["princpt"][:, None]
     return torch.cat([ray, z], -1)
+
+
+def assert_same(backend, actual, expected):
+    """The last bit of torch's own arc tangent depends on where a number lies in its tensor."""
+    (torch.testing.assert_close if backend == "reference" else assert_same_bits)(actual, expected)
 
 
 each_form = pytest.mark.parametrize(
@@ -182,6 +189,85 @@ def test_a_bad_point_at_every_head_tail_and_tile_edge(device, dtype):
         assert ng.events(reset=True) == {("safe_project", "zero_denominator"): int((~mask).sum())}
 
 
+@pytest.mark.parametrize("form", ["matrix", "pinhole", "fisheye"])
+@pytest.mark.parametrize(
+    ("batch", "count"), [(261, 1), (131, 2), (70, 3), (9, 24), (3, 65), (2, 300), (1, 17001)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.each_value_once
+def test_a_camera_in_a_batch_acts_as_it_does_alone(device, backend, form, batch, count, dtype):
+    """On a GPU a camera has a thread, part of a warp, a block or many blocks."""
+    start = cloud(batch, count)
+    start[0, 0], start[-1, -1, 2] = NAN, -50
+    parts = cameras(form, batch)
+    parts["camera"] = parts["camera"].float()  # beside float64, a part of another dtype
+    incoming = torch.randn(batch, count, 3).to(device, dtype)
+
+    def results(chosen, layout):
+        points = leaf(start[chosen], device, dtype)
+        camera = {
+            name: leaf(part[chosen], device, min(dtype, part.dtype, key=lambda x: x.itemsize))
+            for name, part in parts.items()
+        }
+        value, mask = project(layout(points), form, camera, near=0.0, return_mask=True)
+        gradients = torch.autograd.grad(value, [points, *camera.values()], incoming[chosen])
+        return value, mask, *gradients
+
+    together = results(slice(None), lambda x: x)
+    assert reasons() == {"nonfinite_input": 1, "behind_camera": 1}
+    for item in {0, batch // 2, batch - 1}:
+        alone = results(slice(item, item + 1), lambda x: x.mT.contiguous().mT)
+        for found, expected in zip(together[:3], alone, strict=False):
+            assert_same(backend, found[item], expected[0])
+        for found, expected in zip(together[3:], alone[3:], strict=True):
+            assert_near(found[item], expected[0], 64 * torch.finfo(found.dtype).eps)
+
+
+@pytest.mark.parametrize(("batch", "count"), [(150, 1), (5, 24), (2, 300)])
+def test_a_cameras_gradient_saturates_unless_an_incoming_one_was_not_finite(device, batch, count):
+    points, incoming = torch.ones(batch, count, 3), torch.ones(batch, count, 2)
+    points[:, -1, 0], incoming[-1, -1, 0], incoming[0, -1, 0] = 1e30, 1e30, INF
+    focal = leaf(torch.ones(batch, 2), device)
+    value = ng.safe_project(points.to(device), focal, torch.zeros(batch, 2), keep_depth=False)
+    value.backward(incoming.to(device))
+    expected = torch.tensor([1e30, count]).repeat(batch, 1)
+    expected[0, 0], expected[-1, 0] = INF, torch.finfo().max
+    assert torch.equal(focal.grad.cpu(), expected) and reasons() == {"saturated_gradient": 1}
+
+
+@pytest.mark.parametrize(
+    ("form", "shape"),
+    [
+        ("pinhole", (3, 5463)),
+        ("fisheye", (3, 5463)),
+        ("matrix", (601, 221)),
+        pytest.param("matrix", (1025, 1027), marks=pytest.mark.exhaustive(on=["reference"])),
+    ],
+)
+def test_many_points_act_as_few_do(device, backend, form, shape):
+    """A GPU's thread then takes packets of them, or several in turn."""
+    period, camera = (
+        127,
+        {name: part.float().to(device) for name, part in cameras(form, shape[0]).items()},
+    )
+    few, incoming = cloud(shape[0], period).float(), torch.randn(shape[0], period, 3)
+    few[:, 5], few[:, -1, 2] = NAN, -50
+    places = torch.arange(shape[1]) % period
+
+    def results(chosen):
+        points = leaf(few[:, chosen], device)
+        value, mask = project(points, form, camera, near=0.0, return_mask=True)
+        return value, mask, *torch.autograd.grad(value, points, incoming[:, chosen].to(device))
+
+    found = results(places)
+    assert reasons() == {
+        "nonfinite_input": shape[0] * (places == 5).sum(),
+        "behind_camera": shape[0] * (places == period - 1).sum(),
+    }
+    for many, expected in zip(found, results(slice(None)), strict=True):
+        assert_same(backend, many, expected[:, places])
+
+
 def test_what_an_invalid_point_keeps(device):
     points = leaf([[1, 2, 0], [1, 2, -4], [NAN, 2, 4], [1e38, 0, 1e-3], [1, 2, INF]], device)
     assert ng.safe_project(points)[1].tolist() == [-0.25, -0.5, -4]
@@ -281,6 +367,19 @@ def test_fold_back_starts_where_the_radius_stops_rising(device, model):
     mask = ng.safe_project(rays, distortion=k.to(device), model=model, return_mask=True)[1].cpu()
     rising = (radius.diff() > 0).cumprod(1).sum(1) + 1
     assert (mask.sum(1) - rising).abs().max() <= 1 and 10 < (rising < 1500).sum() < 60
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("count", [40, 1100])
+def test_a_fold_is_found_to_the_last_bits(device, dtype, count):
+    """On a GPU a warp searches for each of a few, and a thread for each of many."""
+    k = torch.zeros(count, 8, dtype=dtype)
+    k[:, 0], k[:, 1] = -torch.logspace(-6, 6, count), torch.rand(count) * 0.44
+    k[:, 1] *= k[:, 0] ** 2
+    b, a = 3 * k[:, 0].double(), 5 * k[:, 1].double()
+    exact = 2 / (-b + (b * b - 4 * a).sqrt())  # where 1 + b s + a s^2 first is 0
+    found = torch.ops.numguard.fold_limits(k.to(device), 0)[:, 0]
+    assert_within_ulps(found, exact, 0.501 if dtype is torch.float32 else 32)
 
 
 def test_the_error_names_the_vertex_and_the_straddle(device):

@@ -123,6 +123,13 @@ T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   return value;
 }
 
+inline unsigned __ballot_sync(unsigned lanes, int flag) {
+  unsigned bits = unsigned{flag != 0} << threadIdx.x % 32;
+  for (int distance = 16; distance > 0; distance /= 2)
+    bits |= __shfl_xor_sync(lanes, bits, distance);
+  return bits;
+}
+
 template <class T>
 T __ldca(const T* address) {
   return *emulator::aligned(address);
