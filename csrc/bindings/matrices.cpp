@@ -66,8 +66,11 @@ Result judge(Call& call, Batch& batch, Target& target) {
   // Detached, since a view could not be changed in place.
   if (batch.right_is_vector) result.value = result.value.attr("squeeze")(-1).attr("detach")();
   job.in[0] = batch.as_stored(batch.matrices, batch.triangle());
-  if (batch.rule == kInverse)
-    job.matrix = batch.describe(batch.matrices), job.result = batch.describe(factors.judged);
+  job.is_inverse = batch.rule == kInverse;
+  if (job.is_inverse) {
+    job.in[0] = batch.describe(batch.matrices);
+    job.result = batch.describe(factors.judged).transposed();
+  }
   py::object lu, scratch;
   if (batch.right) {
     job.in[1] = batch.as_stored(batch.right),
