@@ -95,6 +95,7 @@ Result judge(Call& call, Batch& batch, Target& target) {
 Result matrices_forward(Call& call) {
   Batch batch(call);
   if (is_small(batch)) return small_forward(call, batch);
+  batch.prepare_for_torch();
   if (batch.rule != kCholesky) {
     Target target(batch.a.device, &call);
     const Result result = judge(call, batch, target);
@@ -172,6 +173,7 @@ py::object spectral_gradient(const Batch& batch, Target& target, const py::tuple
 void matrices_backward(Call& call, py::handle gradient, Gradients& found) {
   Batch batch(call);
   if (is_small(batch)) return small_backward(call, batch, gradient, found);
+  batch.prepare_for_torch();
   if (!call.computed) {  // a registered op keeps only its inputs
     Target uncounted(batch.a.device);
     if (batch.rule == kCholesky) uncounted.wait_for_counts();

@@ -23,7 +23,7 @@ class Batch {
   int64_t rows, columns, rank, right_sides = 0;
   double fill = 0, max_jitter = 0;
   Shape shape;
-  py::object matrices, right;  // detached; the second is a system's right side, as matrices
+  py::object matrices, right;  // the second is a system's right side
   bool right_is_vector = false;
 
   explicit Batch(const Call& call) : call(call), rule(Factorisation(call.op.rule)) {
@@ -40,10 +40,20 @@ class Batch {
     decline_unless(as_flag(call.option(1)));
     View b = read(1, right);
     right_is_vector = b.ndim == 1 || b.has_shape_of(Shape(a.shape, a.end() - 1));
-    if (right_is_vector) right = right.attr("unsqueeze")(-1), b = b.unsqueezed(b.ndim);
+    if (right_is_vector) b = b.unsqueezed(b.ndim);
     decline_unless(b.has_dtype_of(a) && b.device == a.device && b.ndim >= 2 &&
                    b.shape[b.ndim - 2] == rows);
     shape.broadcast(Shape(b.shape, b.end() - 2)), right_sides = b.shape[b.ndim - 1];
+  }
+
+  // Before torch's ops get the two: detaches them, and makes a vector a column.
+  void prepare_for_torch() {
+    for (py::object* each : {&matrices, &right}) {
+      if (!*each) continue;
+      decline_unless(!py::type::handle_of(*each).is(torch.ForeignArray));
+      *each = each->attr("detach")();
+    }
+    if (right_is_vector) right = right.attr("unsqueeze")(-1);
   }
 
   Triangle triangle() const {
@@ -98,12 +108,10 @@ class Batch {
     decline_unless(max_jitter >= 0 && max_jitter < kInfinity);
   }
 
-  View read(int k, py::object& detached) const {
-    const py::handle x = call.input(k);
-    const View seen = view(x);
-    decline_unless(!py::type::handle_of(x).is(torch.ForeignArray) && seen.is_real_float() &&
-                   seen.item_size >= 4 && seen.count > 0);
-    return detached = x.attr("detach")(), seen;
+  View read(int k, py::object& kept) const {
+    const View seen = view(kept = share(call.input(k)));
+    decline_unless(seen.is_real_float() && seen.item_size >= 4 && seen.count > 0);
+    return seen;
   }
 };
 

@@ -32,10 +32,7 @@ struct SmallRule {
   }
 };
 
-SmallOperand as_operand(const Matrices& m, bool is_transposed = false) {
-  return is_transposed ? SmallOperand{m.data, m.stride, m.column_step, m.row_step}
-                       : SmallOperand{m.data, m.stride, m.row_step, m.column_step};
-}
+SmallOperand as_operand(const Matrices& m) { return {m.data, m.stride, m.row_step, m.column_step}; }
 
 class SmallCall {
  public:
@@ -47,9 +44,8 @@ class SmallCall {
     job.rule = rule_.place, job.dtype = batch.a.dtype, job.count = batch.shape.elements();
     job.options = {call.backward, call.wanted != 0, int(batch.right_sides), batch.fill,
                    batch.max_jitter};
-    // What the kernels read of an upper triangle is the lower one of its transpose.
-    job.read[0] = as_operand(batch.describe(batch.matrices), is_upper());
-    if (batch.right) attach_sides(batch.describe(batch.right), job.read + 1);
+    job.read[0] = as_lower(batch.describe(batch.matrices));
+    if (batch.right) attach_like_right(batch.right, job.read + 1);
   }
 
   bool is_decomposition() const { return batch_.rule >= kEigh; }
@@ -79,12 +75,15 @@ class SmallCall {
     if (batch_.right) return attach_like_right(tensor, all + rule_.inputs);
     const Matrices m = batch_.describe(tensor, Triangle::kBoth, is_decomposition() ? 1 : 2);
     if (is_decomposition()) return rule_.unpack(m.data, m.stride, m.column_step, all);
-    all[1] = as_operand(m, is_upper());
+    all[1] = as_lower(m);
   }
 
   void attach_like_right(py::object& tensor, SmallOperand* sides) const {
-    if (!batch_.right_is_vector) return attach_sides(batch_.describe(tensor), sides);
-    sides[0] = as_operand(batch_.describe(tensor, Triangle::kBoth, 1));
+    const Matrices m = batch_.right_is_vector
+                           ? batch_.describe(tensor, Triangle::kBoth, 1).transposed()
+                           : batch_.describe(tensor);
+    for (int side = 0; side < m.columns; ++side)
+      sides[side] = {m.data + side * m.column_step, m.stride, 0, m.row_step};
   }
 
   void run(Target& target) const { target.run(job, 64 * job.count); }
@@ -93,11 +92,9 @@ class SmallCall {
   Batch& batch_;
   const SmallRule rule_;
 
-  bool is_upper() const { return batch_.triangle() == Triangle::kUpper; }
-
-  static void attach_sides(const Matrices& m, SmallOperand* sides) {
-    for (int side = 0; side < m.columns; ++side)
-      sides[side] = {m.data + side * m.column_step, m.stride, 0, m.row_step};
+  // The rules know only the lower triangle.
+  SmallOperand as_lower(const Matrices& m) const {
+    return as_operand(batch_.triangle() == Triangle::kUpper ? m.transposed() : m);
   }
 };
 

@@ -41,14 +41,33 @@ NG_DEVICE float rough_reciprocal(float x) {
 #endif
 }
 
-NG_DEVICE float rough_exponential(float x) {
-  x *= static_cast<float>(M_LOG2E);
+NG_DEVICE float rough_log2(float x) {
+#ifdef __CUDACC__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return log2f(fabsf(x) < 0x1p-126f ? 0 : x);
+#endif
+}
+
+NG_DEVICE float rough_exp2(float x) {
 #ifdef __CUDACC__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
   return exp2f(x);
 #endif
+}
+
+NG_DEVICE float rough_exponential(float x) { return rough_exp2(x * static_cast<float>(M_LOG2E)); }
+
+// Keeps the compiler from taking the sum behind an address apart, and redoing it for each access.
+NG_DEVICE char* opaque(char* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
 }
 
 template <class T>

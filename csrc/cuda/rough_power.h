@@ -9,15 +9,8 @@ struct RoughPower {
   // Off by less than a hundredth of a 16-bit result's last place. It holds for a normal or zero x,
   // |y| <= 16 and a normal result, and says if that was so.
   NG_DEVICE static bool try_one(float x, float y, float& result) {
-#ifdef __CUDACC__
-    float exponent;
-    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(x));
-    exponent *= y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
-#else
-    const float exponent = log2f(fabsf(x) < 0x1p-126f ? 0 : x) * y;
-    result = exp2f(exponent);
-#endif
+    const float exponent = rough_log2(x) * y;
+    result = rough_exp2(exponent);
     return ((fabsf(exponent) < 125) & (fabsf(y) <= 16)) | (!bit_cast<uint32_t>(x) & (y > 0));
   }
 

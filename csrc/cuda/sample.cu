@@ -51,15 +51,6 @@ struct Tiling {
   }
 };
 
-// Keeps the compiler from taking the sum behind an address apart, and redoing it for each pixel.
-NG_DEVICE char* opaque(char* address) {
-#ifdef __CUDA_ARCH__
-  asm("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-#endif
-  return address;
-}
-
 // What one thread has to do.
 template <class T, class F>
 struct Work {

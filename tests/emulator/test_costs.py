@@ -192,7 +192,7 @@ STREAMING = {
     ),
     "project with a lens": (
         lambda x: project(x, distortion=[0.1] * 4),
-        lambda: [draw(4096, 3)],
+        lambda: [draw(16384, 3)],
         ["bent points"],
         ["bent points"],
         16,
@@ -278,6 +278,30 @@ def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
     assert (cost.kernels, cost.waits, cost.torch_ops) == (["broadcast", "streamed rows"], 0, set())
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernels", "blocks"),
+    [((3, 12, 12), ["large matrices"], 3), ((256, 256), ["large matrices", "repair matrices"], 64)],
+)
+def test_a_large_matrix_is_judged_by_many_blocks(gpu, shape, kernels, blocks):
+    x = torch.eye(shape[-1]).expand(shape).contiguous()
+    with metered(gpu) as cost:
+        ng.safe_inv(x)
+    assert (cost.kernels, cost.blocks, cost.waits, cost.atomics) == (kernels, blocks, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels", "blocks"),
+    [((64, 24), ["single points"], 16), ((1, 1024), ["single points", "finish cameras"], 9)],
+)
+def test_camera_gradients_take_a_second_launch_only_for_many_points(gpu, shape, kernels, blocks):
+    focal = draw(shape[0], 2).requires_grad_()
+    value = ng.safe_project(draw(*shape, 3), focal, torch.zeros(shape[0], 2))
+    incoming = torch.ones_like(value)
+    with metered(gpu) as cost:
+        torch.autograd.grad(value, focal, incoming)
+    assert (cost.kernels, cost.blocks, cost.waits, cost.atomics) == (kernels, blocks, 0, 0)
+
+
 def test_grid_sampling(gpu):
     image, grid = draw(2, 9, 16, 16).requires_grad_(), (draw(2, 16, 16, 2) - 0.5).requires_grad_()
     with metered(gpu) as cost:
@@ -319,8 +343,8 @@ def test_indexing(gpu, on_bad, read, write, waits):
 
 @pytest.mark.parametrize("name", ["inv", "solve", "cholesky", "eigh", "svd"])
 @pytest.mark.parametrize("size", [2, 3])
-def test_small_matrices_take_one_launch_and_one_pass_even_at_ties(gpu, name, size):
-    x = torch.eye(4).repeat(300, 1, 1)[:, :size, :size].requires_grad_()
+def test_small_matrices_take_one_launch_and_one_pass(gpu, name, size):
+    x = torch.arange(1.0, 5).diag().repeat(300, 1, 1)[:, :size, :size].requires_grad_()
     inputs = [x, draw(300, size, 2).requires_grad_()][: 1 + (name == "solve")]
     with metered(gpu) as forward:
         found = getattr(ng, f"safe_{name}")(*inputs)

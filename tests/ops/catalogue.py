@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     call: Callable
     plain: Callable
     repair: str = "fill"
+    waits: bool = False  # for a GPU in every mode, as its namesake does
 
 
 def rows(x):
@@ -108,11 +109,32 @@ def matrices(x):
     return marked(lambda x: outer(x, x) + eye(x) * eye(x).sum(0).cumsum(0).square(), x)
 
 
-def decomposition(ours, theirs, invariant):
-    """`invariant` does not depend on the signs of the vectors."""
+def large_matrices(x):
+    """The same at 5 x 5, which torch factors."""
+
+    def make(x):
+        wide, places = torch.cat([x, x[:, :2]], 1), torch.arange(1, 6, device=x.device)
+        return outer(wide, wide) + places.square().to(x.dtype).diag()
+
+    return marked(make, x)
+
+
+def inverse(make):
     return Entry(
-        lambda x, **options: invariant(*ours(matrices(x), **options)),
-        lambda x: invariant(*theirs(matrices(x))),
+        lambda x, **options: ng.safe_inv(make(x), **options) * 2,
+        lambda x: torch.linalg.inv(make(x)) * 2,
+    )
+
+
+def decomposition(name, make):
+    def invariant(*parts):  # to the signs of the vectors
+        u, values, v = (parts[1], *parts) if name == "eigh" else (*parts[:2], parts[2].mT)
+        return u * values[:, None] * v
+
+    return Entry(
+        lambda x, **options: invariant(*getattr(ng, f"safe_{name}")(make(x), **options)),
+        lambda x: invariant(*getattr(torch.linalg, name)(make(x))),
+        waits=make is large_matrices,
     )
 
 
@@ -184,20 +206,26 @@ CATALOGUE = {
         lambda x: 1.5 * x.square().sum(1).sqrt(),
     ),
     # Each is scaled, since torch's own op keeps its result for backward too.
-    "inv": Entry(
-        lambda x, **options: ng.safe_inv(matrices(x), **options) * 2,
-        lambda x: torch.linalg.inv(matrices(x)) * 2,
-    ),
+    "inv": inverse(matrices),
+    "large_inv": inverse(large_matrices),
     "solve": Entry(
         lambda x, **options: ng.safe_solve(matrices(x), x, **options) * 2,
         lambda x: (torch.linalg.inv(matrices(x)) * x[:, None]).sum(2) * 2,
+    ),
+    "large_solve": Entry(
+        lambda x, **options: (
+            ng.safe_solve(large_matrices(x), x[:, :1].expand(-1, 5), **options) * 2
+        ),
+        lambda x: torch.linalg.inv(large_matrices(x)).sum(2) * x[:, :1] * 2,
     ),
     "cholesky": Entry(
         lambda x, **options: ng.safe_cholesky(matrices(x), **options) * 2,
         lambda x: torch.linalg.cholesky(matrices(x)) * 2,
     ),
-    "svd": decomposition(ng.safe_svd, torch.linalg.svd, lambda u, s, vh: u * s[:, None] * vh.mT),
-    "eigh": decomposition(ng.safe_eigh, torch.linalg.eigh, lambda w, v: v * w[:, None] * v),
+    "svd": decomposition("svd", matrices),
+    "eigh": decomposition("eigh", matrices),
+    "large_svd": decomposition("svd", large_matrices),
+    "large_eigh": decomposition("eigh", large_matrices),
     "unproject": Entry(
         lambda x, **options: ng.safe_unproject(x[:, :2], x[:, 2], **camera(x), **options),
         plain_unproject,

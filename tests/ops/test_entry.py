@@ -29,18 +29,21 @@ KERNELS = {
     **{
         name: (f"safe_{name}", ["fixed rows"], ["fixed rows"])
         for name in CATALOGUE
-        if name.startswith(("norm", "rotation")) or "matrix" in name
+        if name.startswith(("norm", "rotation", "nearest")) or "matrix" in name
     },
     **{
         name: (f"safe_{name}", ["short rows"], ["short rows"])
         for name in ("logsumexp", "var", "std")
     },
     **dict.fromkeys(("mean", "masked_mean"), ("safe_mean", ["streamed rows"], ["streamed rows"])),
-    "inv": ("safe_inv", ["matrices"], ["matrices"]),
-    "solve": ("safe_solve", ["matrices"], ["matrices"] * 2),
-    "cholesky": ("safe_cholesky", ["matrices"], ["matrices"]),
-    "svd": ("safe_svd", ["matrices"] * 2, ["couple", "matrices"]),
-    "eigh": ("safe_eigh", ["matrices"] * 2, ["couple", "matrices"]),
+    **{
+        name: (f"safe_{name}", ["small matrices"], ["small matrices"])
+        for name in ("inv", "solve", "cholesky", "svd", "eigh")
+    },
+    "large_inv": ("safe_inv", ["matrices"], ["matrices"]),
+    "large_solve": ("safe_solve", ["matrices"], ["matrices"] * 2),
+    "large_svd": ("safe_svd", ["matrices"] * 2, ["couple", "matrices"]),
+    "large_eigh": ("safe_eigh", ["matrices"] * 2, ["couple", "matrices"]),
     "unproject": ("safe_unproject", *[["fold limits", "single points"]] * 2),
     "softmax": ("safe_softmax", ["short rows"], ["short rows"]),
     "grid_sample": ("safe_grid_sample", ["sample"], ["memset", "sample"]),
@@ -143,15 +146,14 @@ def isa_of(backend):
 @pytest.mark.not_on("reference")
 def test_the_kernels_really_run(device, backend, name):
     """Or every other test here could be testing the reference."""
-    is_mended_natively = name != "cholesky"  # whose search for a jitter is torch's ops
-    x = (faulty if is_mended_natively else healthy)(device=device).float().requires_grad_()
+    x = faulty(device=device).float().requires_grad_()
     entry = CATALOGUE[name]
     op, *on_gpu = KERNELS[name]
     with kernel_log() as forward:
         value = entry.call(x, on_bad=entry.repair)
     with kernel_log() as backward:
         value.backward(torch.ones_like(value))
-    assert bool(ng.events()) == is_mended_natively and op in forward
+    assert ng.events() and op in forward
     for log, expected in zip((forward, backward), on_gpu, strict=True):
         kernels = [each for each in log if not each.startswith(("safe_", op))]
         if backend in ("emulated", "cuda"):

@@ -11,7 +11,7 @@ from tests.ops.support import NAN, kernel_log
 from tests.ops.test_transforms import batched, dual, loss_of
 
 # Building a map waits, to refuse duplicates.
-NO_WAIT = [name for name in CATALOGUE if name != "coordinates"]
+NO_WAIT = [name for name, entry in CATALOGUE.items() if not entry.waits and name != "coordinates"]
 
 
 @pytest.mark.parametrize("name", NO_WAIT)
@@ -149,7 +149,7 @@ def test_a_graph_replays_on_new_data_and_counts(cuda_device, name):
         assert not finite and ng.events(reset=True) == counted
 
 
-@pytest.mark.parametrize("name", [*NO_WAIT, "check_finite_"])
+@pytest.mark.parametrize("name", [*NO_WAIT, "large_svd", "large_eigh", "check_finite_"])
 def test_raising_cannot_be_captured(cuda_device, name):
     call = CATALOGUE[name].call if name in CATALOGUE else ng.check_finite_
     x = healthy(device=cuda_device)

@@ -5,6 +5,7 @@
 
 #include <type_traits>
 
+#include "core/estimates.h"
 #include "core/small/job.h"
 
 namespace numguard {
@@ -59,40 +60,6 @@ struct JacobiRotation {
   NG_INLINE void turn(V& first, V& second) const {
     const V turned = multiply_add(cosine, first, -sine * second);
     second = multiply_add(cosine, second, sine * first), first = turned;
-  }
-
- private:
-  // A GPU has one instruction for each of these, which is good to two units in the last place.
-#ifdef __CUDA_ARCH__
-  static constexpr bool kEstimates = sizeof(C) == 4;
-#else
-  static constexpr bool kEstimates = false;
-#endif
-
-  NG_INLINE static V rough_root(V x) {
-    if constexpr (!kEstimates) return square_root(x);
-#ifdef __CUDA_ARCH__
-    if constexpr (kEstimates) asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
-#endif
-    return x;
-  }
-
-  NG_INLINE static V rough_quotient(V a, V b) {
-    if constexpr (!kEstimates) return a / b;
-#ifdef __CUDA_ARCH__
-    if constexpr (kEstimates) asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
-#endif
-    return a * b;
-  }
-
-  // With a step of Newton's, since its errors would add up in the lengths of the vectors.
-  NG_INLINE static V inverse_root(V x) {
-    if constexpr (!kEstimates) return V(1) / square_root(x);
-    V y = x;
-#ifdef __CUDA_ARCH__
-    if constexpr (kEstimates) asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(y));
-#endif
-    return multiply_add(V(0.5) * y, multiply_add(-x * y, y, V(1)), y);
   }
 };
 

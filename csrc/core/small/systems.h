@@ -23,7 +23,7 @@ struct Elimination {
     NG_EACH (i, N)
       NG_EACH (j, N) lu[i][j] = x[i * N + j] * scale;
     factor();
-    // As `squared_changes` in core/conditioning.h.
+    // As `Changes` in core/conditioning.h.
     V squares(0), trace(-N);
     NG_EACH (i, N) {
       NG_EACH (j, N) inverse[i][j] = V(i == j);

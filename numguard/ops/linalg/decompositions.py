@@ -56,58 +56,61 @@ class _Decomposition(MatrixOp):
     def decompose(
         self, out: Any, on_bad: str, return_mask: bool, name: str | None, *given: Any
     ) -> Any:
-        """A whole public function, in one frame. `given` is the last two options, and the input."""
+        """A whole public function. `given` is the last two options, and the input."""
         full, _, matrices = given
         is_eager = not is_dynamo_compiling()
         found = self.native(on_bad, return_mask, name, True, *given) if is_eager else None
-        is_plain, unties = found is not None, False
+        is_plain, is_untied = found is not None, False
         if found is None:
             may_untie = not internals.is_transformed()
             found = self.run(None, on_bad, return_mask, name, may_untie, *given)
             matrices = self.matrices([matrices])
-            unties = may_untie and self._can_untie(matrices)
-        row = found[0] if return_mask else found
-        if isinstance(row, tuple):
-            parts = [*row]
-        else:
-            rows, columns = matrices.shape[-2:]
-            rank, is_svd = min(rows, columns), self.result is SVD
-            height, width = (columns, rows) if full else (rank, rank)
-            shapes = (
-                [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
-            )
-            sizes, parts = [*map(math.prod, shapes)], []
-            is_array = isinstance(row, np.ndarray)
-            if not (unties or is_array or rank == 0) and (
-                row.requires_grad if is_plain else _is_differentiated(row)
-            ):
-                near = None
-                if is_plain or (_can_be_read(row) and self.waits([matrices])):
-                    # Which matrices hold a tie, or a gap whose rounding is 1% of the gradient.
-                    values = row.detach().narrow(-1, is_svd * sizes[0], rank)
-                    values = values.movedim(-1, 0).contiguous()
-                    values = values if rows == columns else torch.cat([values, values[:1] * 0])
-                    gaps, values = values.diff(dim=0).abs_(), values.abs()
-                    floor = torch.maximum(values[0], values[-1]) * max(8, 3 * TIED_ROUNDINGS / rank)
-                    reach = floor.add(torch.maximum(values[1:], values[:-1]), alpha=TIED_ROUNDINGS)
-                    near = (gaps <= reach.mul_(torch.finfo(row.dtype).eps)).any(0)
-                if near is None or near.any():
-                    policy = choose(self.name, on_bad, name, self.modes)
-                    row = ties.untie(row, matrices, near, Packing(tuple(shapes)), policy)
-            pieces = (
-                np.split(row, np.cumsum(sizes[:-1]), -1)
-                if is_array
-                else row.split_with_sizes(sizes, -1)
-            )
-            for piece, shape in zip(pieces, shapes, strict=True):
-                part: Any = piece.reshape((*matrices.shape[:-2], *shape))
-                parts.append(part.copy() if is_array else part.clone())
+            is_untied = may_untie and self._can_untie(matrices)
+        parts = found[0] if return_mask else found
+        if not isinstance(parts, tuple):
+            parts = self._unpack(parts, matrices, full, is_plain, is_untied, on_bad, name)
         if out is not None:
             if not isinstance(out, (tuple, list)) or len(out) != len(parts):
                 raise TypeError(f"{self.name}: out must be a tuple of {len(parts)} tensors")
             parts = arguments.write_all(self.name, [*map(torch.as_tensor, parts)], out)
         result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
         return (result, found[1]) if return_mask else result
+
+    def _unpack(
+        self, row: Any, matrices: Tensor, full: bool, is_plain: bool, is_untied: bool,
+        on_bad: str, name: str | None,
+    ) -> list[Any]:  # fmt: skip
+        """The parts of a packed result, with ties moved. `is_plain` if the entry has given it."""
+        *batch, rows, columns = matrices.shape
+        rank, is_svd = min(rows, columns), self.result is SVD
+        height, width = (columns, rows) if full else (rank, rank)
+        shapes = [(rows, width), (rank,), (height, columns)] if is_svd else [(rows,), (rows, rows)]
+        sizes, parts = [*map(math.prod, shapes)], []
+        is_array = isinstance(row, np.ndarray)
+        may_be_tied = not (is_untied or is_array or rank == 0)
+        if may_be_tied and (row.requires_grad if is_plain else _is_differentiated(row)):
+            near = None
+            if is_plain or (_can_be_read(row) and (not row.is_cuda or self.waits([matrices]))):
+                # Which matrices hold a tie, or a gap whose rounding would be 1% of the gradient.
+                values = row.detach().narrow(-1, is_svd * sizes[0], rank)
+                values = values.movedim(-1, 0).contiguous()
+                values = values if rows == columns else torch.cat([values, values[:1] * 0])
+                gaps, values = values.diff(dim=0).abs_(), values.abs()
+                floor = torch.maximum(values[0], values[-1]) * max(8, 3 * TIED_ROUNDINGS / rank)
+                reach = floor.add(torch.maximum(values[1:], values[:-1]), alpha=TIED_ROUNDINGS)
+                near = (gaps <= reach.mul_(torch.finfo(row.dtype).eps)).any(0)
+            if near is None or near.any():
+                policy = choose(self.name, on_bad, name, self.modes)
+                row = ties.untie(row, matrices, near, Packing(tuple(shapes)), policy)
+        pieces = (
+            np.split(row, np.cumsum(sizes[:-1]), -1)
+            if is_array
+            else row.split_with_sizes(sizes, -1)
+        )
+        for piece, shape in zip(pieces, shapes, strict=True):
+            part: Any = piece.reshape((*batch, *shape))
+            parts.append(part.copy() if is_array else part.clone())
+        return parts
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
         x, (unties, flag, last) = self.matrices(inputs), options
