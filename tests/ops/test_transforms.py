@@ -243,7 +243,7 @@ def test_the_reference_works_inside_a_dispatch_mode():
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["svd", "eigh", "unproject"])
+@pytest.mark.parametrize("name", ["svd", "large_svd", "eigh", "nearest_rotation", "unproject"])
 @pytest.mark.torch_from(2, 6)
 def test_a_fourth_derivative_of_a_series_is_refused(name):
     x, loss = healthy(1).requires_grad_(), loss_of(CATALOGUE[name].call)

@@ -10,7 +10,7 @@ namespace numguard {
 template <class V, int N>
 struct CholeskyFactor {
   V lower[N][N];
-  Divisor<V> diagonal[N];
+  SharedDivisor<V> diagonal[N];
 
   // Returns where the factor is sound. Any bad entry ends up in a pivot.
   NG_INLINE Mask<V> attempt(const V* x, V jitter) {

@@ -162,7 +162,7 @@ struct SignedSvd : Spectrum<V, N, 2> {
     V* const values = this->values;
     auto& u = this->vectors[0];
     const auto normalise = [](V* column, V length) NG_LAMBDA {
-      Divisor<V> by;
+      SharedDivisor<V> by;
       by.set(length);
       NG_EACH (k, N) column[k] = by.divide(column[k]);
     };

@@ -90,7 +90,7 @@ NG_INLINE void finish_small_gradients(V* by, int count, Mask<V> incoming_finite,
 
 // Many quotients by one number. Each is corrected, so that one that should be exact is.
 template <class V>
-struct Divisor {
+struct SharedDivisor {
   V number, reciprocal;
 
   NG_INLINE void set(V to) { number = to, reciprocal = V(1) / to; }

@@ -73,7 +73,7 @@ struct Elimination {
 
  private:
   V lu[N][N];
-  Divisor<V> pivots[N];
+  SharedDivisor<V> pivots[N];
   Mask<V> is_exchanged[N][N];
 
   NG_INLINE void factor() {
