@@ -49,7 +49,8 @@ struct EuclideanNorm {
     // As in torch, a vector shorter than `eps` is divided by that.
     const Mask<V> is_short = kNormalizes ? norm < V(options.eps) : Mask<V>{};
     const V length = select(is_short, V(options.eps) * scale, root);
-    const auto direction = [&](V x) NG_LAMBDA { return x * grow / length * shrink; };
+    const Divisor<V> by_length(length);
+    const auto direction = [&](V x) NG_LAMBDA { return by_length.divide(x * grow) * shrink; };
     if constexpr (!kBackward) {
       if (kNormalizes) row.write([&](V x, V) NG_LAMBDA { return keep_if(nonzero, direction(x)); });
       return judge_norm(kNormalizes, norm, finite, nonzero, options, tally);

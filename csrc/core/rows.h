@@ -5,10 +5,11 @@
 //   write(value)              stores `value(x, g)` for each element
 //   memo(f)                   `f`, with its results kept if there is room
 //   all(mask)                 whether it holds for every row that must take the same branch
-//   first()                   its first element
+//   first()                   its first element, for a rule that `kSkipsPadding`
 // A row may be lengthened with the rule's `kPadding`, whose gradient is 0, so that must change no
 // result, unless the rule has sums leave it out with `kSkipsPadding`. No join may follow a write or
-// a count, and there are at most `kJoins` of them. `kBackward` says whether it reads gradients.
+// a count, and there are at most `kJoins` of them, with a `Weighing` as one. `kBackward` says
+// whether it reads gradients.
 //
 // A rule that is `kChoosy` gets in place of `g` whether the user's mask has chosen the element, as
 // 1 or 0. Its one gradient for each row is `incoming()`.
@@ -68,6 +69,32 @@ struct RowOptions {
         gradient_wanted(job.gradient_wanted),
         saturates(job.saturates),
         takes_all(!job.data[kRowChosen]) {}
+};
+
+// Divides many numbers by one. A back end may specialise it.
+template <class V>
+struct Divisor {
+  V by;
+
+  NG_INLINE explicit Divisor(V by) : by(by) {}
+  NG_INLINE V divide(V x) const { return x / by; }
+};
+
+// A `shift` that keeps each weight exp(x - shift) in range, and the total of the weights. That is 0
+// for a row of -inf, and NaN for one with a NaN or +inf. A back end may specialise it.
+template <class V, class Row>
+struct Weighing {
+  V shift;
+
+  NG_INLINE explicit Weighing(Row& row) {
+    const V peak = row.largest([](V x, V) NG_LAMBDA { return x; });
+    shift = select(peak > V(Scalar<V>(-kInfinity)), peak, V(0));
+  }
+
+  template <class Weight>
+  NG_INLINE V total(Row& row, const Weight& weight) const {
+    return row.sum([&](V x, V) NG_LAMBDA { return weight(x); });
+  }
 };
 
 // Where every incoming gradient of a row is finite, given a sum that any other would have spoilt.

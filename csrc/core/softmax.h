@@ -10,15 +10,14 @@ template <bool kIsBackward>
 struct Softmax {
   static constexpr bool kBackward = kIsBackward, kSkipsPadding = false;
   static constexpr double kPadding = -kInfinity;
-  static constexpr int kJoins = kBackward ? 4 : 3;
+  static constexpr int kJoins = kBackward ? 3 : 2;
 
   template <class V, class Row, class O, class Tally>
   NG_INLINE static Outcome<V> apply(Row& row, const O& options, Tally& tally) {
-    const V peak = row.largest([](V x, V) NG_LAMBDA { return x; });
-    // Then a row of -inf sums to 0, and one with a NaN or +inf to NaN.
-    const V shift = select(peak > V(Scalar<V>(-kInfinity)), peak, V(0));
+    const Weighing<V, Row> weighing(row);
+    const V shift = weighing.shift;
     const auto weight = row.memo([&](V x) NG_LAMBDA { return Row::exponential(x - shift); });
-    const V total = row.sum([&](V x, V) NG_LAMBDA { return weight(x); });
+    const V total = weighing.total(row, weight);
     const Mask<V> genuine = total > V(0);
     const V inverse = V(1) / total;
     if constexpr (kBackward) {

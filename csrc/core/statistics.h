@@ -9,13 +9,12 @@ template <bool kIsBackward>
 struct LogSumExp {
   static constexpr bool kBackward = kIsBackward, kSkipsPadding = false;
   static constexpr double kPadding = -kInfinity;
-  static constexpr int kJoins = 2;
+  static constexpr int kJoins = 1;
 
   template <class V, class Row, class O, class Tally>
   NG_INLINE static Outcome<V> apply(Row& row, const O& options, Tally& tally) {
-    const V peak = row.largest([](V x, V) NG_LAMBDA { return x; });
-    // Then a row of -inf sums to 0, and one with a NaN or +inf to NaN.
-    const V shift = select(peak > V(Scalar<V>(-kInfinity)), peak, V(0));
+    const Weighing<V, Row> weighing(row);
+    const V shift = weighing.shift;
     const auto raised = [&](V x) NG_LAMBDA { return Row::exponential(x - shift); };
     const auto weight = [&]() NG_LAMBDA {
       if constexpr (kBackward) {
@@ -24,7 +23,7 @@ struct LogSumExp {
         return raised;
       }
     }();
-    const V total = row.sum([&](V x, V) NG_LAMBDA { return weight(x); });
+    const V total = weighing.total(row, weight);
     const V value = shift + logarithm(total);
     const Mask<V> genuine = total > V(0) && value < V(options.range.limit);
     if constexpr (kBackward) {

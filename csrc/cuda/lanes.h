@@ -204,21 +204,12 @@ NG_DEVICE Bits fetch(const char* from, int64_t step, int live, bool packed, T pa
   return packet_of<T>([&](int i) { return i < live ? load<T>(from + i * step) : padding; });
 }
 
-// `kOften` says that packets which are not whole are worth the longer code.
-template <class T, bool kOften = false>
+template <class T>
 NG_DEVICE void deposit(char* to, int64_t step, int live, bool packed, Bits bits) {
   if (NG_LIKELY(packed && live >= Packet<T>::kSize)) return store(to, bits);
-  if constexpr (kOften) {
-    const auto packet = bit_cast<Packet<T>>(bits);
-    NG_UNROLL
-    for (int i = 0; i < packet.kSize; ++i, to += step) {
-      if (i < live) store(to, packet.item[i]);
-    }
-  } else {
-    NG_NO_UNROLL
-    for (int i = smaller(live, Packet<T>::kSize); i > 0; --i, to += step)
-      store(to, rotate(bits, T{}));
-  }
+  NG_NO_UNROLL
+  for (int i = smaller(live, Packet<T>::kSize); i > 0; --i, to += step)
+    store(to, rotate(bits, T{}));
 }
 
 }  // namespace numguard::cuda

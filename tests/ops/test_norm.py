@@ -3,12 +3,14 @@ import torch
 
 import numguard as ng
 from tests.ops.support import (
+    assert_same_bits,
     assert_within_ulps,
     check_derivatives,
     each_float,
     layouts,
     leaf,
     random_bits,
+    reasons,
 )
 
 
@@ -144,3 +146,38 @@ def test_a_direction_below_order_zero_can_overflow(device):
     assert value.tolist() == [[65504, -65504, 1], [1.75, 3.5, 7]] and mask.tolist() == [False, True]
     assert ng.events() == {("safe_normalize", "overflow"): 1}
     assert not torch.autograd.grad(value.sum(), x)[0].isnan().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(600, 5), (40, 197), (20, 72), (2, 21, 264), (3, 5003), (1, 33_001), (1, 1030, 33)]
+)
+def test_only_the_gradients_that_overflow_are_repaired(device, dtype, shape):
+    """Where the input is 0, the gradient is the incoming one over the norm."""
+    start = (torch.rand(shape) + 1) * 1e-10 * (torch.rand(shape) < 0.9)
+    start[:, 0] = start[:, -1] = 0
+    start[:, 1] = 1e-10
+    too_large = start == 0
+    incoming = torch.where(too_large, -1e35, torch.randn(shape)).to(device, dtype)
+    x = leaf(start, device, dtype)
+    value = ng.safe_normalize(x, dim=1)
+    (found,) = torch.autograd.grad(value, x, incoming, retain_graph=True)
+    assert reasons() == {"saturated_gradient": too_large.sum()}
+    (calm,) = torch.autograd.grad(value, x, incoming.masked_fill(too_large.to(device), 0))
+    assert found.equal(calm.masked_fill(too_large.to(device), torch.finfo(dtype).min))
+
+
+@pytest.mark.parametrize("width", [6, 72, 5000])
+def test_a_direction_is_rounded_as_a_division_is(device, backend, width):
+    x = torch.randn(30, width, device=device).mul(3).round()  # whose squares add up exactly
+    x[:, 0] = 1
+    plain = x / x.double().square().sum(1, keepdim=True).sqrt().float()
+    if backend == "reference":  # torch's own root, which may be off in the last place
+        assert_within_ulps(ng.safe_normalize(x), plain.cpu().double(), 2)
+    else:
+        assert_same_bits(ng.safe_normalize(x), plain)  # the sign of each zero too
+
+
+def test_a_tiny_vector_under_a_huge_eps(device):
+    x = torch.full((2, 6), 1e-30, device=device)
+    assert ng.safe_normalize(x, eps=1e30).eq(0).all()

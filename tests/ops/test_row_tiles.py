@@ -62,3 +62,48 @@ def test_long_rows_that_begin_inside_a_packet(device, name, dtype, shape):
     x[:, :8] += 5  # so that no end of a row can go missing unseen
     x[:, -8:] += 5
     check(name, x.to(device, dtype))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(70, 197), (9, 577), (3, 4095), (2, 21, 264), (2, 150, 40), (1, 512, 24), (1, 2, 4104)],
+    ids=str,
+)
+@pytest.mark.each_value_once
+def test_a_group_of_threads_shares_each_row_of_a_tile(device, name, dtype, shape):
+    for x in layouts(torch.randn(shape).to(device, dtype)):
+        check(name, x)
+
+
+@pytest.mark.parametrize("shape", [(2, 1030, 33), (5, 16, 6)], ids=str)
+@pytest.mark.each_value_once
+def test_rows_across_memory_that_fit_no_tile(device, name, dtype, shape):
+    check(name, torch.randn(shape).to(device, dtype))
+
+
+# Each is one kernel's, or one of its layouts.
+EVERY_PATH = [(600, 5), (40, 197), (20, 72), (2, 21, 264), (3, 5003), (1, 33_001), (1, 1030, 33)]
+
+
+@pytest.mark.parametrize("shape", EVERY_PATH, ids=str)
+@pytest.mark.each_value_once
+def test_one_gradient_for_every_element(device, name, dtype, shape):
+    x = leaf(torch.randn(shape), device, dtype)
+    value = OPS[name][0](x, dim=1)
+    one = torch.tensor(0.5, device=device, dtype=dtype).expand_as(value)
+    (found,) = torch.autograd.grad(value, x, one, retain_graph=True)
+    (expected,) = torch.autograd.grad(value, x, one.contiguous())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("shape", EVERY_PATH, ids=str)
+@pytest.mark.each_value_once
+def test_a_bad_row_leaves_its_neighbours_alone(device, name, dtype, shape):
+    ours = OPS[name][0]
+    x = torch.randn(shape[0] + 2, *shape[1:]).to(device, dtype)
+    healthy = ours(x, dim=1)
+    x[1] = NAN
+    value = ours(x := x.requires_grad_(), dim=1)
+    assert reasons() == {"nonfinite_input": x[1, 0].numel()}
+    assert value[1].eq(0).all() and value[0].equal(healthy[0]) and value[2:].equal(healthy[2:])
+    assert torch.autograd.grad(value, x, torch.randn_like(value))[0][1].eq(0).all()

@@ -13,6 +13,7 @@ from tests.ops.support import (
     layouts,
     leaf,
     random_bits,
+    reasons,
 )
 
 
@@ -108,3 +109,25 @@ def test_many_rows_that_outgrow_the_cache(device):
     """A GPU walks these both ways. Fewer it would split into short pieces."""
     x = torch.randn(257, 8195)
     assert_within_ulps(ng.safe_softmax(x.to(device), 1), x.double().softmax(1), 24)
+
+
+@pytest.mark.parametrize("length", [9001, 40_001])
+@pytest.mark.parametrize("rise", [0.9, 60, -60, 1e30])
+def test_long_rows_whose_peak_keeps_moving(device, length, rise):
+    """A GPU finds the peak and the total in one pass, and splits the longer rows."""
+    x = torch.linspace(0, rise, length).mul(256).round().div(256).repeat(2, 1)
+    x[1, : length // 2] = -INF
+    assert_within_ulps(ng.safe_softmax(x.to(device), 1), x.double().softmax(1), 24)
+    assert_within_ulps(ng.safe_logsumexp(x[0].to(device), 0), x[0].double().logsumexp(0), 4)
+
+
+@pytest.mark.parametrize("length", [9001, 40_001])
+def test_long_rows_that_are_masked_or_infinite(device, length):
+    x = torch.full((4, length), -INF)
+    x[1, -2:] = torch.finfo(x.dtype).min
+    x[2, [5, -1]] = INF
+    x[3, [5, -1]] = torch.tensor([INF, NAN])
+    expected = torch.zeros_like(x)
+    expected[1, -2:] = expected[2, [5, -1]] = 0.5
+    assert ng.safe_softmax(x.to(device), 1).cpu().equal(expected)
+    assert reasons() == {"zero_denominator": 1, "nonfinite_input": 2}
