@@ -34,6 +34,7 @@ if(NUMGUARD_NVCC)
   # file has use for a newer instruction: to round to bfloat16 (80).
   # Each PTX is assembled for the architectures that it serves, and the last is kept for newer GPUs.
   set(newer_elementwise 80)
+  set(newer_rows_bfloat16 80)
   foreach(source IN LISTS cuda_sources)
     get_filename_component(stem "${source}" NAME_WE)
     set(ptx ${oldest})

@@ -29,7 +29,7 @@ endfunction()
 
 # The sources that take an index, and the others.
 function(split sources indexing arithmetic)
-  set(pattern "/(cameras|elementwise|fixed|project|rows|small_matrices)\\.c[a-z]+$")
+  set(pattern "/(cameras|elementwise|fixed|project|rows|rows_bfloat16|small_matrices)\\.c[a-z]+$")
   set(rest ${sources})
   list(FILTER sources EXCLUDE REGEX "${pattern}")
   list(FILTER rest INCLUDE REGEX "${pattern}")

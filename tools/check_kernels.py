@@ -17,8 +17,8 @@ STREAMING = {
     r"scan_tiles|check_tiles|settle_step": [LOAD, STORE],
     r"sum_tiles": [LOAD],
     r"elementwise_stream": [LOAD, STORE],
-    r"long_rows|short_rows": [LOAD],
-    r"fixed_rows": [LOAD, STORE],
+    r"(held|short|streamed)_rows": [LOAD],
+    r"fixed_rows|small_matrices": [LOAD, STORE],
     r"_rows<[\w:]+, numguard::(Softmax|EuclideanNorm<true)": [STORE],
     r"project_points<(float|double)": [LOAD, STORE],
     r"project_points<.*Tier\)0,": [LOAD, STORE],
@@ -27,6 +27,7 @@ STREAMING = {
         r"STG\.E\S*\.64",
     ],
     r"elementwise_stream<.*BFloat16": [r"F2FP\.BF16"],
+    r"(held|short|streamed)_rows<numguard::BFloat16, numguard::Softmax": [r"F2FP\.BF16"],
     r"move_rows<numguard::cuda::Packet<unsigned": [LOAD, STORE],
     r"move_rows<numguard::(Half|BFloat16), \(numguard::Move\)7": [r"REDG\.E\.ADD\.F32"],
     r"find_keys<\d, numguard::cuda::Packet": [LOAD, STORE],
@@ -38,6 +39,7 @@ MOST_REGISTERS = {
     r"project_points<float,.*Tier\)[01],": 64,
     r"_rows<(?!double)[\w:]+, numguard::EuclideanNorm<\w+, false": 64,
     r"fixed_rows<float": 64,
+    r"small_matrices<float": 128,
     r"_rows<(?!double)[\w:]+, numguard::Softmax": 80,
 }
 # One thread for each camera finds roots here, in arrays that it indexes at run time.

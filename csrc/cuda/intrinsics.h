@@ -61,6 +61,31 @@ NG_DEVICE float rough_exp2(float x) {
 
 NG_DEVICE float rough_exponential(float x) { return rough_exp2(x * static_cast<float>(M_LOG2E)); }
 
+// Has an address or an index computed here and once. The compiler would repeat the work under the
+// condition of each access, to save a register.
+template <class T>
+NG_DEVICE T computed_once(T value) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
+}
+
+// The same for an address in shared memory, which has 32 bits.
+template <class T>
+NG_DEVICE T* computed_once_in_shared(T* address) {
+#ifdef __CUDACC__
+  const unsigned place = __cvta_generic_to_shared(address);
+  return static_cast<T*>(__cvta_shared_to_generic(computed_once(place)));
+#else
+  return address;
+#endif
+}
+
 // Keeps the compiler from taking the sum behind an address apart, and redoing it for each access.
 NG_DEVICE char* opaque(char* address) {
 #ifdef __CUDA_ARCH__

@@ -44,31 +44,6 @@ NG_DEVICE Lanes<C, N> exponential_for(Lanes<C, N> x) {
   NG_EACH_LANE(V, sizeof(T) == 2 ? rough_exponential(x.lane[i]) : exponential(x.lane[i]));
 }
 
-// Has an address or an index computed here and once. The compiler would repeat the work under the
-// condition of each access, to save a register.
-template <class T>
-NG_DEVICE T computed_once(T value) {
-#ifdef __CUDACC__
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-#endif
-  return value;
-}
-
-// The same for an address in shared memory, which has 32 bits.
-template <class T>
-NG_DEVICE T* computed_once_in_shared(T* address) {
-#ifdef __CUDACC__
-  const unsigned place = __cvta_generic_to_shared(address);
-  return static_cast<T*>(__cvta_shared_to_generic(computed_once(place)));
-#else
-  return address;
-#endif
-}
-
 // Where a row begins in each operand.
 struct RowStarts {
   char* of[kRowOperands];

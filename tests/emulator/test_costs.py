@@ -235,12 +235,12 @@ def test_a_streaming_op_is_one_launch_that_moves_each_byte_once(gpu, name):
         judge(cost, backward, 2 * size + value.nbytes)
 
 
-@pytest.mark.parametrize("shape", [(1, 2**17), (2**14, 8)])
-def test_few_long_rows_fill_many_blocks_and_are_read_once(gpu, shape):
+@pytest.mark.parametrize(("shape", "blocks"), [((1, 2**17), 32), ((2**14, 8), 16)])
+def test_few_long_rows_fill_many_blocks_and_are_read_once(gpu, shape, blocks):
     x = draw(*shape)
     with metered(gpu) as cost:
         value = ng.safe_norm(x, dim=int(shape[0] == 1))
-    assert cost.kernels == ["split rows"] * 3 and cost.blocks == 3 * 16 and not cost.torch_ops
+    assert cost.kernels == ["split rows"] * 3 and cost.blocks == 3 * blocks and not cost.torch_ops
     assert x.nbytes <= cost.bytes <= 1.05 * x.nbytes
     torch.testing.assert_close(value, x.double().norm(dim=int(shape[0] == 1)).float())
 
@@ -249,7 +249,7 @@ def test_long_rows_of_an_odd_length_move_in_packets(gpu):
     x = draw(8, 5001, dtype=BFLOAT)
     with metered(gpu) as cost:
         ng.safe_softmax(x, 1)
-    assert (cost.kernels, cost.bytes) == (["streamed rows"], 4 * x.nbytes)
+    assert (cost.kernels, cost.bytes) == (["streamed rows"], 3 * x.nbytes)
     assert cost.bytes >= 15 * cost.accesses
 
 
@@ -275,7 +275,7 @@ def test_a_gradient_over_long_rows_takes_one_more_launch(gpu):
     value, incoming = ng.safe_div(a, b), draw(32, 256)
     with metered(gpu) as cost:
         torch.autograd.grad(value, b, incoming)
-    assert (cost.kernels, cost.waits, cost.torch_ops) == (["broadcast", "streamed rows"], 0, set())
+    assert (cost.kernels, cost.waits, cost.torch_ops) == (["broadcast", "held rows"], 0, set())
 
 
 @pytest.mark.parametrize(

@@ -222,6 +222,11 @@ CATALOGUE = {
         lambda x, **options: ng.safe_cholesky(matrices(x), **options) * 2,
         lambda x: torch.linalg.cholesky(matrices(x)) * 2,
     ),
+    "large_cholesky": Entry(
+        lambda x, **options: ng.safe_cholesky(large_matrices(x), **options) * 2,
+        lambda x: torch.linalg.cholesky(large_matrices(x)) * 2,
+        waits=True,
+    ),
     "svd": decomposition("svd", matrices),
     "eigh": decomposition("eigh", matrices),
     "large_svd": decomposition("svd", large_matrices),

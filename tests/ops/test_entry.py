@@ -42,6 +42,7 @@ KERNELS = {
     },
     "large_inv": ("safe_inv", ["matrices"], ["matrices"]),
     "large_solve": ("safe_solve", ["matrices"], ["matrices"] * 2),
+    "large_cholesky": ("safe_cholesky", ["matrices"], ["matrices"]),
     "large_svd": ("safe_svd", ["matrices"] * 2, ["couple", "matrices"]),
     "large_eigh": ("safe_eigh", ["matrices"] * 2, ["couple", "matrices"]),
     "unproject": ("safe_unproject", *[["fold limits", "single points"]] * 2),
@@ -146,14 +147,15 @@ def isa_of(backend):
 @pytest.mark.not_on("reference")
 def test_the_kernels_really_run(device, backend, name):
     """Or every other test here could be testing the reference."""
-    x = faulty(device=device).float().requires_grad_()
+    is_mended_natively = name != "large_cholesky"  # whose search for a jitter is torch's ops
+    x = (faulty if is_mended_natively else healthy)(device=device).float().requires_grad_()
     entry = CATALOGUE[name]
     op, *on_gpu = KERNELS[name]
     with kernel_log() as forward:
         value = entry.call(x, on_bad=entry.repair)
     with kernel_log() as backward:
         value.backward(torch.ones_like(value))
-    assert ng.events() and op in forward
+    assert bool(ng.events()) == is_mended_natively and op in forward
     for log, expected in zip((forward, backward), on_gpu, strict=True):
         kernels = [each for each in log if not each.startswith(("safe_", op))]
         if backend in ("emulated", "cuda"):

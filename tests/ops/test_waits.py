@@ -149,7 +149,9 @@ def test_a_graph_replays_on_new_data_and_counts(cuda_device, name):
         assert not finite and ng.events(reset=True) == counted
 
 
-@pytest.mark.parametrize("name", [*NO_WAIT, "large_svd", "large_eigh", "check_finite_"])
+@pytest.mark.parametrize(
+    "name", [*NO_WAIT, "large_cholesky", "large_svd", "large_eigh", "check_finite_"]
+)
 def test_raising_cannot_be_captured(cuda_device, name):
     call = CATALOGUE[name].call if name in CATALOGUE else ng.check_finite_
     x = healthy(device=cuda_device)
