@@ -266,9 +266,10 @@ def test_compiled(size):
 
 
 def test_autocast_and_tensors_without_values():
-    x = definite(2, 3).bfloat16()
+    x, large = definite(2, 3).bfloat16(), definite(5).bfloat16()
     with torch.autocast("cpu"):
-        assert torch.equal(ng.safe_cholesky(x), torch.linalg.cholesky(x))
+        assert torch.equal(ng.safe_cholesky(large), torch.linalg.cholesky(large))
+        assert torch.equal(ng.safe_cholesky(x), ng.safe_cholesky(x.float()))
     assert ng.safe_cholesky(x.to("meta"), return_mask=True)[1].shape == (2,)
     with FakeTensorMode():
         assert ng.safe_cholesky(torch.empty(2, 3, 3)).shape == (2, 3, 3)

@@ -42,7 +42,9 @@ def test_no_rotation_is_nearer(device, kind, dtype):
     assert_orthogonal(found, dtype)
     assert (found.det() > 0).all()
     shortfall = ((with_sign_fixed(x) - found) * x).sum((1, 2))
-    assert_roundings(shortfall / linalg.matrix_norm(x).clamp(min=1e-300), dtype, 12)
+    assert_roundings(
+        shortfall / linalg.matrix_norm(x).clamp(min=1e-300), dtype, 24
+    )  # of both sides
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,7 @@ def test_every_registered_op_passes_opcheck(is_short):
             ng.clip_grad_norm_(x, 1.0),
             ng.check_index(x.long(), 1),
         )
-        for name in ("project", "unproject", "large_cholesky"):
+        for name in ("project", "unproject", "cholesky", "large_cholesky"):
             grad(loss_of(CATALOGUE[name].call))(x.detach())
         torch.func.jvp(grad(lambda y: ng.safe_svd(y).S.sum()), (x.detach(),), (x.detach(),))
     registered = {

@@ -56,31 +56,21 @@ class _Decomposition(MatrixOp):
     def decompose(
         self, out: Any, on_bad: str, return_mask: bool, name: str | None, *given: Any
     ) -> Any:
-        """A whole public function. `given` is the last two options, and the input."""
+        """A whole public function, in one frame. `given` is two options and the input."""
         full, _, matrices = given
-        is_eager = not is_dynamo_compiling()
-        found = self.native(on_bad, return_mask, name, True, *given) if is_eager else None
+        is_eager, found = not is_dynamo_compiling(), None
+        if is_eager and out is None:
+            found = self.native(on_bad, return_mask, name, True, *given)
         is_plain, is_untied = found is not None, False
         if found is None:
             may_untie = not internals.is_transformed()
             found = self.run(None, on_bad, return_mask, name, may_untie, *given)
             matrices = self.matrices([matrices])
             is_untied = may_untie and self._can_untie(matrices)
-        parts = found[0] if return_mask else found
-        if not isinstance(parts, tuple):
-            parts = self._unpack(parts, matrices, full, is_plain, is_untied, on_bad, name)
-        if out is not None:
-            if not isinstance(out, (tuple, list)) or len(out) != len(parts):
-                raise TypeError(f"{self.name}: out must be a tuple of {len(parts)} tensors")
-            parts = arguments.write_all(self.name, [*map(torch.as_tensor, parts)], out)
-        result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
-        return (result, found[1]) if return_mask else result
-
-    def _unpack(
-        self, row: Any, matrices: Tensor, full: bool, is_plain: bool, is_untied: bool,
-        on_bad: str, name: str | None,
-    ) -> list[Any]:  # fmt: skip
-        """The parts of a packed result, with ties moved. `is_plain` if the entry has given it."""
+        row = found[0] if return_mask else found
+        if isinstance(row, tuple):
+            result = tuple.__new__(self.result, row)
+            return (result, found[1]) if return_mask else result
         *batch, rows, columns = matrices.shape
         rank, is_svd = min(rows, columns), self.result is SVD
         height, width = (columns, rows) if full else (rank, rank)
@@ -110,7 +100,12 @@ class _Decomposition(MatrixOp):
         for piece, shape in zip(pieces, shapes, strict=True):
             part: Any = piece.reshape((*batch, *shape))
             parts.append(part.copy() if is_array else part.clone())
-        return parts
+        if out is not None:
+            if not isinstance(out, (tuple, list)) or len(out) != len(parts):
+                raise TypeError(f"{self.name}: out must be a tuple of {len(parts)} tensors")
+            parts = arguments.write_all(self.name, [*map(torch.as_tensor, parts)], out)
+        result = tuple.__new__(self.result, parts) if is_eager else self.result(*parts)
+        return (result, found[1]) if return_mask else result
 
     def tidy(self, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
         x, (unties, flag, last) = self.matrices(inputs), options
