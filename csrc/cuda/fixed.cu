@@ -34,21 +34,35 @@ NG_DEVICE int64_t offset_of(const FixedJob& job, int k, int64_t row) {
   return offset;
 }
 
-// Between a tile and an operand of any layout. All loads of a row are on their way at once.
+// Between a tile and an operand of any layout, with a row's worth of loads on their way at once.
+// Three threads share a matrix, so that a warp reads from fewer lines of the cache.
 template <class C, int kWidth>
 NG_DEVICE void move_numbers(const FixedJob& job, int k, int64_t first, int rows, Bits* staged) {
+  constexpr int kParts = kWidth == 9 ? 3 : 1, kRun = kWidth / kParts;
+  const unsigned runs = rows * kParts;
   NG_NO_UNROLL
-  for (int row = thread_index(); row < rows; row += kThreads) {
-    char* const start = job.data[k] + offset_of(job, k, first + row);
+  for (unsigned run = thread_index(); run < runs; run += kThreads * kParts) {
+    char* starts[kParts];
+    unsigned places[kParts];
+    NG_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      places[part] = run + part * kThreads < runs ? run + part * kThreads : run;  // or again
+      starts[part] = job.data[k] + offset_of(job, k, first + places[part] / kParts) +
+                     places[part] % kParts * job.within[k][kRun % kWidth];
+    }
     const auto as = [&](auto stored) {
       using T = decltype(stored);
-      T *const own = reinterpret_cast<T*>(staged) + row * kWidth, numbers[kWidth];
+      T numbers[kWidth];
+      const auto in_memory = [&](int i) { return starts[i / kRun] + job.within[k][i % kRun]; };
+      const auto in_tile = [&](int i) -> T& {
+        return reinterpret_cast<T*>(staged)[places[i / kRun] * kRun + i % kRun];
+      };
       NG_UNROLL
       for (int i = 0; i < kWidth; ++i)
-        numbers[i] = k < kFirstIn ? own[i] : load<T>(start + job.within[k][i]);
+        numbers[i] = k < kFirstIn ? in_tile(i) : load<T>(in_memory(i));
       NG_UNROLL
       for (int i = 0; i < kWidth; ++i)
-        k < kFirstIn ? store(start + job.within[k][i], numbers[i]) : void(own[i] = numbers[i]);
+        k < kFirstIn ? store(in_memory(i), numbers[i]) : void(in_tile(i) = numbers[i]);
     };
     sizeof(C) == 4 && job.dtype != DType::kFloat32 ? as(Half{}) : as(C{});
   }

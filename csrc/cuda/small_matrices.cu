@@ -132,14 +132,15 @@ struct Mover {
   }
 };
 
-template <class C, class Rule, int... k>
+template <class C, class Rule, bool kIsForward, int... k>
 __global__ void __launch_bounds__(kItems, sizeof(C) == 8 ? 1 : 4)
     small_matrices(const __grid_constant__ SmallJob job, Layouts read, Layouts written,
                    Counter* counts) {
   constexpr int kResults = place_of_operand<Rule>(Rule::kInputs);
   constexpr int kEnd = place_of_operand<Rule>(Rule::kOperands);
   constexpr bool kStages = (Mover<C, Rule, k>::kIsStaged || ...);
-  const bool backward = job.options.backward;
+  SmallOptions options = job.options;
+  const bool backward = options.backward = !kIsForward && options.backward;
   Tally tally;
   tally.position = block_index() * kItems + thread_index();
   const bool has_item = tally.position < job.count;
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kItems, sizeof(C) == 8 ? 1 : 4)
     (Mover<C, Rule, k>::take(read, row), ...);
     // Asked now, so that the incoming gradients need not keep their registers to the end.
     const bool incoming_finite = backward && are_finite(row + kResults, kEnd - kResults);
-    const SmallOutcome<C> outcome = Rule::apply(row, job.options, tally);
+    const SmallOutcome<C> outcome = Rule::apply(row, options, tally);
     if (backward) {
       NG_EACH (input, Rule::kInputs) {
         if (!(written.present >> input & 1)) continue;
@@ -181,8 +182,13 @@ void launch_rule(const SmallJob& job, const Launch& launch, std::integer_sequenc
   Layouts read = {}, written = {};
   (Mover<C, Rule, k>::describe(job.read[k], read), ...);
   (Mover<C, Rule, k>::describe(job.written[k], written), ...);
-  start("small matrices", small_matrices<C, Rule, k...>, ceil_div(job.count, kItems), kItems,
-        launch, job, read, written, launch.counts);
+  // A search for three vectors is long, and hides its waits only without backward's registers.
+  constexpr bool kSplits = sizeof(C) == 4 && (std::is_same_v<Rule, SmallDecomposition<3, 1>> ||
+                                              std::is_same_v<Rule, SmallDecomposition<3, 2>>);
+  start("small matrices",
+        job.options.backward ? small_matrices<C, Rule, false, k...>
+                             : small_matrices<C, Rule, kSplits, k...>,
+        ceil_div(job.count, kItems), kItems, launch, job, read, written, launch.counts);
 }
 
 }  // namespace
