@@ -72,6 +72,7 @@ def cases(device: torch.device) -> Iterator[Case]:
 
     for op, (count, *functions) in OPS.items():
         aim, largest = SMALL[op]
+        shapes: list[tuple[int, int, float]]
         shapes = [(10**6, 3, aim), (10**5, 3, aim), (24, 3, 1), (10**5, 2, 1)]
         shapes += [(10**5, 4, 1)] * (largest == 4)
         if op == "safe_eigh" and device.type == "cuda":

@@ -2,7 +2,7 @@
 //
 // A rule sees its vector through a `Row`:
 //   sum(term), largest(term)  join `term(x, g)` over each element and its incoming gradient
-//   write(value)              stores `value(x, g)` for each element
+//   write(value)              stores `value(x, g)` for each element, once: it may replace `x`
 //   memo(f)                   `f`, with its results kept if there is room
 //   all(mask)                 whether it holds for every row that must take the same branch
 //   first()                   its first element, for a rule that `kSkipsPadding`

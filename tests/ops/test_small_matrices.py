@@ -235,6 +235,18 @@ def test_every_route_has_the_same_vectors_and_moves_a_tie_alike(device, op, kind
         assert_near(other, torch.autograd.grad(value, x, retain_graph=True)[0], tolerance)
 
 
+@pytest.mark.parametrize("op", [ng.safe_svd, ng.safe_eigh])
+def test_every_kind_of_input_has_the_same_vectors(op):
+    class Subclass(torch.Tensor):
+        pass
+
+    x = draw("random", 3, torch.bfloat16, symmetric=True)[0].float()
+    for other in x.as_subclass(Subclass), x.flip(0).numpy()[::-1], x.bfloat16():
+        for found, expected in zip(op(other), op(x), strict=True):
+            found = torch.as_tensor(found).as_subclass(torch.Tensor)
+            assert_same_bits(found, expected.to(found.dtype))
+
+
 @each_function
 @pytest.mark.each_isa
 def test_a_matrix_gets_the_same_whatever_its_neighbours_and_layout(device, name, size):

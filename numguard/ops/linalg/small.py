@@ -59,7 +59,7 @@ def _allocate(matrices: Tensor, rule: str, _: float) -> Tensor:
 
 
 def _factor(matrices: Tensor, rule: str, max_jitter: float) -> Tensor:
-    listed = matrices.reshape(-1, *matrices.shape[-2:]).resolve_neg()
+    listed = matrices.as_subclass(Tensor).reshape(-1, *matrices.shape[-2:]).resolve_neg()
     packed = gateway.call("small_factors", rule, listed, max_jitter)
     if packed is None:
         packed = _by_lapack(listed, rule, max_jitter).contiguous()
