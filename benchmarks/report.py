@@ -76,7 +76,10 @@ HEADLINES = [
     ("safe_project, 1M points", "compile"),
     ("safe_project, 1M, pose and lens, forward and backward", "unguarded"),
     ("safe_axis_angle_to_matrix, 1M, forward and backward", "unguarded"),
+    ("safe_inv, 1,000,000 of 3 x 3, forward and backward", "torch"),
     ("safe_svd, 1,000,000 of 3 x 3, forward and backward", "torch"),
+    ("safe_nearest_rotation, 1,000,000 of 3 x 3, forward and backward", "torch"),
+    ("safe_grid_sample, (4, 16, 128, 128), forward and backward", "unguarded"),
     ("safe_div, 4M", "hand-guarded"),
     ("safe_div, 4M", "unguarded"),
     ("safe_softmax, (16384, 256), forward and backward", "unguarded"),
@@ -144,23 +147,23 @@ def draw_chart(results: dict[str, Any]) -> None:
 
     rows = {row["name"]: row for suite in results["suites"].values() for row in suite}
     ratios = [rows[case]["peers"][peer]["ratio"] for case, peer in HEADLINES]
-    figure = Figure(figsize=(9, 5.4), layout="constrained")
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
     axes = figure.subplots()
     labels = [f"{case}\nagainst {peer}" for case, peer in HEADLINES]
-    bars = axes.barh(
-        labels, ratios, color=["#2a7ab0" if ratio >= 1 else "#c8742b" for ratio in ratios]
-    )
+    colours = ["#2a7ab0" if ratio >= 1 else "#c8742b" for ratio in ratios]
+    bars = axes.barh(labels, ratios, color=colours, log=True)
+    axes.set_xlim(0.5, 1.6 * max(ratios))
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.bar_label(
         bars, [f"{ratio:.2f}x" if ratio < 3 else f"{ratio:.1f}x" for ratio in ratios], padding=3
     )
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.invert_yaxis()
-    axes.margins(x=0.1)
     axes.tick_params(axis="y", labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     where = results["environment"]
     axes.set_xlabel(
-        f"Peer's time over numguard's ({where['cpu']}, {where['threads']} threads, "
+        f"Peer's time over numguard's, log scale ({where['cpu']}, {where['threads']} threads, "
         f"{where['cpu_isa']})"
     )
     with matplotlib.rc_context({"svg.hashsalt": "numguard", "svg.fonttype": "none"}):
