@@ -67,8 +67,8 @@ check() {
     tracer) command+=("${workers[@]}" tests/tracing tests/cli) ;;
     nccl) command+=(tests/training/test_one_rank.py) ;;
     compile) command+=(tests/ops/test_compile.py) ;;
-    memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or row_tiles or widened_first or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
-    racecheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or (fill_a_tile and softmax) or really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
+    memcheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or whatever_its_neighbours or row_tiles or widened_first or stay_inside or tile_edge or really_run or (softmax and equal_torch and float16)") ;;
+    racecheck) command+=(tests/ops tests/training/test_fused_step.py -k "any_layout or whatever_its_neighbours or (fill_a_tile and softmax) or really_run or spoil_a_cameras or never_overflow or (softmax and equal_torch and float32)") ;;
   esac
   if [[ $1 == *check ]] && ! $rehearse; then
     # Without torch's caching allocator each tensor is its own allocation, so an overrun shows.
