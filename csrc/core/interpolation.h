@@ -222,9 +222,11 @@ struct GridGradient {
 
 // A pixel's gradient is a sum of incoming ones, with weights of at most 1. One below 2^64 is less
 // than half a step of the largest number, so it cannot take the sum past that.
+constexpr double kHugeGradient = 0x1p64;
+
 template <class V>
 NG_INLINE Mask<V> may_overflow_a_sum(V g) {
-  return magnitude(g) >= V(0x1p64);
+  return magnitude(g) >= V(kHugeGradient);
 }
 
 template <class C>

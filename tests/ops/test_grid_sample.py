@@ -134,6 +134,8 @@ def channels_last(image):
 SHAPES = {
     "smooth": lambda: (torch.randn(2, 4, 19, 37), turned(2, 9, 64, 0.95)),
     "enlarged": lambda: (torch.randn(1, 3, 6, 7), turned(1, 7, 45, 0.6)),
+    "half outside": lambda: (torch.randn(1, 2, 21, 70), turned(1, 5, 96, 2.1)),
+    "row of points": lambda: (torch.randn(2, 3, 5, 6), torch.randn(2, 1, 288, 2) / 2),
     "channels last": lambda: (channels_last(torch.randn(2, 37, 5, 6)), torch.randn(2, 3, 7, 2)),
     "many channels": lambda: (torch.randn(1, 131, 5, 6), torch.randn(1, 5, 7, 2) / 2),
     "one place each": lambda: (torch.randn(19, 2, 3, 4), torch.randn(19, 1, 1, 2) / 2),
@@ -172,10 +174,14 @@ def test_each_way_of_reading_equals_the_reference(device, dtype, mode, shape, sp
 
 @pytest.mark.parametrize("wanted", [[0], [1], [0, 1]], ids=str)
 @pytest.mark.parametrize("images", [1, 3])
-def test_gradients_of_a_call_that_threads_share(device, images, wanted):
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_gradients_of_a_call_that_threads_share(device, mode, images, wanted):
     inputs = [torch.randn(images, 9, 16, 16, device=device), turned(images, 20, 32, 0.9).to(device)]
     leaves = [inputs[k].requires_grad_() for k in wanted]
-    value, plain = ng.safe_grid_sample(*inputs), grid_sample(*inputs, align_corners=False)
+    value, plain = (
+        ng.safe_grid_sample(*inputs, mode),
+        grid_sample(*inputs, mode, align_corners=False),
+    )
     incoming = torch.randn_like(value)
     actual, expected = (torch.autograd.grad(each, leaves, incoming) for each in (value, plain))
     for ours, theirs in zip(actual, expected, strict=True):
@@ -192,6 +198,34 @@ def test_huge_gradients_saturate_only_their_own_channel(device, layout):
     incoming[0, 17, 0, 33], expected[0, 17] = 2.0**70, 2.0**68
     assert torch.equal(torch.autograd.grad(value, image, incoming)[0], expected)
     assert reasons()["saturated_gradient"] > 0
+
+
+@each_mode
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.each_isa
+def test_an_incoming_nan_reaches_only_the_pixels_that_were_read(device, dtype, mode):
+    image, grid = torch.randn(1, 2, 21, 70).to(dtype), turned(1, 5, 96, 2.1).to(dtype)
+    incoming = torch.randn(1, 2, 5, 96).to(dtype)
+    incoming[0, 1, :, 3::11] = NAN  # inside, at the edge, and far outside
+    inputs = [leaf(each, device, dtype) for each in (image, grid)]
+    ours = torch.autograd.grad(ng.safe_grid_sample(*inputs, mode), inputs, incoming.to(device))
+    plain = grid_sample(image.requires_grad_(), grid, mode, align_corners=False)
+    (theirs,) = torch.autograd.grad(plain, image, incoming)
+    assert torch.equal(ours[0].isnan().cpu(), theirs.isnan())
+    assert mode == "nearest" or ours[1][0, 2, 47].isnan().all()
+
+
+@pytest.mark.parametrize("pixel", [0, 17, 34])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.each_isa
+def test_a_lone_nan_gets_no_gradient_as_the_nearest_pixel(device, dtype, pixel):
+    image = torch.randn(3, 2, 5, 7)
+    image[1, 1].view(-1)[pixel] = NAN
+    grid = affine_grid(torch.eye(2, 3).expand(3, 2, 3), [3, 1, 20, 28], False)
+    inputs = [leaf(each, device, dtype) for each in (image, grid)]
+    value = ng.safe_grid_sample(*inputs, "nearest")
+    by_image, by_grid = torch.autograd.grad(value, inputs, torch.ones_like(value))
+    assert torch.equal(by_image.cpu(), image.isfinite().to(dtype) * 16) and not by_grid.any()
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])

@@ -45,6 +45,16 @@ NG_INLINE void read_pairs(const char* image, const uint32_t* offsets, int count,
   }
 }
 
+// `count` is at least the number of lanes.
+template <class C>
+NG_INLINE bool are_finite(const char* from, int64_t count) {
+  constexpr int kLanes = Pack<C>::kLanes;
+  PackMask<C> finite = is_finite(load_pack<C>(from + (count - kLanes) * sizeof(C)));
+  for (int64_t i = 0; i < count - kLanes; i += kLanes)
+    finite = finite && is_finite(load_pack<C>(from + i * sizeof(C)));
+  return all(finite);
+}
+
 // For channels that are adjacent in memory. It reads as many as there are lanes, and puts the
 // pixels of each after those of the one before.
 template <class C>
@@ -62,43 +72,40 @@ __attribute__((noinline)) void read_channels(const char* image, DType dtype,
   }
 }
 
-// These three add `g` times each weight, and are the counterparts of the three above.
-template <class C>
-__attribute__((noinline)) void add_singles(C* sums, Pack<C> g, const uint32_t* offsets,
-                                           const Pack<C>* weights, int count) {
+// Terms for the gradient of one channel, in runs of `kWidth` adjacent pixels.
+//
+// Neighbouring places share pixels, and a load that meets a store in flight stalls or is run again.
+// So the terms wait here, and are then added a lane at a time, which puts neighbours far apart.
+template <class C, int kWidth>
+struct Terms {
+  Pack<C> runs[kWidth];
+  uint32_t offsets[Pack<C>::kLanes];
+};
+
+// Notes `g` times each weight, and moves `next` on.
+template <class C, int kWidth>
+NG_INLINE void note_terms(Terms<C, kWidth>*& next, Pack<C> g, const uint32_t* offsets,
+                          const Pack<C>* weights, int count) {
   constexpr int kLanes = Pack<C>::kLanes;
-  for (int k = 0; k < count; ++k, offsets += kLanes) {
-    C terms[kLanes];
-    store_vector(terms, (g * weights[k]).raw);
-    asm("" : "+m"(terms));  // loading a lane costs less than extracting it
+#pragma GCC unroll 4
+  for (int k = 0; k < count; k += kWidth, ++next) {
+    Pack<C> terms[kWidth];
     NG_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) sums[offsets[lane]] += terms[lane];
+    for (int i = 0; i < kWidth; ++i) terms[i] = g * weights[k + i];
+    interleave<kWidth>(terms, next->runs);
+    store_vector(next->offsets, load_vector<Vector<uint32_t, kLanes>>(offsets + k * kLanes));
   }
 }
 
-// A load stalls if it overlaps half of a pair that was just stored. So where there are lanes
-// enough, those that follow one another are far apart.
-constexpr int kPairSpacing = kFloatLanes >= 16 ? 4 : 1;
-
-NG_INLINE bool pairs_are_apart(const uint32_t* offsets) {
-  return offsets[kPairSpacing] - offsets[0] + 1 > 2;
-}
-
-template <class C>
-__attribute__((noinline)) void add_pairs(C* sums, Pack<C> g, const uint32_t* offsets,
-                                         const Pack<C>* weights, int count) {
-  constexpr int kLanes = Pack<C>::kLanes;
-  using Pair = Vector<C, 2>;
-  for (int k = 0; k < count; k += 2, offsets += 2 * kLanes) {
-    const Pack<C> both[] = {g * weights[k], g * weights[k + 1]};
-    Pack<C> terms[2];
-    interleave<2>(both, terms);
-    asm("" : "+m"(terms));
-    NG_UNROLL
-    for (int turn = 0; turn < kLanes; ++turn) {
-      const int lane = turn * kPairSpacing % kLanes + turn * kPairSpacing / kLanes;
-      C* const sum = sums + offsets[lane];
-      store_vector(sum, load_vector<Pair>(sum) + reinterpret_cast<const Pair*>(terms)[lane]);
+template <class C, int kWidth>
+__attribute__((noinline)) void add_terms(C* sums, const Terms<C, kWidth>* begin,
+                                         const Terms<C, kWidth>* end) {
+  using Run = std::conditional_t<kWidth == 1, C, Vector<C, 2>>;
+  for (int lane = 0; lane < Pack<C>::kLanes; ++lane) {
+#pragma GCC unroll 4
+    for (const auto* own = begin; own < end; ++own) {
+      C* const sum = sums + own->offsets[lane];
+      store_vector(sum, load_vector<Run>(sum) + reinterpret_cast<const Run*>(own->runs)[lane]);
     }
   }
 }

@@ -24,7 +24,13 @@ namespace {
 
 constexpr int kTilePixels = 1024;  // so that their offsets and weights stay in L1
 
-// As `add_singles`, but only in the lanes in `live` and `inside`, and for any `g`.
+// Whether a gradient can be added unchecked, even with a weight of 0 for a pixel outside the image.
+template <class V>
+NG_INLINE Mask<V> is_tame(V g) {
+  return magnitude(g) < V(kHugeGradient);
+}
+
+// Adds any `g` times each weight, in the lanes that are `live` and `inside`.
 template <class C>
 __attribute__((noinline)) void add_carefully(C* sums, Pack<C> g, const uint32_t* offsets,
                                              const Pack<C>* weights, int count, unsigned live,
@@ -80,26 +86,30 @@ struct Places : Sample<Pack<C>, F> {
   using V = Pack<C>;
   using Reader = void (*)(const char*, const uint32_t*, int, V*);
   static constexpr int kLanes = V::kLanes, kPixels = F::kPixels;
-  static constexpr bool kHasPairs = F::kTaps > 1 && sizeof(C) == 4;
+  static constexpr bool kReadsPairs = F::kTaps > 1 && sizeof(C) == 4;
   Reader reader;
   int lanes;
-  bool is_inside;  // every pixel of every lane
-  bool is_paired;
+  bool is_inside, is_outside;  // every pixel of every lane
+  bool is_paired, adds_pairs;
   bool is_common;  // so that `read_common` serves
 
   NG_INLINE void find(const SampleOptions<C>& options, DType dtype, V (&coordinates)[F::kDims]) {
     constexpr bool kFused = F::kDims == 2;  // as torch's loops are
     this->template place<kFused>(options, coordinates);
-    Mask<V> everywhere = this->inside[0];
+    Mask<V> everywhere = this->inside[0], anywhere = everywhere;
     NG_UNROLL
-    for (int k = 1; k < kPixels; ++k) everywhere = everywhere && this->inside[k];
-    is_inside = all(everywhere);
-    is_paired = kHasPairs && options.rulers[0].stride == 1 && lies_in_pairs();
-    is_common =
-        is_inside && lanes == kLanes && is_paired == kHasPairs && float_size(dtype) == sizeof(C);
+    for (int k = 1; k < kPixels; ++k)
+      everywhere = everywhere && this->inside[k], anywhere = anywhere || this->inside[k];
+    is_inside = all(everywhere), is_outside = !any(anywhere);
+    is_paired = F::kTaps > 1 && options.rulers[0].stride == 1 && lies_in_pairs();
+    is_common = is_inside && lanes == kLanes && (is_paired || !kReadsPairs) &&
+                float_size(dtype) == sizeof(C);
+    // In a much enlarged image, pairs would overlap those just stored, and that stalls.
+    const int span = this->pixel[0][kLanes - 1] - this->pixel[0][0];
+    adds_pairs = is_paired && __builtin_abs(span) >= kLanes / 4;
     reader = with_storage<C>(dtype, [&](auto stored) NG_LAMBDA -> Reader {
       using T = decltype(stored);
-      if constexpr (kHasPairs) return is_paired ? read_pairs<T> : read_singles<T>;
+      if constexpr (kReadsPairs) return is_paired ? read_pairs<T> : read_singles<T>;
       return read_singles<T>;
     });
   }
@@ -121,22 +131,14 @@ struct Places : Sample<Pack<C>, F> {
 
   // A call costs as much as reading a few pixels, so the common case has none.
   NG_INLINE void read_common(const char* image, V (&pixels)[kPixels]) const {
-    if constexpr (kHasPairs) {
+    if constexpr (kReadsPairs) {
       read_pairs<C>(image, offsets(), kPixels, pixels);
     } else {
       read_singles<C>(image, offsets(), kPixels, pixels);
     }
   }
 
-  NG_INLINE void spread_inside(C* sums, V g) const {
-    if constexpr (kHasPairs) {
-      if (is_paired && pairs_are_apart(offsets()))
-        return add_pairs(sums, g, offsets(), this->weight, kPixels);
-    }
-    add_singles(sums, g, offsets(), this->weight, kPixels);
-  }
-
-  // Both take one channel, or as many adjacent ones as there are lanes.
+  // Takes one channel, or as many adjacent ones as there are lanes.
   NG_INLINE void read(const char* image, DType dtype, int channels, V (*pixels)[kPixels]) const {
     if (NG_LIKELY(channels == 1)) {
       reader(image, offsets(), kPixels, pixels[0]);
@@ -149,14 +151,11 @@ struct Places : Sample<Pack<C>, F> {
   }
 
   NG_INLINE void spread(C* sums, int channels, const V* g, bool is_plain, Counts& counts) const {
-    const uint32_t* const at = offsets();
-    const V* const weights = this->weight;
     const unsigned live = (1u << lanes) - 1;
-    if (is_plain && channels == 1 && is_inside && lanes == kLanes) return spread_inside(sums, g[0]);
     if (is_plain && channels > 1)
-      return add_channels(sums, g, at, weights, kPixels, live, this->inside);
+      return add_channels(sums, g, offsets(), this->weight, kPixels, live, this->inside);
     for (int i = 0; i < channels; ++i)
-      add_carefully(sums + i, g[i], at, weights, kPixels, live, this->inside, counts);
+      add_carefully(sums + i, g[i], offsets(), this->weight, kPixels, live, this->inside, counts);
   }
 };
 
@@ -173,6 +172,18 @@ struct Tile {
   const bool has_adjacent_channels =
       job.step[kImage] == size && (!job.data[kByImage] || job.step[kByImage] == sizeof(C));
   char* start[kSampleOperands] = {};
+  bool has_finite_image = false;
+
+  // Backward needs a nearest pixel only to see that it is finite. Unless the places are few, that
+  // takes less time for the whole image at once.
+  NG_INLINE void scan_image(int64_t places) {
+    int64_t reach = 1;
+    for (int axis = 0; axis < F::kDims; ++axis) reach += (job.size[axis] - 1) * job.stride[axis];
+    has_finite_image =
+        size == sizeof(C) && !has_adjacent_channels && reach >= kLanes && reach <= 4 * places;
+    for (int64_t channel = channels.begin; has_finite_image && channel < channels.end; ++channel)
+      has_finite_image = are_finite<C>(start[kImage] + channel * job.step[kImage], reach);
+  }
 
   NG_INLINE int find(const SampleOptions<C>& options, int64_t count, Places<C, F>* places) const {
     const int64_t stride = job.places.stride[0][kGrid];
@@ -234,24 +245,43 @@ struct Tile {
   NG_INLINE void backward(const Places<C, F>* places, int packs, int64_t first_place,
                           Tally& tally) const {
     const int64_t stride = job.places.stride[0][kValues], step = job.step[kValues];
-    const bool wants_grid = job.by_grid, wants_image = job.data[kByImage];
+    const bool wants_grid = F::kTaps > 1 && job.by_grid, wants_image = job.data[kByImage];
     GridGradient<V, F> by_grid[kPacks];
-    for (int pack = 0; pack < packs; ++pack) by_grid[pack].clear();
+    for (int pack = 0; wants_grid && pack < packs; ++pack) by_grid[pack].clear();
+    Terms<C, 1> singles[kPacks * kPixels];
+    Terms<C, 2> pairs[kPacks * kPixels / 2];
     for (int64_t channel = channels.begin, count; channel < channels.end; channel += count) {
       const char* const image = start[kImage] + channel * job.step[kImage];
       const char* first = start[kValues] + channel * step;
       C* const sums = reinterpret_cast<C*>(start[kByImage] + channel * job.step[kByImage]);
       count = taken_together(channel);
-      const bool hopes = count == 1 && stride == size;
+      const bool hopes = count == 1 && stride == size, skips_pixels = hopes && has_finite_image;
+      auto* singles_end = singles;
+      auto* pairs_end = pairs;
       for (int pack = 0; pack < packs; ++pack, first += kLanes * stride) {
         const Places<C, F>& own = places[pack];
-        if (kPixels <= 4 && NG_LIKELY(hopes && own.is_common)) {
+        // The next channel is too far off for the hardware to foresee.
+        const int64_t middle = own.offsets()[kPixels * kLanes - kLanes / 2];
+        prefetch(first, step), prefetch(sums + middle, job.step[kByImage]);
+        if (!skips_pixels) prefetch(image + middle * size, job.step[kImage]);
+        const auto note = [&](V g) NG_LAMBDA {
+          if (F::kTaps > 1 && own.adds_pairs)
+            return note_terms(pairs_end, g, own.offsets(), own.weight, kPixels);
+          note_terms(singles_end, g, own.offsets(), own.weight, kPixels);
+        };
+        if (F::kTaps == 1 && NG_LIKELY(skips_pixels && own.lanes == kLanes)) {
+          const V g = load_pack<C>(first);
+          if (NG_LIKELY(all(is_tame(g)))) {
+            if (!own.is_outside) note(g);
+            continue;
+          }
+        } else if (kPixels <= 4 && NG_LIKELY(hopes && own.is_common)) {
           V pixels[kPixels];
           own.read_common(image, pixels);
           const V g = load_pack<C>(first);
-          if (NG_LIKELY(all(own.interpolate(pixels).genuine && !may_overflow_a_sum(g)))) {
-            if (F::kTaps > 1 && wants_grid) by_grid[pack].add(g, pixels);
-            if (wants_image) own.spread_inside(sums, g);
+          if (NG_LIKELY(all(own.interpolate(pixels).genuine && is_tame(g)))) {
+            if (wants_grid) by_grid[pack].add(g, pixels);
+            if (wants_image) note(g);
             continue;
           }
         }
@@ -261,14 +291,21 @@ struct Tile {
         for (int i = 0; i < count; ++i) {
           g[i] = load_place<C>(first + i * step, dtype, stride, own.lanes);
           const Mask<V> genuine = own.interpolate(pixels[i]).genuine;
-          if (!NG_LIKELY(all(genuine && !may_overflow_a_sum(g[i])))) {
+          if (!NG_LIKELY(all(genuine && is_tame(g[i])))) {
             for (V& pixel : pixels[i]) pixel = keep_if(genuine, pixel);
-            g[i] = keep_if(genuine, g[i]), is_plain &= !any(may_overflow_a_sum(g[i]));
+            g[i] = keep_if(genuine, g[i]), is_plain &= all(is_tame(g[i]));
           }
-          if (F::kTaps > 1 && wants_grid) by_grid[pack].add(g[i], pixels[i]);
+          if (wants_grid) by_grid[pack].add(g[i], pixels[i]);
         }
-        if (wants_image) own.spread(sums, count, g, is_plain, tally.counts);
+        if (!wants_image) continue;
+        if (is_plain && count == 1 && own.lanes == kLanes) {
+          if (!own.is_outside) note(g[0]);
+        } else {
+          own.spread(sums, count, g, is_plain, tally.counts);
+        }
       }
+      if (singles_end != singles) add_terms(sums, singles, singles_end);
+      if (pairs_end != pairs) add_terms(sums, pairs, pairs_end);
     }
     for (int pack = 0; wants_grid && pack < packs; ++pack) {
       V gradients[F::kDims];
@@ -295,6 +332,8 @@ void run(const SampleJob& job, Span span, Span channels, Counts& counts) {
     // A tile keeps to one image.
     count = smaller<int64_t>(smaller(places_each - first % places_each, span.end - first),
                              tile.kPacks * tile.kLanes);
+    if (F::kTaps == 1 && job.data[kByImage] && first % places_each == 0)
+      tile.scan_image(places_each);
     const int packs = tile.find(options, count, places);
     job.backward ? tile.backward(places, packs, first, tally) : tile.forward(places, packs, tally);
   }
@@ -304,6 +343,11 @@ void run(const SampleJob& job, Span span, Span channels, Counts& counts) {
 }  // namespace
 
 void sample(const SampleJob& job, Span places, Span channels, Counts& counts) {
+  if (job.by_grid && job.interpolation == Interpolation::kNearest) {  // flat between its steps
+    const int64_t each = job.dims * float_size(job.dtype);
+    memset(job.by_grid + places.begin * each, 0, (places.end - places.begin) * each);
+    if (!job.data[kByImage]) return;
+  }
   with_footprint(job, [&](auto footprint) NG_LAMBDA {
     using F = decltype(footprint);
     (job.dtype == DType::kFloat64 ? run<double, F> : run<float, F>)(job, places, channels, counts);
