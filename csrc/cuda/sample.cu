@@ -40,8 +40,12 @@ struct Tiling {
     slices = 1 << slice_bits, slice_channels = ceil_div(job.channels, slices);
     column_bits = smaller(kWarpBits, kThreadBits - slice_bits), columns = 1 << column_bits;
     row_shift = column_bits + slice_bits;
-    width = job.grid_width % columns == 0 && job.grid_width < 1 << 24 ? job.grid_width : columns;
-    band_places = width * (kThreads >> row_shift);
+    // The last band may be partly idle, which is most of the work for a list of points in one row.
+    const int rows = kThreads >> row_shift;
+    const int64_t height = job.places.count / job.grid_width;
+    const bool has_tiles = job.grid_width % columns == 0 && job.grid_width < 1 << 24 &&
+                           (height % rows == 0 || height >= 8 * rows);
+    width = has_tiles ? job.grid_width : columns, band_places = width * rows;
     tiles_across = SmallExtent::of(Extent::of(width / columns));
     innermost = SmallExtent::of(job.places.extent[0]);
     uint64_t bits = job.places.count;

@@ -315,6 +315,13 @@ def test_grid_sampling(gpu):
     assert (cost.bytes, cost.swaps) == (9 * value.nbytes + 2 * grid.nbytes, 0)
 
 
+def test_a_row_of_points_leaves_no_thread_idle(gpu):
+    image, points = draw(1, 2, 4, 4), draw(1, 1, 1024, 2)
+    with metered(gpu) as cost:
+        ng.safe_grid_sample(image, points)
+    assert cost.blocks == 4
+
+
 @pytest.mark.parametrize(
     ("on_bad", "read", "write", "waits"),
     [
