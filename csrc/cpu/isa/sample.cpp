@@ -96,22 +96,29 @@ struct Places : Sample<Pack<C>, F> {
   NG_INLINE void find(const SampleOptions<C>& options, DType dtype, V (&coordinates)[F::kDims]) {
     constexpr bool kFused = F::kDims == 2;  // as torch's loops are
     this->template place<kFused>(options, coordinates);
-    Mask<V> everywhere = this->inside[0], anywhere = everywhere;
+    Mask<V> everywhere = this->inside[0];
     NG_UNROLL
-    for (int k = 1; k < kPixels; ++k)
-      everywhere = everywhere && this->inside[k], anywhere = anywhere || this->inside[k];
-    is_inside = all(everywhere), is_outside = !any(anywhere);
-    is_paired = F::kTaps > 1 && options.rulers[0].stride == 1 && lies_in_pairs();
-    is_common = is_inside && lanes == kLanes && (is_paired || !kReadsPairs) &&
-                float_size(dtype) == sizeof(C);
-    // In a much enlarged image, pairs would overlap those just stored, and that stalls.
-    const int span = this->pixel[0][kLanes - 1] - this->pixel[0][0];
-    adds_pairs = is_paired && __builtin_abs(span) >= kLanes / 4;
+    for (int k = 1; k < kPixels; ++k) everywhere = everywhere && this->inside[k];
+    is_inside = all(everywhere);
+    is_paired = kReadsPairs && options.rulers[0].stride == 1 && lies_in_pairs();
+    is_common =
+        is_inside && lanes == kLanes && is_paired == kReadsPairs && float_size(dtype) == sizeof(C);
     reader = with_storage<C>(dtype, [&](auto stored) NG_LAMBDA -> Reader {
       using T = decltype(stored);
       if constexpr (kReadsPairs) return is_paired ? read_pairs<T> : read_singles<T>;
       return read_singles<T>;
     });
+  }
+
+  // Only for the image's gradient, so that forward does not pay for it.
+  NG_INLINE void plan_spreading(int stride) {
+    Mask<V> anywhere = this->inside[0];
+    for (int k = 1; k < kPixels; ++k) anywhere = anywhere || this->inside[k];
+    is_outside = !any(anywhere);
+    // In a much enlarged image, pairs would overlap those just stored, and that stalls.
+    const int span = this->pixel[0][kLanes - 1] - this->pixel[0][0];
+    adds_pairs = __builtin_abs(span) >= kLanes / 4 &&
+                 (kReadsPairs ? is_paired : F::kTaps > 1 && stride == 1 && lies_in_pairs());
   }
 
   // A pair that lies outside reads the first two pixels of a row. A row of one has a stride of 0.
@@ -242,12 +249,14 @@ struct Tile {
     }
   }
 
-  NG_INLINE void backward(const Places<C, F>* places, int packs, int64_t first_place,
+  NG_INLINE void backward(Places<C, F>* places, int packs, int64_t first_place,
                           Tally& tally) const {
     const int64_t stride = job.places.stride[0][kValues], step = job.step[kValues];
     const bool wants_grid = F::kTaps > 1 && job.by_grid, wants_image = job.data[kByImage];
     GridGradient<V, F> by_grid[kPacks];
     for (int pack = 0; wants_grid && pack < packs; ++pack) by_grid[pack].clear();
+    for (int pack = 0; wants_image && pack < packs; ++pack)
+      places[pack].plan_spreading(job.stride[0]);
     Terms<C, 1> singles[kPacks * kPixels];
     Terms<C, 2> pairs[kPacks * kPixels / 2];
     for (int64_t channel = channels.begin, count; channel < channels.end; channel += count) {
