@@ -20,7 +20,10 @@ struct Holding {
 inline std::optional<Holding> hold_rows(const RowJob& job) {
   const int size = float_size(job.dtype), width_bits = bits_for(ceil_div(job.length, kHeldNumbers));
   const bool across = rows_lie_across(job);
-  const int64_t least_rows = across ? smaller<int64_t>(job.rows.count, 32 / size) : 1;  // a sector
+  // Across memory a block takes a sector of rows. Eight floats that begin inside a packet nearly
+  // always lie in two.
+  const int sector = job.step[kRowIn] % 16 == 0 ? 32 / size : 16;
+  const int64_t least_rows = across ? smaller<int64_t>(job.rows.count, sector) : 1;
   if (width_bits > kThreadBits - bits_for(least_rows)) return {};
   Holding plan = {Group::of(width_bits, across), false, 0, {}, {}};
   plan.packed = job.length * size % 16 == 0 && rows_are_packets(job, false);

@@ -170,7 +170,7 @@ struct RowTile {
   NG_DEVICE int places() const { return tiling.rows * static_cast<int>(job.length); }
 
   template <int kInputs>
-  NG_DEVICE void read(Bits (&staged)[kInputs][kTilePackets]) const {
+  NG_DEVICE void read(Bits (*staged)[kTilePackets]) const {
     Bits* const own = computed_once_in_shared(staged[0] + thread_index());
     // Every load is on its way before the first is waited for.
     Bits whole[kInputs][kStagedPackets];
@@ -194,25 +194,34 @@ struct RowTile {
     NG_NO_UNROLL
     for (int k = 0; k < kInputs; ++k) {
       if (!is_packed(k))
-        read_numbers(walk(k, k ? start.of[kRowIncoming] : start.of[kRowIn]),
-                     numbers(staged[k]) + shift);
+        read_numbers<T>(walk(k, k ? start.of[kRowIncoming] : start.of[kRowIn]), staged[k],
+                        [](T number) { return number; });
     }
   }
 
-  NG_DEVICE void read_numbers(const Walk& walk, T* staged) const {
+  // The user's mask, as numbers.
+  NG_DEVICE void read_chosen(Bits* staged) const {
+    const T one = narrow<T>(1.0f);
+    read_numbers<uint8_t>(walk(kRowChosen, start.of[kRowChosen]), staged,
+                          [&](uint8_t chosen) { return chosen ? one : T{}; });
+  }
+
+  template <class Stored, class Convert>
+  NG_DEVICE void read_numbers(const Walk& walk, Bits* staged, Convert&& convert) const {
     constexpr int kAtOnce = 6;
+    T* const to = numbers(staged) + shift;
     NG_NO_UNROLL
     for (int place = thread_index(); place < places(); place += kAtOnce * kThreads) {
-      T loaded[kAtOnce] = {};
+      Stored loaded[kAtOnce] = {};
       bool is_real[kAtOnce];
       NG_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const char* const from = walk.address(place + i * kThreads, is_real[i]);
-        if (is_real[i]) loaded[i] = load<T>(from);
+        if (is_real[i]) loaded[i] = load<Stored>(from);
       }
       NG_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        if (is_real[i]) staged[place + i * kThreads] = loaded[i];
+        if (is_real[i]) to[place + i * kThreads] = convert(loaded[i]);
       }
     }
   }

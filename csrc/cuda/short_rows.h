@@ -6,7 +6,10 @@
 
 namespace numguard::cuda {
 
-// Each lane is a row of its own. Gradients lie one tile behind their values.
+template <class Rule>
+constexpr bool kStagesGradients = Rule::kBackward && !kReduces<Rule>;
+
+// Each lane is a row of its own. Gradients, or the user's mask, lie one tile behind their values.
 template <class T, class Rule>
 struct ShortRow {
   using C = Widened<T>;
@@ -16,6 +19,7 @@ struct ShortRow {
   char *start, *begin, *end;  // of the first lane's row, and of this thread's piece of it
   int gap, lane_gap;          // in bytes
   V one_gradient{0};
+  bool has_mask = false;
   Flags<N> counts;  // whether this thread speaks for a lane's row
 
   NG_DEVICE ShortRow(const Tiling& tiling, T* staged, int length) : tiling(tiling) {
@@ -43,8 +47,9 @@ struct ShortRow {
     char* place = begin;
     NG_NO_UNROLL
     do {
-      const V g =
-          Rule::kBackward && !kReduces<Rule> ? numbers_at(place + 16 * kTilePackets) : one_gradient;
+      const V g = kStagesGradients<Rule> || has_mask ? numbers_at(place + 16 * kTilePackets)
+                  : kChoosy<Rule>                    ? V(1)
+                                                     : one_gradient;
       body(place, term(numbers_at(place), g));
     } while ((place += gap) != end);
   }
@@ -84,6 +89,8 @@ struct ShortRow {
     return x;
   }
 
+  NG_DEVICE V incoming() const { return one_gradient; }
+
   template <class Function>
   NG_DEVICE static Function memo(Function function) {
     return function;
@@ -100,15 +107,18 @@ __global__ void __launch_bounds__(kThreads, Rule::kBackward ? 4 : 0)
                const __grid_constant__ RowOptions<Widened<T>> options, Counter* counts) {
   using Row = ShortRow<T, Rule>;
   using V = typename Row::V;
-  __shared__ Bits staged[Rule::kBackward && !kReduces<Rule> ? 2 : 1][kTilePackets];
+  __shared__ Bits staged[kStagesGradients<Rule> || kChoosy<Rule> ? 2 : 1][kTilePackets];
   const RowTile<T> tile(job, tiling);
-  tile.read(staged);
+  const bool has_mask = kChoosy<Rule> && job.data[kRowChosen];
+  tile.template read<1 + kStagesGradients<Rule>>(staged);
+  if (has_mask) tile.read_chosen(staged[kChoosy<Rule>]);
   barrier();  // the rows are staged
 
   const Group& group = tiling.group;
   const int number = computed_once(group.number()), groups = computed_once(group.count());
   const int counted_rows = computed_once(Rule::kBackward || !group.member() ? tile.rows : 0);
   Row own(tiling, tile.numbers(staged[0]) + tile.shift, job.length);
+  own.has_mask = has_mask;
   Tally tally;
   tally.lane_step = groups;
   // Groups past the last row must still take part in every join. Nothing reads what they compute.

@@ -180,7 +180,7 @@ struct StreamedRow {
   unsigned whole_places;  // at which a round of whole packets can begin, from `low` on
   int joins = 0;
   bool is_real;
-  Round<kPackets> x, g = {};
+  Round<kPackets> x = {}, g = {};
 
   NG_DEVICE StreamedRow(const RowJob& job, const Streaming& plan, PacketTally& tally)
       : job(job), plan(plan), tally(tally) {
@@ -226,7 +226,7 @@ struct StreamedRow {
     return start.of[k] + static_cast<unsigned>(stretch.packet_at(at, packet)) * sizeof(T);
   }
 
-  NG_DEVICE void read(int at) {
+  NG_DEVICE void read_numbers(int at) {
     if (is_whole(at)) {
       NG_UNROLL
       for (int i = 0; i < kPackets; ++i) {
@@ -240,20 +240,25 @@ struct StreamedRow {
       x = from(kRowIn, narrow<T>(C(Rule::kPadding)));
       if (reads_gradients()) g = from(kRowIncoming, T{});
     }
+  }
+
+  NG_DEVICE void read_chosen(int at) {
     if (kChoosy<Rule> && job.data[kRowChosen])
       g = fetch_chosen<kPackets>(start.of[kRowChosen], job.step[kRowChosen], stretch, at);
   }
 
   // Calls `body(at)` with each round read. A pass that goes backwards starts with what the last one
   // left in the cache.
-  template <class Body>
+  template <bool kNeedsNumbers = true, class Body>
   NG_DEVICE void visit(Body&& body) {
     int at = group.member() * (plan.packed ? N : 1), stride = kPackets * N << group.width_bits;
     if (joins % 2 && plan.span > kCachedBytes / static_cast<int>(sizeof(T)))
       at += (stretch.high - 1 - at) & -stride, stride = -stride;
     NG_NO_UNROLL
-    for (; static_cast<unsigned>(at) < static_cast<unsigned>(stretch.high); at += stride)
-      read(at), body(at);
+    for (; static_cast<unsigned>(at) < static_cast<unsigned>(stretch.high); at += stride) {
+      if (kNeedsNumbers) read_numbers(at);
+      read_chosen(at), body(at);
+    }
   }
 
   // The part that a split has stored for a join, or with -1 for a shift.
@@ -315,8 +320,7 @@ struct StreamedRow {
   }
 
   // Both halves of a `Weighing`, in one pass. A thread's shift follows its largest number. If it
-  // has
-  // many, it waits for one well above, or a slow rise would pile up the rounding of each move.
+  // has many, it waits for one well above, or a slow rise would pile up the rounding of each move.
   NG_DEVICE void weigh(V& common_shift, V& common_total) {
     constexpr C kLowest = sizeof(C) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffffep127;
     const C margin = stretch.high >> group.width_bits > 32;
@@ -347,7 +351,8 @@ struct StreamedRow {
   template <class Value>
   NG_DEVICE void write(Value&& value) {
     if (!finishes()) return;
-    visit([&](int at) {
+    // A mean's gradient depends only on the mask.
+    visit<!kChoosy<Rule>>([&](int at) {
       tally.was_right = true;
       NG_UNROLL
       for (int i = 0; i < kPackets; ++i) {

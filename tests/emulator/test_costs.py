@@ -253,6 +253,24 @@ def test_long_rows_of_an_odd_length_move_in_packets(gpu):
     assert cost.bytes >= 15 * cost.accesses
 
 
+@pytest.mark.parametrize(("length", "kernel"), [(5, "short rows"), (256, "streamed rows")])
+def test_the_gradient_of_a_mean_reads_its_rows_once(gpu, length, kernel):
+    x = draw(512, length).requires_grad_()
+    value = ng.safe_mean(x, 1)
+    incoming = torch.ones_like(value)
+    with metered(gpu) as cost:
+        torch.autograd.grad(value, x, incoming)
+    assert cost.kernels == [kernel] and 2 * x.nbytes < cost.bytes <= 2.2 * x.nbytes
+
+
+@pytest.mark.parametrize(("side", "kernel"), [(4, "held rows"), (7, "streamed rows")])
+def test_many_channels_are_held_only_where_that_wastes_no_sector(gpu, side, kernel):
+    x = draw(1, 512, side, side)
+    with metered(gpu) as cost:
+        ng.safe_normalize(x, dim=1)
+    assert cost.kernels == [kernel]
+
+
 def test_16_bits_beside_float32_move_in_packets(gpu):
     a, b = draw(4096, dtype=BFLOAT), draw(4096)
     with metered(gpu) as cost:

@@ -55,6 +55,17 @@ def test_masked_entries_give_nothing_in_every_layout(device, dtype, shape, dim):
             assert_as_plain(x, dim, each)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1030, 5), (45, 197), (2, 3, 1032), (2, 21, 264)], ids=str)
+@pytest.mark.each_value_once
+def test_a_mask_follows_its_rows_through_a_gpus_tiles(device, dtype, shape):
+    mask = torch.rand(shape) < 0.5
+    start = torch.where(mask, torch.randn(shape) + 5, NAN).to(device, dtype)
+    for x in layouts(start):
+        assert_as_plain(x, 1, mask.to(device))
+    assert_as_plain(start.detach().nan_to_num(), 1, mask[:1].to(device))
+
+
 @pytest.mark.parametrize("dim", [None, 0, -1, (1, 2)])
 @pytest.mark.parametrize("shape", [(), (5,), (4, 1), (3, 1, 1), (3, 4, 1)])
 def test_a_mask_broadcasts(device, shape, dim):

@@ -12,6 +12,7 @@ from tests.ops.support import NAN, assert_near, layouts, leaf, reasons
 OPS = {
     "softmax": (ng.safe_softmax, torch.softmax),
     "logsumexp": (ng.safe_logsumexp, torch.logsumexp),
+    "mean": (ng.safe_mean, torch.mean),
     "std": (ng.safe_std, torch.std),
     "norm": (ng.safe_norm, torch.linalg.vector_norm),
     "normalize": (ng.safe_normalize, functional.normalize),
