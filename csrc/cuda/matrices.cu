@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2)
-    small_matrices(const __grid_constant__ MatrixJob job, Counter* counts) {
+    matrices_by_thread(const __grid_constant__ MatrixJob job, Counter* counts) {
   const int64_t item = block_index() * kThreads + thread_index();
   Tally tally;
   if (item < job.count) job.repair(item, OneThread{}, job.survey<C>(item, OneThread{}), tally);
@@ -141,7 +141,7 @@ void launch_matrices(const MatrixJob& job, char* scratch, const Launch& launch) 
   }
   const int64_t numbers = numbers_of(job), pieces = pieces_of(job);
   if (numbers <= kLargestForOneThread)
-    return start("matrices", small_matrices<C>, ceil_div(job.count, kThreads), kThreads, launch,
+    return start("matrices", matrices_by_thread<C>, ceil_div(job.count, kThreads), kThreads, launch,
                  job, launch.counts);
   // In a large batch a thread takes more numbers, over which it spreads the cost of joining.
   const int64_t in_thread = job.count < kSurveyingBlocks ? 8 : 32;
