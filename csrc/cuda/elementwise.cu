@@ -139,12 +139,14 @@ NG_DEVICE void read_tile(const Stream<C>& job, int64_t begin, int count, Bits (&
       now[k] = any(0), next[k] = any(kApart);
     }
   }
-  if (!kWidens || !job.widens) return;
-  NG_UNROLL
-  for (int k = 0; k < 3; ++k) {
-    const DType stored = job.in[k].stored;
-    if (reads_input<Rule, kBackward>(k) && stored != DType::kFloat32)
-      now[k] = widened(now[k], stored), next[k] = widened(next[k], stored);
+  if constexpr (kWidens) {
+    if (!job.widens) return;
+    NG_UNROLL
+    for (int k = 0; k < 3; ++k) {
+      const DType stored = job.in[k].stored;
+      if (reads_input<Rule, kBackward>(k) && stored != DType::kFloat32)
+        now[k] = widened(now[k], stored), next[k] = widened(next[k], stored);
+    }
   }
 }
 
@@ -412,11 +414,11 @@ Stream<Widened<T>> plan_stream(const ElementwiseJob& job) {
   stream.count = loop.count, stream.options = job.options<Widened<T>>();
   for (int k = 0; k < 2; ++k) {
     const DType stored = job.data[k] && job.backward ? job.stored[k] : job.dtype;
-    const Sink sink = !job.data[k]                ? kNowhere
-                      : stored == job.dtype       ? kAsComputed
-                      : stored == DType::kFloat16 ? kAsHalf
-                                                  : kAsBFloat16;
-    stream.out[k] = {job.data[k], sink, range_of<Widened<T>>(stored)};
+    stream.out[k].sink = !job.data[k]                ? kNowhere
+                         : stored == job.dtype       ? kAsComputed
+                         : stored == DType::kFloat16 ? kAsHalf
+                                                     : kAsBFloat16;
+    stream.out[k].data = job.data[k], stream.out[k].range = range_of<Widened<T>>(stored);
   }
   int64_t size[kBroadcastDims];
   for (int dim = 0; dim < kBroadcastDims; ++dim)
