@@ -35,7 +35,7 @@ KERNELS = {
         name: (f"safe_{name}", ["short rows"], ["short rows"])
         for name in ("logsumexp", "var", "std")
     },
-    **dict.fromkeys(("mean", "masked_mean"), ("safe_mean", ["streamed rows"], ["streamed rows"])),
+    **dict.fromkeys(("mean", "masked_mean"), ("safe_mean", ["short rows"], ["short rows"])),
     **{
         name: (f"safe_{name}", ["small matrices"], ["small matrices"])
         for name in ("inv", "solve", "cholesky", "svd", "eigh")
