@@ -1,5 +1,7 @@
 """`safe_mean` with a mask. Without one it is among the ops of test_statistics.py."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -78,8 +80,11 @@ def test_one_long_row_on_any_number_of_threads(device, threads, dtype):
     """The sum and the count are beyond float16."""
     x, mask = (torch.rand(140_003) + 1).to(device, dtype), (torch.rand(140_003) < 0.9).to(device)
     before = torch.get_num_threads()
-    torch.set_num_threads(threads)
+    # After torch's own setter, MKL's LU of a batch of large matrices fails in later tests.
+    set_threads = ctypes.CDLL(torch._C.__file__).omp_set_num_threads
+    set_threads(threads)
     try:
+        assert torch.get_num_threads() == threads
         assert_near(ng.safe_mean(x), x.double().mean(), 2 * torch.finfo(dtype).eps)
         x[-2], mask[-2] = NAN, False
         assert_as_plain(x, None, mask)
@@ -91,7 +96,7 @@ def test_one_long_row_on_any_number_of_threads(device, threads, dtype):
         huge = torch.full_like(x, torch.finfo(dtype).max / 2)
         assert_near(ng.safe_mean(huge, on_bad="raise"), huge[0], 1e-5)
     finally:
-        torch.set_num_threads(before)
+        set_threads(before)
 
 
 @each_float
