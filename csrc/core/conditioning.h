@@ -1,7 +1,7 @@
 // Whether a matrix is singular to working precision: whether rounding its entries would move its
 // determinant by more than a share `kLostShare` of itself. Scaling a row or a column does not
 // change that share, so a matrix that is only badly scaled passes.
-// As `_is_lost` in numguard/reference/systems.py.
+// As `is_lost` in numguard/reference/systems.py.
 #pragma once
 
 #include "core/batches.h"

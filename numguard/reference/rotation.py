@@ -73,7 +73,8 @@ def nearest_rotation(x: Tensor, svd: Callable[[Tensor], Sequence[Tensor]]) -> Ou
     identity = torch.eye(3, dtype=x.dtype, device=x.device)
     x = torch.where(finite[..., None, None], x, identity)
     size = x.detach().abs().amax((-1, -2), keepdim=True)
-    size = torch.where(size > 0, size, 1.0)
+    # A power of two, so that the SVD rounds as the kernel's does, and judges as it does.
+    size = torch.where(size > 0, size / (2 * size.frexp()[0]), 1.0)
     scaled = x.detach() / size
     u, values, vh = svd(scaled)
     is_last = identity[2] > 0

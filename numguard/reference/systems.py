@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,21 +11,24 @@ from numguard.reasons import NONFINITE_INPUT, OVERFLOW, ZERO_DENOMINATOR
 from numguard.reference.outcome import Outcome, first_reason, fits
 
 _LOST_SHARE = 1 / 16
+Judge = Callable[[Tensor, Tensor], Tensor]  # as `is_lost`
 
 
-def inv(matrices: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
+def inv(matrices: Tensor, dtype: torch.dtype, fill: float, judge: Judge) -> Outcome:
     plain, info = torch.linalg.inv_ex(matrices.detach())
     genuine, codes = _judge(
-        _all(matrices.isfinite()), (info != 0) | _is_lost(matrices, plain), plain, dtype
+        _all(matrices.isfinite()), (info != 0) | judge(matrices, plain), plain, dtype
     )
     value = torch.linalg.inv_ex(_or_identity(matrices, genuine))[0]
     return Outcome(torch.where(genuine[..., None, None], value, fill), genuine, codes)
 
 
-def solve(matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float) -> Outcome:
+def solve(
+    matrices: Tensor, right: Tensor, dtype: torch.dtype, fill: float, judge: Judge
+) -> Outcome:
     """The two have one batch shape, and `right` holds matrices."""
     plain, info = _solved(matrices.detach(), right.detach())
-    singular = (info != 0) | _is_lost(matrices, torch.linalg.inv_ex(matrices.detach())[0])
+    singular = (info != 0) | judge(matrices, torch.linalg.inv_ex(matrices.detach())[0])
     finite = _all(matrices.isfinite()) & _all(right.isfinite())
     genuine, codes = _judge(finite, singular, plain, dtype)
     keep = genuine[..., None, None]
@@ -36,7 +41,7 @@ def _solved(matrices: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.lu_solve(factors, pivots, right), info
 
 
-def _is_lost(matrices: Tensor, inverses: Tensor) -> Tensor:
+def is_lost(matrices: Tensor, inverses: Tensor) -> Tensor:
     """Whether each is singular to working precision, as csrc/core/conditioning.h explains."""
     changes = matrices.detach() * inverses.mT
     share = changes.square().sum((-1, -2)).sqrt() * torch.finfo(changes.dtype).eps

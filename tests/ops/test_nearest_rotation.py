@@ -88,6 +88,14 @@ def test_one_of_several_is_masked_and_passes_no_gradient(device, dtype, values):
         ng.safe_nearest_rotation(x, on_bad="raise")
 
 
+def test_every_route_masks_the_same_marginal_matrices(device):
+    x = leaf(with_values([1, 1e-6, -5e-7], 1000)[0], device)
+    value, mask = ng.safe_nearest_rotation(x, return_mask=True)
+    assert 100 < mask.sum() < 900
+    (gradient,) = torch.autograd.grad(value, x, torch.randn_like(x), create_graph=True)
+    assert torch.equal(gradient.flatten(1).any(1), mask)
+
+
 def test_a_needle_along_an_axis_has_one(device):
     x = leaf(torch.tensor([[1, 0, 0], [0, 0, -2e-12], [0, 1e-12, 0]]), device)
     value = ng.safe_nearest_rotation(x, on_bad="raise")

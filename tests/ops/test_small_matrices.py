@@ -235,6 +235,20 @@ def test_every_route_has_the_same_vectors_and_moves_a_tie_alike(device, op, kind
         assert_near(other, torch.autograd.grad(value, x, retain_graph=True)[0], tolerance)
 
 
+@pytest.mark.parametrize("name", ["inv", "solve", "cholesky"])
+def test_every_route_fills_the_same_marginal_matrices(device, name):
+    left, values = rotations(3, 1000), torch.ones(1000, 1, 3, dtype=DOUBLE)
+    least, spread = (-4e-6, 4e-6) if name == "cholesky" else (0, 2e-6)
+    values[..., 2] = least + spread * torch.rand(1000, 1)
+    x = leaf(left * values @ left.mT, device)
+    right = [torch.ones(3, device=device)] * (name == "solve")
+    value = getattr(ng, f"safe_{name}")(x, *right)
+    is_kept = value.flatten(1).any(1)
+    assert 100 < is_kept.sum() < 900
+    (gradient,) = torch.autograd.grad(value, x, torch.randn_like(value), create_graph=True)
+    assert torch.equal(gradient.flatten(1).any(1), is_kept)
+
+
 @pytest.mark.parametrize("op", [ng.safe_svd, ng.safe_eigh])
 def test_every_kind_of_input_has_the_same_vectors(op):
     class Subclass(torch.Tensor):

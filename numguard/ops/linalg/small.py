@@ -13,6 +13,7 @@ from torch import Tensor
 
 from numguard._core import gateway, registration
 from numguard.reference import cholesky as cholesky_reference
+from numguard.reference import systems
 from numguard.reference.spectral import Packing, Parts
 
 # As `SmallRules` in csrc/core/small/rules.h.
@@ -41,11 +42,17 @@ def cholesky(matrices: Tensor, upper: bool, max_jitter: float) -> tuple[Tensor, 
     return factors, jitter
 
 
+def is_lost(matrices: Tensor, inverses: Tensor) -> Tensor:
+    """Which of those that torch has inverted the kernels find singular to working precision."""
+    (own,) = _factors("inv", matrices.detach())
+    return inverses.isfinite().all(-1).all(-1) & own.isinf().any(-1).any(-1)
+
+
 def packing(rule: str, matrices: Tensor) -> Packing:
     size = matrices.shape[-1]
     vector, matrix = (size,), (size, size)
-    if rule == "cholesky":
-        return Packing((matrix, ()))
+    if rule in ("inv", "cholesky"):
+        return Packing((matrix,) if rule == "inv" else (matrix, ()))
     return Packing((matrix, vector, matrix) if rule == "svd" else (vector, matrix))
 
 
@@ -68,6 +75,11 @@ def _factor(matrices: Tensor, rule: str, max_jitter: float) -> Tensor:
 
 def _by_lapack(matrices: Tensor, rule: str, max_jitter: float) -> Tensor:
     """On a device that has no kernels."""
+    if rule == "inv":
+        inverses = torch.linalg.inv_ex(matrices)[0]
+        return inverses.flatten(1).masked_fill(
+            systems.is_lost(matrices, inverses)[:, None], torch.inf
+        )
     if rule == "cholesky":
         factors, jitter = cholesky_reference.mended(matrices, max_jitter)
         return torch.cat([factors.flatten(1), jitter[:, None]], 1)

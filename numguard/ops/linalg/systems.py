@@ -11,6 +11,7 @@ from numguard._core import arguments
 from numguard._core.messages import HOW_TO_REPAIR
 from numguard._core.router import Call, Inputs, Options, Result
 from numguard._torch.versions import public_op
+from numguard.ops.linalg import small
 from numguard.ops.linalg.matrices import MatrixOp
 from numguard.reference import systems as reference
 from numguard.reference.outcome import Outcome
@@ -19,7 +20,7 @@ from numguard.typing import MaybeMasked, OnBad, Values
 
 class _Inverse(MatrixOp):
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
-        return reference.inv(wide[0], dtype, call.options[0])
+        return reference.inv(wide[0], dtype, call.options[0], _judge(wide[0]))
 
 
 class _Solve(MatrixOp):
@@ -62,7 +63,7 @@ class _Solve(MatrixOp):
         return _lined_up(*inputs)[0]
 
     def factored(self, call: Call, dtype: torch.dtype, *wide: Tensor) -> Outcome:
-        found = reference.solve(*_lined_up(*wide), dtype, call.options[0])
+        found = reference.solve(*_lined_up(*wide), dtype, call.options[0], _judge(wide[0]))
         return found._replace(value=found.value[..., 0]) if _is_vector(*wide) else found
 
     def reach(self, call: Call, marks: Tensor, inputs: Inputs, place: int) -> Tensor:
@@ -72,6 +73,10 @@ class _Solve(MatrixOp):
             return by_system.sum_to_size(*x.shape[:-1], 1) != 0
         by_system = by_system[..., None] if is_vector else by_system.any(-2, keepdim=True)
         return by_system.sum_to_size(*x.shape[:-2], 1, 1) != 0
+
+
+def _judge(matrices: Tensor) -> reference.Judge:
+    return small.is_lost if small.is_small("inv", matrices) else reference.is_lost
 
 
 def _is_vector(a: Tensor, b: Tensor) -> bool:
