@@ -65,6 +65,14 @@ NG_INLINE V dot(const V* a, const V* b) {
   return sum;
 }
 
+template <int kCount, class V>
+NG_INLINE V largest_magnitude(const V* x) {
+  V largest = magnitude(x[0]);
+  NG_UNROLL
+  for (int i = 1; i < kCount; ++i) largest = maximum(largest, magnitude(x[i]));
+  return largest;
+}
+
 // Ends a rule's backward: zeros where nothing passes, and saturation.
 template <class Rule, class V, class O, class Tally>
 NG_INLINE void finish_gradients(Mask<V> passes, const V* g, V* by, const O& options, Tally& tally) {

@@ -6,14 +6,6 @@
 
 namespace numguard {
 
-template <class V>
-NG_INLINE V largest_entry(const V* m) {
-  V largest = magnitude(m[0]);
-  NG_UNROLL
-  for (int i = 1; i < 9; ++i) largest = maximum(largest, magnitude(m[i]));
-  return largest;
-}
-
 // To rounding.
 template <class V>
 NG_INLINE Mask<V> is_rotation(const V* m) {
@@ -78,7 +70,7 @@ struct NearestRotation {
   // matrix near, and each further one doubles the digits.
   NG_INLINE void search() {
     probe = probe_of<9>(r);
-    const Per<V> per(largest_entry(r));
+    const Per<V> per(largest_magnitude<9>(r));
     V c[9];
     NG_UNROLL
     for (int i = 0; i < 9; ++i) r[i] = select(is_given, r[i], per(r[i]));
@@ -95,7 +87,7 @@ struct NearestRotation {
     Mask<V> moves = exists && !is_given;
     NG_NO_UNROLL
     for (int step = 0; step < 12 && any(moves); ++step) {
-      const V own = V(1) / largest_entry(r), other = V(1) / largest_entry(c);
+      const V own = V(1) / largest_magnitude<9>(r), other = V(1) / largest_magnitude<9>(c);
       V apart(0);
       NG_UNROLL
       for (int i = 0; i < 9; ++i) {
@@ -113,7 +105,7 @@ struct NearestRotation {
   // A change dM turns R by the w that solves (trace(S) - S) w = vee(R^T dM - dM^T R). This solves
   // that system for `by_turn`.
   NG_INLINE void against_stretch(const V* m, const V* by_turn, V* pull) const {
-    const Per<V> per(largest_entry(m));
+    const Per<V> per(largest_magnitude<9>(m));
     const auto stretch = [&](int i, int j) NG_LAMBDA {
       return r[i] * per(m[j]) + r[3 + i] * per(m[3 + j]) + r[6 + i] * per(m[6 + j]);
     };

@@ -36,7 +36,7 @@ inline std::optional<Holding> hold_rows(const RowJob& job) {
 }
 
 template <class T, class Rule>
-struct PacketRow {
+struct PacketRow : JoinedRow<PacketRow<T, Rule>, T> {
   using C = Widened<T>;
   using V = OneLane<T>;
   static constexpr int N = Packet<T>::kSize, kPackets = kHeldNumbers / N;
@@ -100,16 +100,6 @@ struct PacketRow {
     return group.join(total, join);
   }
 
-  template <class Term>
-  NG_DEVICE V sum(Term&& term) const {
-    return join_all(0, term, Plus{});
-  }
-
-  template <class Term>
-  NG_DEVICE V largest(Term&& term) const {
-    return join_all(C(-kInfinity), term, Maximum{});
-  }
-
   template <class Value>
   NG_DEVICE void write(Value&& value) const {
     if (!is_real) return;
@@ -131,13 +121,7 @@ struct PacketRow {
 
   NG_DEVICE V first() const { return V(widen(load<T>(start.of[kRowIn]))); }
 
-  // The compiler keeps the results.
-  template <class Function>
-  NG_DEVICE static Function memo(Function function) {
-    return function;
-  }
   NG_DEVICE bool all(Flags<1> mask) const { return group.all(mask.lane[0]); }
-  NG_DEVICE static V exponential(V x) { return exponential_for<T>(x); }
 };
 
 template <class T, class Rule>

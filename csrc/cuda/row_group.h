@@ -77,6 +77,31 @@ struct Maximum {
   }
 };
 
+// What every `Row` of core/rows.h does alike on a GPU, given its `join_all(neutral, term, join)`.
+template <class Row, class T>
+struct JoinedRow {
+  template <class Term>
+  NG_DEVICE auto sum(Term&& term) {
+    return static_cast<Row*>(this)->join_all(0, term, Plus{});
+  }
+
+  template <class Term>
+  NG_DEVICE auto largest(Term&& term) {
+    return static_cast<Row*>(this)->join_all(Widened<T>(-kInfinity), term, Maximum{});
+  }
+
+  // The compiler keeps the results, where the row is in registers.
+  template <class Function>
+  NG_DEVICE static Function memo(Function function) {
+    return function;
+  }
+
+  template <class V>
+  NG_DEVICE static V exponential(V x) {
+    return exponential_for<T>(x);
+  }
+};
+
 template <class C, int N, class Join>
 NG_DEVICE Lanes<C, N> join_each(Lanes<C, N> a, Lanes<C, N> b, Join join) {
   using V = Lanes<C, N>;

@@ -11,7 +11,7 @@ constexpr bool kStagesGradients = Rule::kBackward && !kReduces<Rule>;
 
 // Each lane is a row of its own. Gradients, or the user's mask, lie one tile behind their values.
 template <class T, class Rule>
-struct ShortRow {
+struct ShortRow : JoinedRow<ShortRow<T, Rule>, T> {
   using C = Widened<T>;
   static constexpr int N = rows_at_once(sizeof(T));
   using V = Lanes<C, N>;
@@ -61,16 +61,6 @@ struct ShortRow {
     return tiling.group.join(total, join);
   }
 
-  template <class Term>
-  NG_DEVICE V sum(Term&& term) const {
-    return join_all(0, term, Plus{});
-  }
-
-  template <class Term>
-  NG_DEVICE V largest(Term&& term) const {
-    return join_all(C(-kInfinity), term, Maximum{});
-  }
-
   template <class Value>
   NG_DEVICE void write(Value&& value) const {
     visit(value, [&](char* place, V x) {
@@ -91,12 +81,7 @@ struct ShortRow {
 
   NG_DEVICE V incoming() const { return one_gradient; }
 
-  template <class Function>
-  NG_DEVICE static Function memo(Function function) {
-    return function;
-  }
   NG_DEVICE bool all(Flags<N> mask) const { return tiling.group.all(!any(counts && !mask)); }
-  NG_DEVICE static V exponential(V x) { return exponential_for<T>(x); }
 };
 
 // Forward does best with six blocks resident, but sm_75 allows no bound above four, and that would

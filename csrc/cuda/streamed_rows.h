@@ -163,7 +163,7 @@ NG_SHARED_CODE Round<kPackets> fetch_chosen(char* start, int64_t step, Stretch<T
 }
 
 template <class T, class Rule>
-struct StreamedRow {
+struct StreamedRow : JoinedRow<StreamedRow<T, Rule>, T> {
   using C = Widened<T>;
   using V = OneLane<T>;
   static constexpr int N = Packet<T>::kSize;
@@ -309,16 +309,6 @@ struct StreamedRow {
     return end_join(total, join);
   }
 
-  template <class Term>
-  NG_DEVICE V sum(Term&& term) {
-    return join_all(0, term, Plus{});
-  }
-
-  template <class Term>
-  NG_DEVICE V largest(Term&& term) {
-    return join_all(C(-kInfinity), term, Maximum{});
-  }
-
   // Both halves of a `Weighing`, in one pass. A thread's shift follows its largest number. If it
   // has many, it waits for one well above, or a slow rise would pile up the rounding of each move.
   NG_DEVICE void weigh(V& common_shift, V& common_total) {
@@ -378,12 +368,7 @@ struct StreamedRow {
   NG_DEVICE V first() const { return V(origin); }
   NG_DEVICE V incoming() const { return V(widen(load<T>(start.of[kRowIncoming]))); }
 
-  template <class Function>
-  NG_DEVICE static Function memo(Function function) {
-    return function;
-  }
   NG_DEVICE bool all(Flags<1> mask) const { return group.all(mask.lane[0]); }
-  NG_DEVICE static V exponential(V x) { return exponential_for<T>(x); }
 };
 
 template <class T, class Rule>

@@ -88,6 +88,15 @@ def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tenso
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
+def as_a_batch(op: Callable[[], Any]) -> Callable[..., Any]:
+    """The vmap rule of `op()`, whose one tensor may have any leading dimensions."""
+
+    def rule(info: Any, dims: Any, x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, int]:
+        return op()(batch_first(x, dims[0], info.batch_size), *options), 0
+
+    return rule
+
+
 def laid_out(tensor: torch.Tensor, promised: torch.Tensor) -> torch.Tensor:
     """A compiler relies on the strides that the fake kernel gave."""
     same = tensor.stride() == promised.stride() and tensor.storage_offset() == 0

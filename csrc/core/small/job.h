@@ -107,13 +107,6 @@ NG_INLINE V fused_dot(const V* a, const V* b) {
   return sum;
 }
 
-template <int kCount, class V>
-NG_INLINE V largest_magnitude(const V* x) {
-  V largest = magnitude(x[0]);
-  NG_EACH (i, kCount - 1) largest = maximum(largest, magnitude(x[i + 1]));
-  return largest;
-}
-
 template <class V>
 NG_INLINE void exchange_if(Mask<V> mask, V& a, V& b) {
   const V first = select(mask, b, a);

@@ -95,10 +95,6 @@ def _search(x: Tensor, upper: bool, max_jitter: float | None, eps: float) -> Ten
     return reference.least_jitter(x, upper, _or_default(max_jitter, x, eps)).contiguous()
 
 
-def _least_jitter_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
-    return _least_jitter(registration.batch_first(x, dims[0], info.batch_size), *options), 0
-
-
 # An op of its own, since a compiler or a transform cannot follow a search that reads values.
 _least_jitter: Any = registration.define(
     "cholesky_jitter",
@@ -106,7 +102,7 @@ _least_jitter: Any = registration.define(
     _search,
     lambda x, *_: x.new_empty(x.shape[:-2]),
     waits=True,
-    vmap=_least_jitter_vmap,
+    vmap=registration.as_a_batch(lambda: _least_jitter),
 )
 _CHOLESKY = _Cholesky(_OP)
 

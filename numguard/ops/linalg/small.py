@@ -90,14 +90,10 @@ def _by_lapack(matrices: Tensor, rule: str, max_jitter: float) -> Tensor:
     return Parts(u, values, vh.mT).packed()
 
 
-def _factor_vmap(info: Any, dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
-    return _packed_factors(registration.batch_first(x, dims[0], info.batch_size), *options), 0
-
-
 _packed_factors: Any = registration.define(
     "small_factors",
     "(Tensor matrices, str rule, float max_jitter) -> Tensor",
     _factor,
     _allocate,
-    vmap=_factor_vmap,
+    vmap=registration.as_a_batch(lambda: _packed_factors),
 )
